@@ -1,0 +1,113 @@
+"""The two ways to differentiate a forward pass. Each gives the scaled gradients of the leaves that were reached."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+
+from .. import _torch
+from .._interrupts import interruptible
+from .._messages import listing
+from .._tensors import alias, send
+from .forward import Forward
+from .guard import Refusal
+
+
+def by_func(forward: Forward, weights: Sequence[Tensor], wanted: Sequence[int], scale: Tensor) -> dict[int, Tensor]:
+    """`torch.func.vjp`. Unlike `torch.func.grad`, it can free the graph as it goes, and can run outside autocast."""
+    reached = set()
+
+    def notice(i: int, grad: Tensor | None) -> None:
+        if grad is not None:
+            reached.add(i)
+
+    def function(*leaves: Tensor) -> Tensor:
+        for i, leaf in zip(wanted, leaves):
+            leaf.register_hook(partial(notice, i))  # vjp gives an unreached leaf zeros, like any other
+        loss = forward(weights, dict(zip(wanted, leaves)), under_func=True)
+        return scale.new_zeros(()) if loss is None else loss
+
+    is_nested = _torch.transform_level() > 0
+    with torch.enable_grad():
+        loss, pull_back, *_ = torch.func.vjp(function, *(alias(weights[i]) for i in wanted))
+    if forward.loss is None:
+        return {}
+    if loss.grad_fn and not is_nested:  # the loss closes over something that requires grad
+        _refuse_own_parameters(forward, _explore(loss)[0])
+    keep = is_nested and _torch.is_differentiating()
+    grads = interruptible(pull_back, send(scale, loss.device).to(loss.dtype), retain_graph=keep, create_graph=keep)
+    return {i: grad for i, grad in zip(wanted, grads) if i in reached}
+
+
+def by_autograd(forward: Forward, weights: Sequence[Tensor], wanted: Sequence[int], scale: Tensor) -> dict[int, Tensor]:
+    """Plain autograd, on leaves that nobody else has."""
+    leaves = {
+        i: nn.Parameter(alias(weights[i])) if i in forward.own else alias(weights[i]).requires_grad_() for i in wanted
+    }
+    with torch.enable_grad():
+        loss = forward(weights, dict(leaves), under_func=False)
+    if spoiled := [forward.model.index.paths[i] for i, leaf in leaves.items() if leaf.grad is not None]:
+        raise Refusal(
+            f"loss_fn called backward(), which left gradients on {listing(spoiled)}. A step differentiates only the "
+            "loss that is returned: add the term to it, or use torch.autograd.grad for an inner derivative."
+        )
+    if loss is None or not loss.requires_grad:
+        return {}
+    found, has_custom_backward = _explore(loss)
+    _refuse_own_parameters(forward, found)
+    cotangent = send(scale, loss.device).to(loss.dtype)
+    inputs = {i: leaf for i, leaf in leaves.items() if leaf.requires_grad}
+    if has_custom_backward:
+        # A reentrant checkpoint hides its leaves from autograd.grad. Only backward() reaches them.
+        private = {id(leaf) for leaf in inputs.values()}
+        foreign = {key: leaf for key, leaf in (found | forward.guard.unrecorded).items() if key not in private}
+        _refuse_own_parameters(forward, _backward_sparing(foreign, loss, cotangent))
+        grads = [leaf.grad for leaf in inputs.values()]
+    else:
+        inputs = {i: leaf for i, leaf in inputs.items() if id(leaf) in found}
+        grads = (
+            interruptible(torch.autograd.grad, loss, [*inputs.values()], cotangent, allow_unused=True) if inputs else []
+        )
+    return {i: grad for i, grad in zip(inputs, grads) if grad is not None}
+
+
+def _backward_sparing(foreign: dict[int, Tensor], loss: Tensor, cotangent: Tensor) -> dict[int, Tensor]:
+    """`backward()`, leaving the `.grad` of the user's own tensors as it was. Gives those that it reached."""
+    before = {key: leaf.grad for key, leaf in foreign.items()}
+    try:
+        for leaf in foreign.values():
+            leaf.grad = None
+        interruptible(loss.backward, cotangent)
+        return {key: leaf for key, leaf in foreign.items() if leaf.grad is not None}
+    finally:
+        for key, leaf in foreign.items():
+            leaf.grad = before[key]
+
+
+def _explore(loss: Tensor) -> tuple[dict[int, Tensor], bool]:
+    """The leaves of a graph by id, and whether part of its backward pass is written in Python."""
+    pending: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen, leaves, has_custom_backward = set(pending), {} if pending else {id(loss): loss}, False
+    while pending:
+        node = pending.pop()
+        if isinstance(node, BackwardCFunction):
+            has_custom_backward = True
+        elif hasattr(node, "variable"):
+            leaves[id(node.variable)] = node.variable
+        for child, _ in node.next_functions:
+            if child is not None and child not in seen:
+                seen.add(child)
+                pending.append(child)
+    return leaves, has_custom_backward
+
+
+def _refuse_own_parameters(forward: Forward, leaves: dict[int, Tensor]) -> None:
+    if stale := [forward.model.index.paths[i] for i, own in sorted(forward.own.items()) if id(own) in leaves]:
+        raise Refusal(
+            f"The loss uses the module's own {listing(stale)} through a reference taken before the step, such as a "
+            "list of parameters. That holds the first weights, and its gradient would be lost. Read the parameter "
+            "from the module inside loss_fn, or detach() it if the first weights are what you mean."
+        )

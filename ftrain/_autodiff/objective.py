@@ -1,0 +1,112 @@
+"""A loss function, and the choice of the engine that differentiates it."""
+
+import dis
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._messages import is_library
+from .._state.contents import Contents
+from .engines import by_autograd, by_func
+from .forward import Forward
+from .guard import NeedsAutograd, Refusal
+from .rng import seeded
+
+Autodiff: TypeAlias = Literal["auto", "func", "autograd"]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    loss: Tensor | None
+    aux: Any
+    grads: dict[int, Tensor]
+    """Of the leaves that were reached, multiplied by the scale."""
+    buffers: dict[str, Tensor]
+
+
+class Objective:
+    """It remembers one thing, which changes no result: that torch.func has failed on this loss."""
+
+    def __init__(self, loss_fn: Callable[..., Any], autodiff: Autodiff, compute: torch.dtype) -> None:
+        self.loss_fn, self.autodiff, self.compute = loss_fn, autodiff, compute
+        self.fallback: str | None = None
+        """Why `"auto"` left torch.func."""
+
+    def __str__(self) -> str:
+        if self.autodiff != "auto":
+            return f"{'torch.func' if self.autodiff == 'func' else 'autograd'}, as asked"
+        return f"autograd, because {self.fallback}" if self.fallback else "torch.func, which has served so far"
+
+    def evaluate(
+        self,
+        contents: Contents,
+        weights: Sequence[Tensor],
+        buffers: dict[str, Tensor],
+        args: Sequence[Any],
+        wanted: Sequence[int],
+        scale: Tensor,
+        seed: int,
+    ) -> Evaluation:
+        """The loss at `weights`, and its gradients for the leaves in `wanted`.
+
+        It changes nothing, so it can be called again at other weights, and then draws the same random numbers.
+        """
+
+        def run(engine: Callable[..., dict[int, Tensor]]) -> Evaluation:
+            with seeded(seed, set(contents.devices)), Forward(self.loss_fn, args, contents, buffers, self.compute) as f:
+                grads = engine(f, weights, wanted, scale)
+                loss = None if f.loss is None else f.loss.clone()
+                return Evaluation(loss, f.aux(), grads, f.new_buffers())
+
+        is_nested = _torch.transform_level() > 0
+        if self.autodiff == "autograd" and is_nested:
+            raise RuntimeError('autodiff="autograd" cannot run inside a torch.func transform. Use "auto" or "func".')
+        if self.autodiff == "autograd" or (self.fallback and not is_nested):
+            return run(by_autograd)
+        try:
+            return run(by_func)
+        except Exception as error:
+            if not _may_be_funcs_fault(error):
+                raise
+            reason = _reason(error)
+            if is_nested or self.autodiff == "func":
+                remedy = (
+                    "A loss that needs the autograd engine can't run inside a torch.func transform."
+                    if is_nested
+                    else 'A loss that torch.func can\'t run needs autodiff="auto" or "autograd".'
+                )
+                if isinstance(error, NeedsAutograd):
+                    raise RuntimeError(f"{reason}, so torch.func could give a wrong gradient. {remedy}") from error
+                error.add_note(remedy)
+                raise
+        evaluation = run(by_autograd)
+        self.fallback = reason
+        return evaluation
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, NeedsAutograd):
+        return f"loss_fn {error}"
+    return f"torch.func raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
+def _may_be_funcs_fault(error: BaseException) -> bool:
+    """False for ftrain's own refusals, for a lack of memory, and for what the user's code raised on purpose."""
+    if isinstance(error, NeedsAutograd):
+        return True
+    if isinstance(error, Refusal | Warning | MemoryError | torch.OutOfMemoryError) or not error.__traceback__:
+        return False
+    origin = error.__traceback__
+    while origin.tb_next:
+        origin = origin.tb_next
+    code = origin.tb_frame.f_code
+    is_raise = dis.opname[code.co_code[origin.tb_lasti]] == "RAISE_VARARGS"
+    is_torch = is_library(code.co_filename) and not origin.tb_frame.f_globals["__name__"].startswith("ftrain")
+    if is_raise and not is_torch:
+        cause = error.__cause__ or error.__context__
+        return cause is not None and _may_be_funcs_fault(cause)
+    return True

@@ -1,0 +1,105 @@
+"""Using a state's weights in the modules that `init` was given: for a while, or for good."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _torch
+from ._interrupts import shielded
+from ._state.binding import Binding, buffer_tables, is_bound
+from ._state.contents import Contents
+from ._state.model import RELEASED
+from ._state.train_state import TrainState, check_state
+from ._tensors import address, own_modes
+
+
+@contextmanager
+def bind(state: TrainState, *, train: bool = False) -> Iterator[Any]:
+    """What `init` was given, holding copies of the state's values in the original dtypes.
+
+    The modules are in eval mode, unless `train`. Nothing done inside changes the state, and afterwards the modules are
+    as they were. Grad mode is left to the caller.
+
+    >>> step = make_train_step(lambda model, x: model(x).sum(), optim.sgd(0.1))
+    >>> with ftrain.bind(step.init(torch.nn.Linear(3, 2))) as model, torch.no_grad():
+    ...     model(torch.ones(3)).shape
+    torch.Size([2])
+    """
+    with ExitStack() as stack:
+        with shielded(), own_modes():
+            contents = _open(state, "bind")
+            model = contents.layout.model
+            weights = [_copy_for_bind(contents, i, weight) for i, weight in enumerate(contents.weights())]
+            buffers = {path: buffer.clone() for path, buffer in contents.buffers.items()}
+            params = stack.enter_context(Binding(model, weights, buffers).applied())
+        for entry in model.entries:
+            if isinstance(entry, nn.Module):
+                entry.train(train)
+        yield params
+
+
+def write_back(state: TrainState) -> Any:
+    """Copy the state's weights and buffers into its modules, for good. Gives what `init` was given, holding them.
+
+    Each parameter stays the same object, with its dtype and device, but gets new memory: its old memory may be a frozen
+    leaf of some state. Plain tensors in the tree that `init` was given are not written to.
+    """
+    with shielded(), own_modes():
+        contents = _open(state, "write_back")
+        model, weights = contents.layout.model, contents.weights()
+        if is_bound(model):
+            raise RuntimeError(
+                "write_back inside `with bind(...)`, or inside a loss, would be undone. Call it outside."
+            )
+        targets = {
+            id(own): (own, weights[i])
+            for site in model.sites
+            for name, i in site.params.items()
+            if i is not None and (own := _torch.own_parameters(site.module)[name]) is not None
+        }
+        for own, weight in targets.values():
+            if getattr(own, RELEASED, False) or address(own) != address(weight) or own.data_ptr() != weight.data_ptr():
+                own.data = weight.to(own.device, own.dtype, copy=True)
+                vars(own).pop(RELEASED, None)
+        _write_buffers(contents)
+        for site in model.sites:
+            if isinstance(site.module, nn.RNNBase):
+                site.module.flatten_parameters()
+        plain = {entry for entry in model.entries if isinstance(entry, int)}
+        return model.given({i: weights[i].to(contents.layout.leaves[i].given, copy=True) for i in plain})
+
+
+def _open(state: TrainState, caller: str) -> Contents:
+    check_state(state, caller)
+    contents = state._current()
+    contents.layout.model.check_unchanged(contents.devices)
+    return contents
+
+
+def _copy_for_bind(contents: Contents, i: int, weight: Tensor) -> Tensor:
+    layout = contents.layout
+    copy = _torch.copy_on_write(weight) if i in contents.frozen else weight.to(layout.leaves[i].given, copy=True)
+    if i not in layout.model.owners or _torch.transform_level():
+        return copy
+    own = layout.model.own(i)
+    param = nn.Parameter(copy, own.requires_grad)
+    vars(param).update({name: value for name, value in vars(own).items() if name != RELEASED})
+    return param
+
+
+def _write_buffers(contents: Contents) -> None:
+    model = contents.layout.model
+    tables, copies = buffer_tables(model, contents.buffers), dict[int, Tensor]()
+    for site in model.sites:
+        own = _torch.own_buffers(site.module)
+        for name in own | tables[site.path]:
+            old, new = own.get(name), tables[site.path].get(name)
+            if new is not None and id(new) not in copies:
+                is_cast = old is not None and old.is_floating_point() and new.is_floating_point()
+                dtype: torch.dtype = old.dtype if old is not None and is_cast else new.dtype
+                copies[id(new)] = new.to(new.device if old is None else old.device, dtype, copy=True)
+            own[name] = None if new is None else copies[id(new)]
+            vars(site.module).pop(name, None)

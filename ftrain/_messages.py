@@ -1,0 +1,46 @@
+"""The wording that errors and warnings share."""
+
+import difflib
+import inspect
+import os
+import warnings
+from collections.abc import Iterable
+
+import torch
+
+_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+
+
+def listing(names: Iterable[object], most: int = 5) -> str:
+    """The first few names, quoted."""
+    names = list(names)
+    shown = ", ".join(map(repr, names[:most])) or "none"
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> ValueError:
+    """The error for a name that is not among `known`."""
+    known = list(known)
+    close = difflib.get_close_matches(str(name), known, n=1)
+    guess = f" Did you mean {close[0]!r}?" if close else ""
+    return ValueError(f"Unknown {kind} {name!r}.{guess} Choose from: {listing(known, 12)}.")
+
+
+def describe(value: object) -> str:
+    """What a value is, without its contents."""
+    if isinstance(value, torch.Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    return "None" if value is None else f"an object of type {type(value).__name__}"
+
+
+def is_library(filename: str) -> bool:
+    """Whether a source file is ftrain's or torch's."""
+    return filename.startswith(_LIBRARIES) or filename.endswith("contextlib.py")
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the user's line that called into ftrain."""
+    frame, level = inspect.currentframe(), 1
+    while frame and is_library(frame.f_code.co_filename):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

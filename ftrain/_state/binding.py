@@ -1,0 +1,106 @@
+"""Makes modules hold a state's tensors for a while, and puts them back exactly as they were."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import _torch
+from .._messages import listing, warn
+from .._paths import join
+from .._tensors import alias
+from .model import Model, Site, all_buffers
+
+_bound: list[Model] = []
+
+
+class Binding:
+    """The modules of a model while each has a stand-in `__dict__`. Whatever is set on them goes away with it."""
+
+    def __init__(self, model: Model, weights: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> None:
+        self.model, self.weights, self._buffers = model, weights, buffers
+        self._originals = [vars(site.module) for site in model.sites]
+
+    @contextmanager
+    def applied(self) -> Iterator[Any]:
+        """Yields the tree that `init` was given."""
+        tables = buffer_tables(self.model, self._buffers)
+        _bound.append(self.model)
+        try:
+            for site, original in zip(self.model.sites, self._originals):
+                _set_attributes(site.module, self._stand_in(site, original, tables[site.path]))
+            yield self.model.given(self.weights)
+        finally:
+            for site, original in zip(self.model.sites, self._originals):
+                _set_attributes(site.module, original)
+            _bound.remove(self.model)
+
+    def _stand_in(self, site: Site, original: dict[str, Any], buffers: dict[str, Tensor]) -> dict[str, Any]:
+        attributes = dict(original)
+        for name, value in original.items():
+            if type(value) is Tensor and value.is_inference():  # a cache that an evaluation left behind
+                attributes[name] = alias(value)
+        for table in _torch.MODULE_TABLES:
+            attributes[table] = copy.copy(original[table])
+        parameters, own_buffers = (attributes[table] for table in _torch.MODULE_TABLES[:2])
+        parameters.update({name: self.weights[i] for name, i in site.params.items() if i is not None})
+        own_buffers.update(dict.fromkeys(own_buffers), **buffers)
+        for name in buffers:
+            attributes.pop(name, None)
+        if "training" in attributes:
+            attributes["training"] = site.training
+        return attributes
+
+    def buffers(self) -> dict[str, Tensor]:
+        """The buffers that the modules hold now. Those that are still tied count once."""
+        now = dict(all_buffers(self.model.sites))
+        ties = self.model.buffer_ties
+        return {path: buffer for path, buffer in now.items() if path not in ties or now.get(ties[path]) is not buffer}
+
+    def check_nothing_is_lost(self) -> None:
+        """Speak up about what a forward pass stored outside buffers, which is about to be dropped."""
+        lost = []
+        for site, original in zip(self.model.sites, self._originals):
+            attributes = vars(site.module)
+            for name, param in _torch.own_parameters(site.module).items():
+                if param is not (None if (i := site.params.get(name)) is None else self.weights[i]):
+                    raise RuntimeError(
+                        f"loss_fn assigned the parameter {join(site.path, name)!r}. A step can't keep that: create it "
+                        "before init, or make it a buffer."
+                    )
+            for name, old in original.items():
+                if (new := attributes.get(name)) is not old and name != "training" and _is_running_value(old, new):
+                    lost.append(join(site.path, name))
+        if lost:
+            warn(
+                f"The forward pass changed {listing(lost)}. A step puts a module's plain attributes back, so the next "
+                "step starts from the old value. If it should carry over, make it a buffer with register_buffer."
+            )
+
+
+def buffer_tables(model: Model, buffers: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    """Buffers by the path of their module and their name in it, with the tied ones at each of their places."""
+    tables: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    tied = {path: buffers[first] for path, first in model.buffer_ties.items() if first in buffers}
+    for path, buffer in (tied | dict(buffers)).items():
+        owner, _, name = path.rpartition(".")
+        tables[owner][name] = buffer
+    return tables
+
+
+def is_bound(model: Model) -> bool:
+    modules = {id(site.module) for other in _bound for site in other.sites}
+    return any(id(site.module) in modules for site in model.sites)
+
+
+def _set_attributes(module: nn.Module, attributes: dict[str, Any]) -> None:
+    object.__setattr__(module, "__dict__", attributes)
+
+
+def _is_running_value(old: Any, new: Any) -> bool:
+    if isinstance(old, Tensor) and isinstance(new, Tensor):
+        return old.shape == new.shape and not (old.requires_grad or new.requires_grad or old.is_inference())
+    return isinstance(old, int | float) and (isinstance(new, Tensor) or (isinstance(new, int | float) and new != old))

@@ -1,0 +1,118 @@
+"""The packing of leaves that are updated alike into one buffer of equal rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from math import prod
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._tensors import CPU, real, send
+from .pool import Pool
+
+BLOCK = 128
+"""The values in a row. Each leaf is padded to whole rows, so that a row has one leaf's flags and counts."""
+
+WINDOW = {"cpu": 1 << 21, "other": 1 << 26}
+"""Gradients are gathered this many values at a time, so that there is never a second copy of them all."""
+ALONE = {"cpu": 1 << 18, "other": 1 << 24}
+"""A leaf of this many values is a window by itself, and its gradient is read where it lies."""
+
+
+@dataclass(frozen=True)
+class Leaf:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """Dense, in the order that the given tensor had: a channels-last weight stays so."""
+    given: torch.dtype
+    dtype: torch.dtype
+    """In the state."""
+    fixed: bool
+    """Whether it is frozen whatever the spec says."""
+    half: torch.dtype | None = None
+    """The dtype of its low-precision copy, if it has one."""
+
+    @cached_property
+    def size(self) -> int:
+        """In real values."""
+        return prod(self.shape) * (2 if self.dtype.is_complex else 1)
+
+    @cached_property
+    def order(self) -> tuple[int, ...] | None:
+        """The permutation of its dimensions that is contiguous, unless it is contiguous already."""
+        order = sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim])
+        moved = [dim for dim in order if self.shape[dim] > 1]
+        return None if moved == sorted(moved) else tuple(order)
+
+
+class Group:
+    """Leaves with the same partitions, dtypes and device. Each slot of a group is one buffer of shape (rows, BLOCK)."""
+
+    def __init__(self, leaves: dict[int, Leaf], parts: tuple[str, ...], device: torch.device) -> None:
+        kind = "cpu" if device.type == "cpu" else "other"
+        self.numbers = tuple(sorted(leaves, key=lambda i: leaves[i].size >= ALONE[kind]))
+        self.leaves = [leaves[i] for i in self.numbers]
+        self.parts, self.device = parts, device
+        self.half, self.is_complex = self.leaves[0].half, self.leaves[0].dtype.is_complex
+        self.dtype = self.leaves[0].dtype.to_real()
+        self.leaf_rows = [-(-leaf.size // BLOCK) for leaf in self.leaves]
+        self.offsets = [BLOCK * row for row in accumulate(self.leaf_rows, initial=0)]
+        self.shape = (sum(self.leaf_rows), BLOCK)
+        self.pool = Pool()
+        self._zeros: dict[torch.dtype, list[tuple[Tensor, Tensor | None]]] = {}
+
+        self.windows: list[range] = []
+        """Runs of leaves, by their positions in the group."""
+        start = 0
+        for end, leaf in enumerate(self.leaves, 1):
+            is_last = end == len(self.leaves) or self.leaves[end].size >= ALONE[kind]
+            if is_last or leaf.size >= ALONE[kind] or self.offsets[end] - self.offsets[start] >= WINDOW[kind]:
+                self.windows.append(range(start, end))
+                start = end
+        self.window_rows = [(self.offsets[run.stop] - self.offsets[run.start]) // BLOCK for run in self.windows]
+
+    @cached_property
+    def row_leaves(self) -> tuple[Tensor, ...]:
+        """For each window, the position of the leaf that each of its rows belongs to."""
+        positions = torch.arange(len(self.leaves), dtype=torch.int32, device=CPU)
+        table = positions.repeat_interleave(torch.tensor(self.leaf_rows, device=CPU))
+        return send(table, self.device).split(self.window_rows)
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        """The leaves inside a buffer."""
+        if not self.is_complex:
+            return [flat.as_strided(leaf.shape, leaf.strides, at) for leaf, at in zip(self.leaves, self.offsets)]
+        pairs = torch.view_as_complex(flat.view(-1, 2))
+        return [pairs.as_strided(leaf.shape, leaf.strides, at // 2) for leaf, at in zip(self.leaves, self.offsets)]
+
+    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        """A new buffer that holds a copy of one tensor for each leaf."""
+        flat = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+        _torch.copy_all(self.views(flat), tensors)
+        return flat
+
+    def gather(self, window: range, grads: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
+        """The rows of a window's gradients, with zeros for the missing ones. It may be a view: don't write to it."""
+        zeros, pieces = self._zeros.get(dtype) or self._make_zeros(dtype), []
+        for k in window:
+            grad, (whole, padding) = grads[k], zeros[k]
+            if grad is None:
+                grad = whole
+            else:
+                if order := self.leaves[k].order:
+                    grad = grad.permute(order)
+                if grad.dtype != dtype:
+                    grad = real(grad).to(dtype)
+            pieces.append(grad)
+            if padding is not None:
+                pieces.append(padding)
+        return _torch.concatenate(pieces).resolve_neg().view(-1, BLOCK)
+
+    def _make_zeros(self, dtype: torch.dtype) -> list[tuple[Tensor, Tensor | None]]:
+        row = torch.zeros(BLOCK, dtype=dtype, device=self.device)
+        paddings = [None, *(row[:size] for size in range(1, BLOCK))]
+        self._zeros[dtype] = [(row[0].expand(leaf.size), paddings[-leaf.size % BLOCK]) for leaf in self.leaves]
+        return self._zeros[dtype]

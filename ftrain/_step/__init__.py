@@ -1,0 +1,1 @@
+"""The step: the one place where the order of things is decided."""

@@ -1,0 +1,120 @@
+"""Lays a model out for a step, and checks that a state which another step made fits this one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from .._loss_scale import DynamicScale, first_scale
+from .._messages import listing
+from .._precision import Policy, master_dtype
+from .._selectors import select
+from .._state.contents import Contents
+from .._state.group import Leaf
+from .._state.layout import Layout
+from .._state.model import Model, Site
+from .._state.named import absorb
+from .._state.supported import check_trainable
+from .._state.train_state import TrainState
+from .._tensors import HALF_DTYPES
+from .options import Options
+
+_REMEDY = "Call step.init(state), which carries over all that still fits."
+
+
+def lay_out(
+    options: Options, model: Model, tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype], fixed: set[int]
+) -> Layout:
+    """`dtypes` are those that the user gave, and `fixed` the leaves that no spec can train."""
+    members = options.program.assign(model.index, tensors, set(range(len(tensors))) - fixed)
+    trained = {i for numbers in members.values() for i in numbers}
+    leaves = []
+    for i, (tensor, given) in enumerate(zip(tensors, dtypes)):
+        if i in trained:
+            check_trainable(model.index.paths[i], tensor)
+        dtype = master_dtype(options.policy, given) if i in trained else given
+        leaves.append(
+            Leaf(tuple(tensor.shape), _dense_strides(tensor) if i in trained else (), given, dtype, i in fixed)
+        )
+    slots = {name: part.maths.slot_names for name, part in options.program.trained.items()}
+    losses = tuple(loss.key for loss in options.losses)
+    return _for_precision(options, Layout(model, tuple(leaves), members, slots, losses, False), tensors)
+
+
+def refit(options: Options, contents: Contents) -> Layout:
+    """The layout under which this step runs a state: the state's own, unless its precision was another."""
+    layout, program, weights = contents.layout, options.program, contents.weights()
+    slots = {name: part.maths.slot_names for name, part in program.trained.items()}
+    if slots != layout.slots:
+        raise ValueError(
+            f"The state has another structure than this step's optimizer: its partitions and their slots are "
+            f"{layout.slots}, and this step's are {slots}. {_REMEDY}"
+        )
+    if set(losses := [loss.key for loss in options.losses]) != set(layout.losses):
+        describe = [
+            f"the losses {listing(keys)}" if None not in keys else "one loss" for keys in (layout.losses, losses)
+        ]
+        raise ValueError(f"The state has the structure for {describe[0]}, but this step has {describe[1]}. {_REMEDY}")
+    if not any(callable(part.selector) for part in program.parts):  # a predicate's answer holds for the first weights
+        trainable = {i for i, leaf in enumerate(layout.leaves) if not leaf.fixed}
+        for name, members in program.assign(layout.model.index, weights, trainable).items():
+            if differing := set(members) ^ set(layout.members[name]):
+                paths = listing(layout.paths[i] for i in sorted(differing))
+                raise ValueError(
+                    f"The state has another structure than this step's optimizer: they differ on whether partition "
+                    f"{name!r} takes {paths}. {_REMEDY}"
+                )
+    fitted = _for_precision(options, replace(layout, members={name: layout.members[name] for name in slots}), weights)
+    is_same = (fitted.leaves, fitted.dynamic, [*fitted.members]) == (layout.leaves, layout.dynamic, [*layout.members])
+    return layout if is_same else fitted
+
+
+def converted(options: Options, state: TrainState, layout: Layout) -> Contents:
+    """A state's contents under another layout that `refit` gave."""
+    contents = absorb(layout, None, state._flatten()[0])
+    if layout.dynamic and not state._layout.dynamic:
+        return replace(contents, scales=dict.fromkeys(layout.losses, first_scale(options.loss_scale, contents.home)))
+    return contents
+
+
+def _for_precision(options: Options, layout: Layout, tensors: Sequence[Tensor]) -> Layout:
+    low = _low_precision_leaves(options.policy, layout, tensors)
+    leaves = tuple(
+        replace(leaf, half=options.policy.compute if i in low else None) for i, leaf in enumerate(layout.leaves)
+    )
+    return replace(layout, leaves=leaves, dynamic=isinstance(options.loss_scale, DynamicScale))
+
+
+def _low_precision_leaves(policy: Policy, layout: Layout, tensors: Sequence[Tensor]) -> set[int]:
+    if policy.compute not in HALF_DTYPES:
+        return set()
+    kept = {i for site in layout.model.sites for i in _float32_parameters(site)}
+    if policy.keep_fp32 is not None:
+        chosen = select(policy.keep_fp32, layout.model.index, tensors, "keep_fp32")
+        if not chosen and isinstance(policy.keep_fp32, str):
+            raise ValueError(f"keep_fp32={policy.keep_fp32!r} takes none of {listing(layout.paths)}. Correct the glob.")
+        kept |= chosen
+    leaves = layout.leaves
+    return {i for i in layout.parts_of if len(leaves[i].shape) > 1 and leaves[i].dtype == torch.float32} - kept
+
+
+def _float32_parameters(site: Site) -> list[int | None]:
+    """Tables sum many small gradients, and the others meet float32 operands in kernels that autocast leaves alone."""
+    kinds = (nn.Embedding, nn.EmbeddingBag, nn.Bilinear, nn.RNNBase, nn.RNNCellBase, parametrize.ParametrizationList)
+    if site.is_norm or isinstance(site.module, kinds):
+        return list(site.params.values())
+    # The hook-based weight_norm, spectral_norm and prune derive the weight from parameters with these names.
+    return [i for name, i in site.params.items() if name.endswith(("_orig", "weight_g", "weight_v"))]
+
+
+def _dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """Those of a contiguous tensor, unless this one is a permutation of one, as a channels-last weight is."""
+    order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+    if tensor.numel() and tensor.permute(order).is_contiguous():
+        return tensor.stride()
+    strides = [1] * tensor.ndim
+    for dim in reversed(range(tensor.ndim - 1)):
+        strides[dim] = strides[dim + 1] * max(tensor.shape[dim + 1], 1)
+    return tuple(strides)

@@ -1,0 +1,79 @@
+"""The arguments of `make_train_step`, checked."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from .._autodiff.objective import Autodiff
+from .._loss_scale import LossScale
+from .._messages import describe, listing, unknown
+from .._precision import Policy
+from .._state.layout import LossKey
+from ..optim._program import Program
+
+
+@dataclass(frozen=True)
+class Loss:
+    key: LossKey
+    function: Callable[..., Any]
+    parts: tuple[str, ...]
+    """The partitions that it trains."""
+
+    def __str__(self) -> str:
+        return "The loss" if self.key is None else f"The loss {self.key!r}"
+
+
+@dataclass(frozen=True)
+class Options:
+    losses: tuple[Loss, ...]
+    program: Program
+    policy: Policy
+    loss_scale: LossScale
+    unused: Literal["skip", "zero"]
+    jit: Literal[False, "update", "auto"]
+    donate: bool
+    autodiff: Autodiff
+
+    def __post_init__(self) -> None:
+        choices: dict[str, tuple[Any, ...]] = {
+            "unused": ("skip", "zero"),
+            "jit": (False, "update", "auto"),
+            "donate": (False, True),
+            "autodiff": ("auto", "func", "autograd"),
+        }
+        for name, allowed in choices.items():
+            if getattr(self, name) not in allowed:
+                raise ValueError(f"{name} must be one of {listing(allowed)}, not {getattr(self, name)!r}.")
+        if not self.program.trained:
+            raise ValueError("The spec freezes every leaf. Give at least one partition an optimizer.")
+        for name, part in self.program.trained.items():
+            if part.optimizer is None:
+                subject = f"Partition {name!r}" if self.program.partitioned else "The spec"
+                raise ValueError(f"{subject} has no optimizer. End its chain with one, such as optim.sgd(0.1).")
+
+
+def read_losses(loss_fn: Any, program: Program) -> tuple[Loss, ...]:
+    if not isinstance(loss_fn, Mapping):
+        _check_callable(loss_fn, "loss_fn")
+        return (Loss(None, loss_fn, tuple(program.trained)),)
+    if not program.partitioned:
+        raise ValueError("A dict of losses needs an optim.partition(...) whose names are its keys.")
+    losses = []
+    for key, function in loss_fn.items():
+        _check_callable(function, f"The loss {key!r}")
+        names = key if isinstance(key, tuple) and key else (key,)
+        for name in names:
+            if name not in program.trained:
+                raise unknown("trained partition", name, program.trained)
+        losses.append(Loss(key, function, tuple(name for name in program.trained if name in names)))
+    if idle := [name for name in program.trained if not any(name in loss.parts for loss in losses)]:
+        raise ValueError(
+            f"No loss trains the partition {listing(idle)}. Give it a loss, add its name to a loss's key as a tuple, "
+            "or make it optim.frozen()."
+        )
+    return tuple(losses)
+
+
+def _check_callable(function: Any, what: str) -> None:
+    if not callable(function):
+        raise TypeError(f"{what} must be a function (params, *args) -> loss, not {describe(function)}.")

@@ -1,0 +1,46 @@
+"""Warns of a long run of skipped steps, without ever waiting for a device."""
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._messages import warn
+from .info import Info
+
+LONG_RUN = 32
+"""The default dynamic scale gets from its first value to its floor in 30 skips."""
+
+
+class SkipWatch:
+    """Watches one loss. A GPU's count is copied in the background, and read at a later step once it has arrived."""
+
+    def __init__(self, subject: str) -> None:
+        self.subject = subject
+        self.last = 0
+        self.in_flight: tuple[Tensor, torch.Event] | None = None
+
+    def observe(self, info: Info) -> None:
+        count = info.skipped_in_a_row
+        if _torch.transform_level():
+            return
+        if count.device.type == "cpu":
+            self._check(int(count))
+        elif count.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+            if self.in_flight and self.in_flight[1].query():
+                arrived, self.in_flight = self.in_flight[0], None
+                self._check(int(arrived))
+            if self.in_flight is None:
+                copy, event = count.to("cpu", non_blocking=True), torch.Event(count.device)
+                event.record(torch.accelerator.current_stream(count.device))
+                self.in_flight = (copy, event)
+
+    def _check(self, count: int) -> None:
+        """Speak at 32 skips, and again each time the run has doubled."""
+        last, self.last = self.last, count
+        if count >= LONG_RUN and count.bit_length() > last.bit_length():
+            warn(
+                f"{self.subject} has been skipped {count} steps in a row, so nothing is training. If info.loss isn't "
+                "finite, look at the data and the forward pass, and under fp16 try Policy(keep_fp32=...) or bf16. If it "
+                "is, the gradients or a buffer are not: lower a static loss_scale, and look for a sqrt, log or division "
+                "at zero."
+            )

@@ -1,0 +1,110 @@
+"""Every private torch API that ftrain relies on. Each has a test in `tests/test_torch_internals.py`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.utils._pytree
+from torch import Tensor, nn
+
+MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+"""The attributes in which a module registers what it owns."""
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's live table of parameters, without its children's."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Any]]:
+    """What was given to `tensor.register_hook`."""
+    return list((tensor._backward_hooks or {}).values())
+
+
+def transform_level() -> int:
+    """How many `torch.func` transforms are running."""
+    return torch._C._functorch.maybe_current_level() or 0
+
+
+def is_differentiating() -> bool:
+    """Whether one of the running transforms takes a derivative."""
+    kinds = torch._C._functorch.TransformType
+    return any(level.key() in (kinds.Grad, kinds.Jvp) for level in torch._C._functorch.get_interpreter_stack() or ())
+
+
+def level_of(tensor: Tensor) -> int:
+    """The level of the transform that wraps `tensor`: -1 if none does, -2 if that transform has returned."""
+    return torch._C._functorch.maybe_get_level(tensor)
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    """A context whose results no running transform wraps, so that they can be cached."""
+    return torch._C._DisableFuncTorch()
+
+
+def saved_tensor_hook() -> object:
+    """The innermost hook that packs the tensors saved for the backward pass, or None."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+    return hooks and hooks[0]
+
+
+def concatenate(tensors: Sequence[Tensor]) -> Tensor:
+    """`torch.cat` of the flattened tensors, in one call. A lone contiguous tensor is viewed, not copied."""
+    return torch._C._nn.flatten_dense_tensors(list(tensors))
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def copy_on_write(tensor: Tensor) -> Tensor:
+    """A copy that takes no memory until one side is written, where the tensor's allocator allows that."""
+    try:
+        return torch._lazy_clone(tensor)
+    except RuntimeError:
+        return tensor.clone()
+
+
+def mark_rows_dynamic(tensor: Tensor) -> None:
+    """Ask `torch.compile` for code that takes any size in the first dimension."""
+    from torch._dynamo import mark_dynamic  # a second to import, so only when something is compiled
+
+    mark_dynamic(tensor, 0)
+
+
+def inductor(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Callable[..., Any]:
+    """What `torch.compile`'s default backend makes of a graph."""
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(graph, inputs, config_patches=options)  # type: ignore[return-value]
+
+
+def register_pytree(
+    cls: type, flatten: Callable[[Any], tuple[dict[str, Any], Any]], unflatten: Callable[[dict[str, Any], Any], Any]
+) -> None:
+    """Make `cls` a node for torch.func. See `_paths.register_node` for the arguments."""
+    pytree = torch.utils._pytree
+
+    def positional(node: Any) -> tuple[list[Any], Any]:
+        children, static = flatten(node)
+        return list(children.values()), (tuple(children), static)
+
+    def keyed(node: Any) -> tuple[list[Any], Any]:
+        children, context = positional(node)
+        return list(zip(map(pytree.GetAttrKey, context[0]), children)), context
+
+    pytree.register_pytree_node(
+        cls,
+        positional,
+        lambda children, context: unflatten(dict(zip(context[0], children)), context[1]),
+        flatten_with_keys_fn=keyed,
+    )

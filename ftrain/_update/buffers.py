@@ -1,0 +1,40 @@
+"""The buffers' part in an atomic skip."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._tensors import real, send
+
+
+def stayed_finite(old: Mapping[str, Tensor], new: Mapping[str, Tensor], home: torch.device) -> list[Tensor]:
+    """Flags that are all true unless a value turned non-finite. A mask of -inf that was there before is fine."""
+    alike: dict[Any, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    for path, after in new.items():
+        if (after.is_floating_point() or after.is_complex()) and after.layout == torch.strided and after.itemsize > 1:
+            before = old[path] if _fits(old.get(path), after) else torch.zeros_like(after)
+            alike[after.dtype, after.device].append((real(before), real(after)))
+    flags = []
+    for pairs in alike.values():
+        before, after = (_torch.concatenate(side) for side in zip(*pairs))
+        is_fine = after.isfinite() | (after == before) | before.isnan()
+        flags.append(send(is_fine.all(), home))
+    return flags
+
+
+def choose_buffers(applied: Tensor, old: dict[str, Tensor], new: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`new` if the update applied, and `old` if not."""
+    if old.keys() == new.keys() and all(_fits(old[path], after) for path, after in new.items()):
+        return {path: torch.where(send(applied, after.device), after, old[path]) for path, after in new.items()}
+    # A buffer appeared, or changed its shape. Only the host can choose between shapes, so here it has to wait.
+    return {path: buffer.clone() for path, buffer in new.items()} if applied else old
+
+
+def _fits(before: Tensor | None, after: Tensor) -> bool:
+    if before is None or after.layout != torch.strided:
+        return False
+    return (before.shape, before.dtype, before.device) == (after.shape, after.dtype, after.device)

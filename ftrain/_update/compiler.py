@@ -1,0 +1,84 @@
+"""Compiles a kernel once with `torch.compile`, for every number of rows."""
+
+import itertools
+import types
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._interrupts import interruptible
+
+_OPTIONS = {
+    "assert_indirect_indexing": False,  # the only index is the group's own table of rows
+    "cpp.dynamic_threads": True,
+    "compile_threads": 1,  # one kernel at a time doesn't repay a pool of workers
+}
+_EXAMPLE_LEAVES, _EXAMPLE_ROWS = 7, 4099
+"""The sizes that the compiler tunes for. They are fixed, so that its disk cache serves every model."""
+
+_compiled: dict[Hashable, Callable[..., None]] = {}
+_serial = itertools.count()
+
+
+class Kernel(Hashable, Protocol):
+    def __call__(self, *tensors: Any, **unused: Any) -> None: ...
+
+
+def compiled(kernel: Kernel, arguments: Sequence[Tensor]) -> Callable[..., None]:
+    """The kernel, compiled for contiguous tensors like `arguments`, which are not touched.
+
+    The first of them is 0-d or has a row for each leaf. The others have one number of rows.
+    """
+    key = (kernel, *((tensor.dtype, tensor.device, tensor.shape[1:]) for tensor in arguments))
+    if key not in _compiled:
+        rows = [_EXAMPLE_LEAVES] + [_EXAMPLE_ROWS] * (len(arguments) - 1)
+        examples = [t.new_zeros((n, *t.shape[1:]) if t.ndim else ()) for n, t in zip(rows, arguments)]
+        _compiled[key] = interruptible(_compile, kernel, examples)
+    return _compiled[key]
+
+
+def _compile(kernel: Kernel, examples: list[Tensor]) -> Callable[..., None]:
+    """Run `torch.compile` on the examples, and keep the backend's function to call directly.
+
+    The key above fixes all that its guards would check. Without them a call is several times cheaper, and no global
+    setting can cause a recompilation halfway through an update.
+    """
+    calls = []
+
+    def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        function = _torch.inductor(graph, inputs, _OPTIONS)
+
+        def record(*arguments: Any) -> Any:
+            calls.append((function, arguments))
+            return function(*arguments)
+
+        return record
+
+    def entry(*tensors: Tensor) -> None:
+        kernel(*tensors)
+
+    # Dynamo keeps its variants, and their limit, by code object.
+    code = entry.__code__.replace(co_name=f"ftrain_kernel_{next(_serial)}")
+    for example in examples:
+        if example.ndim:
+            _torch.mark_rows_dynamic(example)
+    own_entry = types.FunctionType(code, entry.__globals__, closure=entry.__closure__)
+    torch.compile(own_entry, backend=backend, fullgraph=True, dynamic=False)(*examples)
+    if not calls:
+        raise RuntimeError("torch.compile is disabled")
+    ((function, arguments),) = calls
+    getters = [_getter(argument, examples) for argument in arguments]
+    return lambda *tensors: function(*[get(tensors) for get in getters])
+
+
+def _getter(argument: Any, examples: list[Tensor]) -> Callable[[Sequence[Tensor]], Any]:
+    """How to get one of the graph's inputs from the kernel's arguments: it is one of them, or its number of rows."""
+    for position, example in enumerate(examples):
+        if argument is example:
+            return lambda tensors: tensors[position]  # noqa: B023
+        if isinstance(argument, int) and example.shape[:1] == (argument,):
+            return lambda tensors: tensors[position].shape[0]  # noqa: B023
+    raise RuntimeError("the rule reads a tensor that is not among its arguments")

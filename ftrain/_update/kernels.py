@@ -1,0 +1,53 @@
+"""The two passes, as functions of rows. The same functions run eagerly and are compiled.
+
+Each takes tensors only, writes its results to some of them, and works for any number of rows.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..optim._program import Maths
+
+
+@dataclass(frozen=True)
+class Squares:
+    """The first pass: each row's sum of squares, unscaled first so that a scaled gradient doesn't overflow."""
+
+    def __call__(self, unscale: Tensor, grad: Tensor, out: Tensor) -> None:
+        out.copy_((grad.to(out.dtype) * unscale).square().sum(1))
+
+
+@dataclass(frozen=True)
+class Advance:
+    """The second pass: unscale, clip, optimizer, skip and the half copy.
+
+    `table` has a row of scalars for each leaf: for each turn, `go`, `gain`, and the coefficients. `tensors` are the
+    weights and every turn's slots; then, unless `in_place`, their destinations; then the half copy, if there is one.
+    """
+
+    turns: tuple[tuple[Maths, tuple[tuple[str, ...], ...]], ...]
+    """The maths of each, and the names of its rules' coefficients."""
+    in_place: bool
+    masked: bool = True
+    """Whether some `go` may be false."""
+
+    def __call__(self, table: Tensor, row_leaves: Tensor, grad: Tensor, *tensors: Tensor) -> None:
+        scalars = list(table[row_leaves].unsqueeze(-1).unbind(1))
+        param, results, taken = tensors[0], [], 1
+        for maths, coefficient_names in self.turns:
+            go, gain = scalars.pop(0), scalars.pop(0)
+            coefficients = [{name: scalars.pop(0) for name in names} for names in coefficient_names]
+            names = [name for pairs in maths.slots for _, name in pairs]
+            slots = dict(zip(names, tensors[taken:]))
+            taken += len(names)
+            _, new_param, new_slots = maths.apply(grad.to(param.dtype) * gain, param, slots, coefficients)
+            param = self._choose(go, new_param, param)
+            results += [self._choose(go, new_slots[name], slots[name]) for name in names]
+        targets = tensors if self.in_place else tensors[taken:]
+        for target, result in zip(targets, [param, *results, param]):
+            target.copy_(result)
+
+    def _choose(self, go: Tensor, new: Tensor, old: Tensor) -> Tensor:
+        return torch.where(go > 0, new, old) if self.masked else new

@@ -1,0 +1,76 @@
+"""Adam and AdamW."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._tensors import root
+from ._hyper import Hyper, hyperparameter
+from ._spec import Rule
+
+
+@dataclass(frozen=True)
+class adam(Rule):
+    """`torch.optim.Adam`. With `t` the leaf's own update number:
+
+        g = grad + weight_decay * w
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2          # with amsgrad, the largest v so far is used below
+        w = w - lr * m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps)
+
+    >>> spec = optim.adam(2e-4, betas=(0.5, 0.999))
+    """
+
+    lr: Hyper = hyperparameter(1e-3)
+    betas: tuple[Hyper, Hyper] = hyperparameter((0.9, 0.999), high=1)
+    eps: Hyper = hyperparameter(1e-8)
+    weight_decay: Hyper = hyperparameter(0.0)
+    amsgrad: bool = False
+    _: KW_ONLY
+    maximize: bool = False
+    decoupled_weight_decay: bool = False
+
+    def slots(self, param: Tensor) -> dict[str, Tensor]:
+        names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * self.amsgrad
+        return {name: torch.zeros_like(param) for name in names}
+
+    def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
+        (beta1, beta2), step = h["betas"], h["step"]
+        return {
+            "intake1": 1 - beta1,
+            "intake2": 1 - beta2,
+            "step_size": h["lr"] / (1 - beta1**step),
+            "correction": (1 - beta2**step).rsqrt(),
+            "eps": h["eps"],
+            "decay": 1 - h["lr"] * h["weight_decay"] if self.decoupled_weight_decay else h["weight_decay"],
+            "beta2": beta2,
+        }
+
+    def apply(
+        self, grad: Tensor, param: Tensor, slots: Mapping[str, Tensor], c: Mapping[str, Tensor]
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        grad = -grad if self.maximize else grad
+        if self.decoupled_weight_decay:
+            param = c["decay"] * param
+        else:
+            grad = grad + c["decay"] * param
+        mean = slots["exp_avg"] + c["intake1"] * (grad - slots["exp_avg"])
+        square = c["beta2"] * slots["exp_avg_sq"] + c["intake2"] * grad * grad
+        new = {"exp_avg": mean, "exp_avg_sq": square}
+        if self.amsgrad:
+            square = new["max_exp_avg_sq"] = torch.maximum(slots["max_exp_avg_sq"], square)
+        return param - c["step_size"] * mean / (root(square) * c["correction"] + c["eps"]), new
+
+
+@dataclass(frozen=True)
+class adamw(adam):
+    """`torch.optim.AdamW`: `adam`, with the decay `w = (1 - lr * weight_decay) * w` kept out of the gradient.
+
+    >>> spec = optim.adamw(3e-4, weight_decay=0.1)
+    """
+
+    weight_decay: Hyper = hyperparameter(1e-2)
+    decoupled_weight_decay: bool = field(default=True, init=False, repr=False)
