@@ -53,7 +53,7 @@ def outside_transforms() -> AbstractContextManager[Any]:
 
 def saved_tensor_hook() -> object:
     """The innermost hook that packs the tensors saved for the backward pass, or None."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks and hooks[0]
 
 

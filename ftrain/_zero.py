@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -40,27 +39,62 @@ class Zero:
     __rmul__ = __truediv__ = __mul__
 
 
-def read_gradients(index: Index, grads: Any, like: Sequence[Tensor]) -> dict[int, Tensor]:
-    """The gradients that are there, by leaf number, checked against the weights `like`."""
+@dataclass(frozen=True)
+class Expected:
+    """What each leaf's gradient must be like. Any floating-point dtype will do for a real leaf."""
 
-    def check(i: int, grad: Any) -> bool:
-        if grad is None or isinstance(grad, Zero):
+    shapes: list[tuple[int, ...]]
+    places: list[tuple[torch.device, bool]]
+    """The device, and whether the leaf is complex."""
+
+    @functools.cached_property
+    def _distinct_places(self) -> set[tuple[torch.device, bool]]:
+        return set(self.places)
+
+    def plainly_met_by(self, grads: list[Any]) -> bool:
+        """A quick test for the usual case: real leaves on one device, each with a dense gradient."""
+        try:
+            kinds = set(map(_KIND, grads))
+        except AttributeError:
             return False
-        weight = like[i]
-        if not isinstance(grad, Tensor) or grad.shape != weight.shape or _kind(grad.dtype) != _kind(weight.dtype):
-            raise ValueError(
-                f"The gradient of {index.paths[i]!r} is {describe(grad)}, but the leaf is {describe(weight)}. "
-                "Give a tensor of the leaf's shape and kind, or None."
+        return (
+            len(self._distinct_places) == 1
+            and all(
+                d.is_floating_point and (at, False) == self.places[0] and how is torch.strided for d, at, how in kinds
             )
-        if grad.device != weight.device:
-            raise ValueError(
-                f"The gradient of {index.paths[i]!r} is on {grad.device}, but the leaf is on {weight.device}. "
-                "Move it there."
-            )
-        return True
+            and [grad.shape for grad in grads] == self.shapes
+        )
+
+
+_KIND = operator.attrgetter("dtype", "device", "layout")
+
+
+def read_gradients(index: Index, grads: Any, expected: Expected) -> dict[int, Tensor]:
+    """The gradients that are there, checked and dense, by leaf number."""
+
+    def read(i: int, grad: Any) -> Tensor | None:
+        shape, (device, is_complex) = expected.shapes[i], expected.places[i]
+        if (
+            isinstance(grad, Tensor)
+            and grad.shape == shape
+            and (grad.is_complex if is_complex else grad.is_floating_point)()
+        ):
+            if grad.device != device:
+                raise ValueError(
+                    f"The gradient of {index.paths[i]!r} is on {grad.device}, but the leaf is on {device}. "
+                    "Move it there."
+                )
+            return grad if grad.layout is torch.strided else grad.to_dense()
+        if grad is None or isinstance(grad, Zero):
+            return None
+        raise ValueError(
+            f"The gradient of {index.paths[i]!r} is {describe(grad)}. Give a "
+            f"{'complex' if is_complex else 'floating-point'} tensor of the leaf's shape {tuple(shape)}, or None."
+        )
 
     def untie(i: int, values: list[Any]) -> Tensor | None:
-        shares = list({id(grad): grad for grad in values if check(i, grad)}.values())
+        distinct = {id(value): read(i, value) for value in values}
+        shares = [grad for grad in distinct.values() if grad is not None]
         if len(shares) > 1 and (_torch.transform_level() or _are_copies(shares)):
             raise ValueError(
                 f"{listing(index.names[i])} are one tied leaf, and their gradients could be copies of the whole or "
@@ -68,11 +102,10 @@ def read_gradients(index: Index, grads: Any, like: Sequence[Tensor]) -> dict[int
             )
         return functools.reduce(operator.add, shares) if shares else None
 
-    return {i: grad for i, grad in enumerate(index.flatten(grads, "the gradients", untie)) if check(i, grad)}
-
-
-def _kind(dtype: torch.dtype) -> tuple[bool, bool]:
-    return dtype.is_floating_point, dtype.is_complex
+    given = index.flatten(grads, "the gradients", untie)
+    if expected.plainly_met_by(given):
+        return dict(enumerate(given))
+    return {i: grad for i, value in enumerate(given) if (grad := read(i, value)) is not None}
 
 
 def _are_copies(tensors: list[Tensor]) -> bool:

@@ -6,6 +6,8 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import optree
 
@@ -28,13 +30,18 @@ _NAMESPACE = "ftrain"
 _insertion_order = contextlib.ExitStack()
 _insertion_order.enter_context(optree.dict_insertion_ordered(True, namespace=_NAMESPACE))
 
-flatten = functools.partial(optree.tree_flatten, namespace=_NAMESPACE)
-flatten_with_path = functools.partial(optree.tree_flatten_with_path, namespace=_NAMESPACE)
-leaves = functools.partial(optree.tree_leaves, namespace=_NAMESPACE)
-map = functools.partial(optree.tree_map, namespace=_NAMESPACE)
-map_with_path = functools.partial(optree.tree_map_with_path, namespace=_NAMESPACE)
-paths = functools.partial(optree.tree_paths, namespace=_NAMESPACE)
-reduce = functools.partial(optree.tree_reduce, namespace=_NAMESPACE)
-register_node = functools.partial(optree.register_pytree_node, namespace=_NAMESPACE)
-structure = functools.partial(optree.tree_structure, namespace=_NAMESPACE)
+
+def _in_namespace(function: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.update_wrapper(functools.partial(function, namespace=_NAMESPACE), function, ["__doc__"], [])
+
+
+flatten = _in_namespace(optree.tree_flatten)
+flatten_with_path = _in_namespace(optree.tree_flatten_with_path)
+leaves = _in_namespace(optree.tree_leaves)
+map = _in_namespace(optree.tree_map)
+map_with_path = _in_namespace(optree.tree_map_with_path)
+paths = _in_namespace(optree.tree_paths)
+reduce = _in_namespace(optree.tree_reduce)
+register_node = _in_namespace(optree.register_pytree_node)
+structure = _in_namespace(optree.tree_structure)
 unflatten = optree.tree_unflatten

@@ -58,7 +58,7 @@ class Objective:
 
         def run(engine: Callable[..., dict[int, Tensor]]) -> Evaluation:
             with seeded(seed, set(contents.devices)), Forward(self.loss_fn, args, contents, buffers, self.compute) as f:
-                grads = engine(f, weights, wanted, scale)
+                grads = {i: grad.to_dense() for i, grad in engine(f, weights, wanted, scale).items()}
                 loss = None if f.loss is None else f.loss.clone()
                 return Evaluation(loss, f.aux(), grads, f.new_buffers())
 

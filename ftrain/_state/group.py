@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._tensors import CPU, real, send
+from .._tensors import CPU, send
 from .pool import Pool
 
 BLOCK = 128
@@ -18,7 +18,7 @@ BLOCK = 128
 
 WINDOW = {"cpu": 1 << 21, "other": 1 << 26}
 """Gradients are gathered this many values at a time, so that there is never a second copy of them all."""
-ALONE = {"cpu": 1 << 18, "other": 1 << 24}
+ALONE = {"cpu": 1 << 17, "other": 1 << 24}
 """A leaf of this many values is a window by itself, and its gradient is read where it lies."""
 
 
@@ -62,7 +62,6 @@ class Group:
         self.offsets = [BLOCK * row for row in accumulate(self.leaf_rows, initial=0)]
         self.shape = (sum(self.leaf_rows), BLOCK)
         self.pool = Pool()
-        self._zeros: dict[torch.dtype, list[tuple[Tensor, Tensor | None]]] = {}
 
         self.windows: list[range] = []
         """Runs of leaves, by their positions in the group."""
@@ -81,38 +80,15 @@ class Group:
         table = positions.repeat_interleave(torch.tensor(self.leaf_rows, device=CPU))
         return send(table, self.device).split(self.window_rows)
 
-    def views(self, flat: Tensor) -> list[Tensor]:
-        """The leaves inside a buffer."""
-        if not self.is_complex:
-            return [flat.as_strided(leaf.shape, leaf.strides, at) for leaf, at in zip(self.leaves, self.offsets)]
-        pairs = torch.view_as_complex(flat.view(-1, 2))
-        return [pairs.as_strided(leaf.shape, leaf.strides, at // 2) for leaf, at in zip(self.leaves, self.offsets)]
+    def views(self, flat: Tensor, count: int | None = None) -> list[Tensor]:
+        """The leaves inside a buffer, or the first `count` of them."""
+        width = 2 if self.is_complex else 1
+        values = torch.view_as_complex(flat.view(-1, 2)) if self.is_complex else flat
+        places = zip(self.leaves[:count], self.offsets)
+        return [values.as_strided(leaf.shape, leaf.strides, at // width) for leaf, at in places]
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
         """A new buffer that holds a copy of one tensor for each leaf."""
         flat = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
         _torch.copy_all(self.views(flat), tensors)
         return flat
-
-    def gather(self, window: range, grads: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
-        """The rows of a window's gradients, with zeros for the missing ones. It may be a view: don't write to it."""
-        zeros, pieces = self._zeros.get(dtype) or self._make_zeros(dtype), []
-        for k in window:
-            grad, (whole, padding) = grads[k], zeros[k]
-            if grad is None:
-                grad = whole
-            else:
-                if order := self.leaves[k].order:
-                    grad = grad.permute(order)
-                if grad.dtype != dtype:
-                    grad = real(grad).to(dtype)
-            pieces.append(grad)
-            if padding is not None:
-                pieces.append(padding)
-        return _torch.concatenate(pieces).resolve_neg().view(-1, BLOCK)
-
-    def _make_zeros(self, dtype: torch.dtype) -> list[tuple[Tensor, Tensor | None]]:
-        row = torch.zeros(BLOCK, dtype=dtype, device=self.device)
-        paddings = [None, *(row[:size] for size in range(1, BLOCK))]
-        self._zeros[dtype] = [(row[0].expand(leaf.size), paddings[-leaf.size % BLOCK]) for leaf in self.leaves]
-        return self._zeros[dtype]

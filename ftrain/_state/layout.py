@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from .._zero import Expected
 from .group import Group, Leaf
 from .model import Model
 
@@ -25,6 +26,7 @@ class Layout:
     dynamic: bool
     """Whether the loss scales are."""
     _groups: dict[tuple[torch.device, ...], tuple[Group, ...]] = field(default_factory=dict, init=False, repr=False)
+    _expected: dict[tuple[torch.device, ...], Expected] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -57,6 +59,13 @@ class Layout:
                 alike[parts, devices[i], leaf.dtype, leaf.half][i] = leaf
             self._groups[devices] = tuple(Group(leaves, key[0], key[1]) for key, leaves in alike.items())
         return self._groups[devices]
+
+    def expected(self, devices: tuple[torch.device, ...]) -> Expected:
+        """What gradients must be like for leaves on these devices."""
+        if devices not in self._expected:
+            places = [(device, leaf.dtype.is_complex) for leaf, device in zip(self.leaves, devices)]
+            self._expected[devices] = Expected([leaf.shape for leaf in self.leaves], places)
+        return self._expected[devices]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Layout, (self.model.emptied(), self.leaves, self.members, self.slots, self.losses, self.dynamic)

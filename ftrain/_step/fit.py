@@ -111,7 +111,7 @@ def _float32_parameters(site: Site) -> list[int | None]:
 
 def _dense_strides(tensor: Tensor) -> tuple[int, ...]:
     """Those of a contiguous tensor, unless this one is a permutation of one, as a channels-last weight is."""
-    order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+    order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim])
     if tensor.numel() and tensor.permute(order).is_contiguous():
         return tensor.stride()
     strides = [1] * tensor.ndim

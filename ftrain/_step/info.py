@@ -10,7 +10,7 @@ from .._paths import register_node
 
 @dataclass(frozen=True, eq=False)
 class Info:
-    """What one loss did in one step. The tensors are 0-d, detached and on the device, so making them waits for nothing."""
+    """What one loss did in one step. The tensors are 0-d, detached and on the device."""
 
     loss: Tensor | None
     """Unscaled. None where none was computed."""

@@ -129,8 +129,10 @@ def _carried_over(options: Options, state: TrainState) -> Contents:
 
 def _still_own(model: Model, i: int, value: Tensor) -> Tensor:
     """A plain leaf that is also a module's parameter stays tied to it."""
-    site, name = model.owners.get(i, (None, ""))
-    own = site and _torch.own_parameters(site.module).get(name)
+    if i not in model.owners:
+        return value
+    site, name = model.owners[i]
+    own = _torch.own_parameters(site.module).get(name)
     return value if own is None else own
 
 

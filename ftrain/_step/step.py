@@ -134,13 +134,12 @@ class TrainStep:
         scales: dict[Any, Tensor] = {}
 
         def read(contents: Contents) -> None:
-            given.update(read_gradients(contents.layout.model.index, grads, contents.weights()))
+            given.update(read_gradients(contents.layout.model.index, grads, contents.layout.expected(contents.devices)))
             scales.update(_read_scales(scale, contents))
 
         def source(contents: Contents, loss: Loss, wanted: Sequence[int]) -> tuple[Evaluation, Tensor]:
-            return Evaluation(None, None, {i: given[i] for i in wanted if i in given}, contents.buffers), scales[
-                loss.key
-            ]
+            own = given if len(wanted) == len(contents.devices) else {i: given[i] for i in wanted if i in given}
+            return Evaluation(None, None, own, contents.buffers), scales[loss.key]
 
         return self._advance(state, source, active, hyper, read)
 
@@ -163,7 +162,7 @@ class TrainStep:
             for loss in losses:
                 evaluation, scale = self._evaluate(args, contents, loss, _members(layout, loss.parts))
                 for i, grad in evaluation.grads.items():
-                    grads[i] = grad.to_dense().to(layout.leaves[i].dtype) / send(scale, grad.device)
+                    grads[i] = grad.to(layout.leaves[i].dtype) / send(scale, grad.device)
             return layout.model.index.unflatten(grads)
 
     def _open(self, state: TrainState) -> Contents:

@@ -78,7 +78,7 @@ def _getter(argument: Any, examples: list[Tensor]) -> Callable[[Sequence[Tensor]
     """How to get one of the graph's inputs from the kernel's arguments: it is one of them, or its number of rows."""
     for position, example in enumerate(examples):
         if argument is example:
-            return lambda tensors: tensors[position]  # noqa: B023
+            return lambda tensors: tensors[position]
         if isinstance(argument, int) and example.shape[:1] == (argument,):
-            return lambda tensors: tensors[position].shape[0]  # noqa: B023
+            return lambda tensors: tensors[position].shape[0]
     raise RuntimeError("the rule reads a tensor that is not among its arguments")

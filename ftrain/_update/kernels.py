@@ -30,11 +30,11 @@ class Advance:
     turns: tuple[tuple[Maths, tuple[tuple[str, ...], ...]], ...]
     """The maths of each, and the names of its rules' coefficients."""
     in_place: bool
-    masked: bool = True
-    """Whether some `go` may be false."""
+    alike: bool = False
+    """Whether it is known that every leaf steps, and with the same scalars."""
 
     def __call__(self, table: Tensor, row_leaves: Tensor, grad: Tensor, *tensors: Tensor) -> None:
-        scalars = list(table[row_leaves].unsqueeze(-1).unbind(1))
+        scalars = list(table[0].unbind() if self.alike else table[row_leaves].unsqueeze(-1).unbind(1))
         param, results, taken = tensors[0], [], 1
         for maths, coefficient_names in self.turns:
             go, gain = scalars.pop(0), scalars.pop(0)
@@ -50,4 +50,4 @@ class Advance:
             target.copy_(result)
 
     def _choose(self, go: Tensor, new: Tensor, old: Tensor) -> Tensor:
-        return torch.where(go > 0, new, old) if self.masked else new
+        return new if self.alike else torch.where(go > 0, new, old)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Literal
 
 import torch
@@ -14,6 +15,7 @@ from .._state.contents import HALF, WEIGHTS
 from .._state.group import BLOCK, Group
 from .._tensors import is_readable, send, widest
 from .compiler import Kernel, compiled
+from .gather import Rows
 from .job import Columns, Turn
 from .kernels import Advance, Squares
 
@@ -62,29 +64,23 @@ class PackedEngine:
                     f"The update could not be compiled ({self.failure}). It runs eagerly instead, with the same "
                     "results. For full speed install a C++ compiler (on a GPU, Triton). jit=False silences this."
                 )
-        if isinstance(kernel, Advance) and is_readable(like[0]) and _all_go(kernel, like[0]):
-            kernel = replace(kernel, masked=False)  # an eager `where` costs more than the rest together
+        if isinstance(kernel, Advance) and is_readable(like[0]) and _all_step_alike(kernel, like[0]):
+            kernel = replace(kernel, alike=True)  # eagerly, the masks and the broadcasts cost more than the maths
         return _in_chunks(kernel, _EAGER_ROWS["cpu" if like[0].device.type == "cpu" else "other"])
 
 
 class PackedJob:
     def __init__(self, engine: PackedEngine, group: Group, grads: Sequence[Tensor | None], compiles: bool) -> None:
-        self.engine, self.group, self.grads, self.compiles = engine, group, grads, compiles
-        dtypes = {grad.dtype for grad in grads if grad is not None}
-        self.dtype = group.half if group.half and dtypes <= {group.half} else group.dtype
-        self.first = group.gather(group.windows[0], grads, self.dtype)
-        """The window of the smallest leaves is the dearest to gather, so both passes use this one."""
-
-    def _rows(self, k: int) -> Tensor:
-        return self.group.gather(self.group.windows[k], self.grads, self.dtype) if k else self.first
+        self.engine, self.group, self.compiles = engine, group, compiles
+        self.rows = Rows(group, grads)
 
     def squares(self, unscale: Tensor) -> Tensor:
         group = self.group
         unscale = unscale.to(group.dtype)
         sums = torch.empty(group.shape[0], dtype=group.dtype, device=group.device)
-        run = self.engine.runner(Squares(), [unscale, self.first, sums], self.compiles)
+        run = self.engine.runner(Squares(), [unscale, self.rows[0], sums], self.compiles)
         for k, out in enumerate(sums.split(group.window_rows)):
-            run(unscale, self._rows(k), out)
+            run(unscale, self.rows[k], out)
         return sums.sum(dtype=widest(group.device))
 
     def prepare(self, columns: Columns, turns: Sequence[Turn]) -> Callable[[], Columns]:
@@ -112,23 +108,21 @@ class PackedJob:
             new[HALF] = columns[HALF] if reusable else fresh(group.half)
             operands.append(new[HALF])
         windows = list(zip(*(column.windows for column in operands)))
-        run = self.engine.runner(kernel, [table, group.row_leaves[0], self.first, *windows[0]], self.compiles)
+        run = self.engine.runner(kernel, [table, group.row_leaves[0], self.rows[0], *windows[0]], self.compiles)
 
         def write() -> Columns:
             for k, tensors in enumerate(windows):
-                run(table, group.row_leaves[k], self._rows(k), *tensors)
+                run(table, group.row_leaves[k], self.rows[k], *tensors)
+            self.rows.release()
             return columns | new
 
         return write
 
 
-def _all_go(kernel: Advance, table: Tensor) -> bool:
-    column = 0
-    for _, names in kernel.turns:
-        if not table[:, column].all():
-            return False
-        column += 2 + sum(map(len, names))
-    return True
+def _all_step_alike(kernel: Advance, table: Tensor) -> bool:
+    first = table[0].tolist()
+    gos = accumulate((2 + sum(map(len, names)) for _, names in kernel.turns[:-1]), initial=0)
+    return all(first[column] for column in gos) and torch.equal(table, table[0].expand_as(table))
 
 
 def _in_chunks(kernel: Callable[..., None], most: int) -> Callable[..., None]:

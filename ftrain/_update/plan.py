@@ -44,7 +44,7 @@ def plan_update(
 
     Args:
         contents: The state before it.
-        grads: The gradients of the reached leaves, multiplied by `scale`.
+        grads: The dense gradients of the reached leaves, multiplied by `scale`.
         scale: A 0-d tensor.
         settings: Each partition's hyperparameters.
         toggles: The partitions, each with its tensor toggle if it has one.
@@ -61,8 +61,8 @@ def plan_update(
     jobs, reached, squares = {}, {}, {}
     for group in contents.columns:
         if any(name in on for name in group.parts):
-            own = [_dense(grads.get(i)) for i in group.numbers]
-            reached[group] = _flags(tuple(step_unreached or grad is not None for grad in own), home)
+            own = list(map(grads.get, group.numbers))
+            reached[group] = _flags(tuple([step_unreached or grad is not None for grad in own]), home)
             jobs[group] = engine(group, own)
             squares[group] = send(jobs[group].squares(send(unscale, group.device)), home)
 
@@ -100,10 +100,6 @@ def plan_update(
         return replace(contents, columns=columns, counts=counts, steps=steps)
 
     return Plan(grad_norm, applied, found_inf, overflow, write)
-
-
-def _dense(grad: Tensor | None) -> Tensor | None:
-    return grad if grad is None or grad.layout == torch.strided else grad.to_dense()
 
 
 def _any(toggles: list[Any]) -> Tensor | None:

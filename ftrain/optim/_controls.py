@@ -61,9 +61,9 @@ def read_hyper(program: Program, hyper: Overrides) -> dict[str | None, dict[str,
 
     def put(owners: Collection[str | None], name: str, value: Any) -> None:
         candidates = [(owner, stage) for owner in owners for stage in stages[owner]]
-        takers = [(owner, stage) for owner, stage in candidates if name in declared(type(stage))]
+        takers = [(owner, stage) for owner, stage in candidates if name in declared(stage)]
         if not takers:
-            known = dict.fromkeys(known for _, stage in candidates for known in declared(type(stage)))
+            known = dict.fromkeys(known for _, stage in candidates for known in declared(stage))
             raise unknown("hyperparameter", name, known)
         for owner, stage in takers:
             check_hyper(stage, name, value)

@@ -42,15 +42,19 @@ def hyperparameter(
     return dataclasses.field(default=default, metadata={"range": Range(low, high, with_high)})
 
 
+def declared(spec: Any) -> dict[str, dataclasses.Field[Any]]:
+    """The fields of a spec that are hyperparameters."""
+    return _declared(spec.__class__)
+
+
 @functools.cache
-def declared(cls: type) -> dict[str, dataclasses.Field[Any]]:
-    """The hyperparameters of a class of spec."""
+def _declared(cls: type) -> dict[str, dataclasses.Field[Any]]:
     return {field.name: field for field in dataclasses.fields(cls) if "range" in field.metadata}
 
 
 def check_hyper(spec: Any, name: str, value: Any) -> None:
     """Refuse what can't be this hyperparameter, as far as that shows without running or waiting for anything."""
-    field = declared(type(spec))[name]
+    field = declared(spec)[name]
     items = [value]
     if isinstance(field.default, tuple):
         if not isinstance(value, tuple | list) or len(value) != len(field.default):
@@ -84,7 +88,7 @@ def evaluate(
         return tensor
 
     values: dict[str, Tensor | tuple[Tensor, ...]] = {}
-    for name, field in declared(type(spec)).items():
+    for name, field in declared(spec).items():
         value, bounds = overrides.get(name, getattr(spec, name)), field.metadata["range"]
         several = isinstance(field.default, tuple)
         values[name] = tuple(one(name, item, bounds) for item in value) if several else one(name, value, bounds)

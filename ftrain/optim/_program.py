@@ -153,6 +153,6 @@ class Program:
 def _without_hyperparameters(rule: Any) -> Any:
     """A rule that reads `self.lr` in its maths then fails, instead of having one value compiled in."""
     blank = copy.copy(rule)
-    for name in declared(type(rule)):
+    for name in declared(rule):
         object.__setattr__(blank, name, None)
     return blank

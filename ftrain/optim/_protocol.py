@@ -10,7 +10,7 @@ from .. import tree
 from .._messages import describe, listing
 from .._paths import Index, dotted_paths, mismatch
 from .._tensors import alias, constant, own_modes, real, send, widest
-from .._zero import Zero, read_gradients
+from .._zero import Expected, Zero, read_gradients
 from ._controls import Setting, read_active, read_hyper
 from ._hyper import declared
 from ._program import COUNT, STEP, Program
@@ -40,17 +40,17 @@ def update(
     index, leaves = _read(params)
     numbers = {path: i for i, path in enumerate(index.paths)}
     _check_state(program, opt_state, numbers)
-    given = read_gradients(index, grads, leaves)
+    given = read_gradients(index, grads, _expected(leaves))
     toggles = read_active(program, extra.get("active"))
     if any(toggle is not None for toggle in toggles.values()):
         raise TypeError("A spec's update takes only Python bools in active. Tensor toggles need make_train_step.")
     stages = [*program.clips, *(stage for part in program.parts for stage in part.clips + part.rules)]
-    direct = {name: value for name, value in extra.items() if any(name in declared(type(s)) for s in stages)}
+    direct = {name: value for name, value in extra.items() if any(name in declared(s) for s in stages)}
     overrides = read_hyper(program, {**direct, **(extra.get("hyper") or {})})
 
     # An update is the difference of two weights, which float32 would round to the precision of the weight.
     reached = {name: [i for path in opt_state[name][STEP] if (i := numbers[path]) in given] for name in toggles}
-    wide = {i: _wide(given[i].to_dense()) for members in reached.values() for i in members}
+    wide = {i: _wide(given[i]) for members in reached.values() for i in members}
     weights = {i: _wide(leaves[i]) for i in wide}
     updates: list[Any] = [Zero()] * len(leaves)
     new_state = {name: dict(slots) for name, slots in tree.map(torch.clone, dict(opt_state)).items()}
@@ -78,7 +78,7 @@ def update(
 def apply_updates(params: Any, updates: Any) -> Any:
     """`params + updates`, leaf by leaf, in the dtypes of `params`. A `Zero` or None leaves its leaf as it is."""
     index, leaves = _read(params)
-    given = read_gradients(index, updates, leaves)
+    given = read_gradients(index, updates, _expected(leaves))
     return index.unflatten([(leaf + given[i]).to(leaf.dtype) if i in given else leaf for i, leaf in enumerate(leaves)])
 
 
@@ -93,6 +93,10 @@ def _read(params: Any) -> tuple[Index, list[Tensor]]:
                 "dict(model.named_parameters())."
             )
     return Index(treespec, tuple(range(len(leaves))), tuple((path,) for path in paths)), list(map(alias, leaves))
+
+
+def _expected(leaves: list[Tensor]) -> Expected:
+    return Expected([leaf.shape for leaf in leaves], [(leaf.device, leaf.is_complex()) for leaf in leaves])
 
 
 def _check_state(program: Program, opt_state: Mapping[str, Any], numbers: Mapping[str, int]) -> None:

@@ -23,7 +23,7 @@ class Spec(ABC):
     """
 
     def __post_init__(self) -> None:
-        for name in declared(type(self)):
+        for name in declared(self):
             check_hyper(self, name, value := getattr(self, name))
             if isinstance(value, list):
                 object.__setattr__(self, name, tuple(value))

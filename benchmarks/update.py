@@ -1,0 +1,32 @@
+"""`step.update` in fp16 beside its peers."""
+
+import torch
+
+from . import updaters
+from .measure import race, show, show_machine
+from .models import Shapes, gpt_shapes, small_shapes
+
+BASELINE = "torch: cast, GradScaler, clip, fused AdamW, cast"
+
+
+def compare(title: str, shapes: Shapes, calls: int) -> None:
+    runners = {
+        "ftrain, donated": updaters.ftrain_update(shapes, jit="update", donate=True),
+        "ftrain, pure": updaters.ftrain_update(shapes, jit="update"),
+        "ftrain, donated, jit=False": updaters.ftrain_update(shapes, jit=False, donate=True),
+        BASELINE: updaters.torch_pipeline(shapes),
+        "optax under jax.jit": updaters.optax_update(shapes),
+        "TorchOpt, AdamW alone": updaters.torchopt_update(shapes),
+        "torch, the fused AdamW step alone": updaters.torch_bare_step(shapes),
+        "a copy that moves 30 bytes a value": updaters.memory_copy(shapes),
+    }
+    times = race(runners, calls=calls)
+    values = sum(torch.Size(shape).numel() for shape in shapes.values())
+    rows = [(name, f"{1e3 * time:.2f}", f"{times[BASELINE] / time:.2f}x") for name, time in times.items()]
+    show(f"{title}: {len(shapes)} leaves, {values / 1e6:.2f}M values", ("update", "ms", "speed against torch"), rows)
+
+
+if __name__ == "__main__":
+    show_machine()
+    compare("GPT-shaped", gpt_shapes(), calls=5)
+    compare("Small leaves", small_shapes(), calls=30)
