@@ -1,0 +1,25 @@
+"""Schedules: frozen dataclasses that turn the count of applied updates into a hyperparameter, by tensor maths."""
+
+from ._compose import join, piecewise, warmup
+from ._decays import exponential, inverse_sqrt
+from ._phases import one_cycle, warmup_stable_decay
+from ._plateau import reduce_on_plateau
+from ._ramps import cosine, linear, polynomial
+from ._restarts import cosine_restarts
+from ._schedule import constant
+
+__all__ = [
+    "constant",
+    "cosine",
+    "cosine_restarts",
+    "exponential",
+    "inverse_sqrt",
+    "join",
+    "linear",
+    "one_cycle",
+    "piecewise",
+    "polynomial",
+    "reduce_on_plateau",
+    "warmup",
+    "warmup_stable_decay",
+]
