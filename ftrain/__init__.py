@@ -1,8 +1,9 @@
 """A functional training step for PyTorch: pure, mixed-precision and fused."""
 
-from . import optim, tree
-from ._bind import bind, write_back
+from . import optim, schedules, tree
+from ._bind import bind, release, write_back
 from ._loss_scale import DynamicScale
+from ._microbatches import Microbatches
 from ._precision import Policy
 from ._state.train_state import TrainState
 from ._step.info import Info
@@ -12,6 +13,7 @@ from ._zero import Zero
 __all__ = [
     "DynamicScale",
     "Info",
+    "Microbatches",
     "Policy",
     "TrainState",
     "TrainStep",
@@ -19,6 +21,8 @@ __all__ = [
     "bind",
     "make_train_step",
     "optim",
+    "release",
+    "schedules",
     "tree",
     "write_back",
 ]

@@ -9,19 +9,21 @@ from torch import Tensor, nn
 
 from . import _torch
 from ._interrupts import shielded
+from ._state.averages import averaged_weights
 from ._state.binding import Binding, buffer_tables, is_bound
 from ._state.contents import Contents
-from ._state.model import RELEASED
+from ._state.model import RELEASED, Model
 from ._state.train_state import TrainState, check_state
 from ._tensors import address, own_modes
 
 
 @contextmanager
-def bind(state: TrainState, *, train: bool = False) -> Iterator[Any]:
+def bind(state: TrainState, *, train: bool = False, averaged: bool = False) -> Iterator[Any]:
     """What `init` was given, holding copies of the state's values in the original dtypes.
 
     The modules are in eval mode, unless `train`. Nothing done inside changes the state, and afterwards the modules are
-    as they were. Grad mode is left to the caller.
+    as they were. Grad mode is left to the caller. `averaged` gives the weights to evaluate with: the average that
+    `optim.ema` keeps, or else that of `optim.schedule_free_adamw`, for the leaves that have one.
 
     >>> step = make_train_step(lambda model, x: model(x).sum(), optim.sgd(0.1))
     >>> with ftrain.bind(step.init(torch.nn.Linear(3, 2))) as model, torch.no_grad():
@@ -32,28 +34,25 @@ def bind(state: TrainState, *, train: bool = False) -> Iterator[Any]:
         with shielded(), own_modes():
             contents = _open(state, "bind")
             model = contents.layout.model
-            weights = [_copy_for_bind(contents, i, weight) for i, weight in enumerate(contents.weights())]
+            weights = [_copy_for_bind(contents, i, weight) for i, weight in enumerate(_weights(contents, averaged))]
             buffers = {path: buffer.clone() for path, buffer in contents.buffers.items()}
-            params = stack.enter_context(Binding(model, weights, buffers).applied())
+            params = stack.enter_context(Binding(model, weights, buffers, _torch.copy_on_write).applied())
         for entry in model.entries:
             if isinstance(entry, nn.Module):
                 entry.train(train)
         yield params
 
 
-def write_back(state: TrainState) -> Any:
+def write_back(state: TrainState, *, averaged: bool = False) -> Any:
     """Copy the state's weights and buffers into its modules, for good. Gives what `init` was given, holding them.
 
     Each parameter stays the same object, with its dtype and device, but gets new memory: its old memory may be a frozen
-    leaf of some state. Plain tensors in the tree that `init` was given are not written to.
+    leaf of some state. Plain tensors in the tree that `init` was given are not written to. `averaged` is as in `bind`.
     """
     with shielded(), own_modes():
         contents = _open(state, "write_back")
-        model, weights = contents.layout.model, contents.weights()
-        if is_bound(model):
-            raise RuntimeError(
-                "write_back inside `with bind(...)`, or inside a loss, would be undone. Call it outside."
-            )
+        model, weights = contents.layout.model, _weights(contents, averaged)
+        _check_not_bound(model, "write_back")
         targets = {
             id(own): (own, weights[i])
             for site in model.sites
@@ -70,6 +69,30 @@ def write_back(state: TrainState) -> Any:
                 site.module.flatten_parameters()
         plain = {entry for entry in model.entries if isinstance(entry, int)}
         return model.given({i: weights[i].to(contents.layout.leaves[i].given, copy=True) for i in plain})
+
+
+def release(state: TrainState) -> None:
+    """Free the modules' own copy of the weights that the state trains, which no step uses.
+
+    Those parameters are empty until `write_back` fills them again. Steps and `bind` work as before.
+    """
+    contents = _open(state, "release")
+    model = contents.layout.model
+    _check_not_bound(model, "release")
+    for i in contents.layout.parts_of.keys() & model.owners.keys():
+        own = model.own(i)
+        with torch.inference_mode(own.is_inference()):
+            own.data, own.grad = own.new_empty(0), None
+        setattr(own, RELEASED, True)
+
+
+def _check_not_bound(model: Model, caller: str) -> None:
+    if is_bound(model):
+        raise RuntimeError(f"{caller} inside `with bind(...)`, or inside a loss, would be undone. Call it outside.")
+
+
+def _weights(contents: Contents, averaged: bool) -> list[Tensor]:
+    return averaged_weights(contents) if averaged else contents.weights()
 
 
 def _open(state: TrainState, caller: str) -> Contents:

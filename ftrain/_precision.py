@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
@@ -22,14 +22,20 @@ class Policy:
         compute: The dtype of the weights that the forward pass sees, and of autocast.
         keep_fp32: A selector of leaves that it sees in float32. Vectors, scalars, and the weights of norm layers and
             embedding modules always are.
+        emulate: Whether half-precision matrix products on a CPU are computed in float32 and rounded, as a GPU's matrix
+            units do. The default is to do so unless the CPU has such units itself.
     """
 
     compute: torch.dtype = torch.float16
     keep_fp32: Selector = None
+    _: KW_ONLY
+    emulate: bool | None = None
 
     def __post_init__(self) -> None:
         if self.compute not in _DTYPES.values():
             raise ValueError(f"compute must be torch.float32, torch.bfloat16 or torch.float16, not {self.compute!r}.")
+        if self.emulate not in (None, False, True):
+            raise ValueError(f"emulate must be None, False or True, not {self.emulate!r}.")
         if self.keep_fp32 is not None:
             check_selector(self.keep_fp32, "keep_fp32")
 
@@ -67,14 +73,10 @@ def check_weight(path: str, weight: Tensor, half: torch.dtype | None) -> None:
 
 
 @contextmanager
-def autocast(dtype: torch.dtype | None, device_types: Iterable[str]) -> Iterator[None]:
-    """Run matmuls in `dtype`. float32 serves a half-precision model that is being trained in full precision."""
+def autocast(dtype: torch.dtype, device_types: Iterable[str]) -> Iterator[None]:
     with ExitStack() as stack:
-        for device_type in device_types if dtype else ():
-            if not torch.amp.is_autocast_available(device_type):
-                continue
-            # The cache of cast weights would outlive the step inside a caller's own autocast block.
-            first = dtype if dtype in HALF_DTYPES else torch.float16
-            stack.enter_context(torch.autocast(device_type, first, cache_enabled=False))
-            torch.set_autocast_dtype(device_type, dtype or first)  # the constructor refuses float32 on the CPU
+        for device_type in device_types if dtype in HALF_DTYPES else ():
+            if torch.amp.is_autocast_available(device_type):
+                # The cache of cast weights would outlive the step inside a caller's own autocast block.
+                stack.enter_context(torch.autocast(device_type, dtype, cache_enabled=False))
         yield

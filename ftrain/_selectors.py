@@ -51,6 +51,14 @@ def select(selector: Selector, index: Index, leaves: Sequence[Tensor], where: st
     return {i for flag, subtree in zip(flags, subtrees) if flag for i in tree.leaves(subtree)}
 
 
+def select_some(selector: Selector, index: Index, leaves: Sequence[Tensor], where: str) -> set[int]:
+    """`select`, where globs that take nothing are a mistake."""
+    chosen = select(selector, index, leaves, where)
+    if not chosen and _globs(selector):
+        raise ValueError(f"{where}={selector!r} takes none of {listing(index.paths)}. Correct the glob.")
+    return chosen
+
+
 def _globs(selector: Selector) -> list[str] | None:
     if isinstance(selector, str):
         return [selector]

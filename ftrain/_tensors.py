@@ -18,7 +18,7 @@ from . import _torch, tree
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 CPU = torch.device("cpu")
 
-_OPAQUE = (str, bytes, int, float, type(None), type, enum.Enum, nn.Module, types.ModuleType, types.FunctionType)
+OPAQUE = (str, bytes, int, float, type(None), type, enum.Enum, nn.Module, types.ModuleType, types.FunctionType)
 
 
 @contextmanager
@@ -78,6 +78,13 @@ def constant(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.full((), value, dtype=dtype, device=device)
 
 
+@functools.lru_cache(maxsize=256)
+def constants(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Likewise a vector, which is transferred once."""
+    with _torch.outside_transforms():
+        return send(torch.tensor(values, dtype=dtype, device=CPU), device)
+
+
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor.to(device)`, without making the host wait for a GPU."""
     if tensor.device == device:
@@ -109,7 +116,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any, *, objects: bo
     done: dict[int, tuple[Any, Any]] = {}
 
     def visit(node: Any) -> Any:
-        if isinstance(node, _OPAQUE):
+        if isinstance(node, OPAQUE):
             return node
         if id(node) not in done:
             done[id(node)] = (node, node)  # ends a cycle, and keeps the id from being reused
@@ -120,6 +127,8 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any, *, objects: bo
         return {key: new for key, old in items if (new := visit(old)) is not old}
 
     def enter(node: Any) -> Any:
+        if type(node) in (set, frozenset):
+            return type(node)(map(visit, node)) if changes(enumerate(node)) else node
         if isinstance(node, dict | list | deque):
             items = changes(node.items() if isinstance(node, dict) else enumerate(node))
         else:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.utils._pytree
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 """The attributes in which a module registers what it owns."""
@@ -28,6 +29,26 @@ def own_children(module: nn.Module) -> dict[str, Any]:
 def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Any]]:
     """What was given to `tensor.register_hook`."""
     return list((tensor._backward_hooks or {}).values())
+
+
+def was_written(tensor: Tensor) -> bool:
+    """Whether an in-place operation has changed the tensor since it was made."""
+    return tensor._version > 0
+
+
+def pass_as_parameter(tensor: Tensor) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` true."""
+    tensor._is_param = True
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees each kernel call below autograd, in the backward pass and in compiled code too."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
 
 
 def transform_level() -> int:
@@ -59,6 +80,8 @@ def saved_tensor_hook() -> object:
 
 def concatenate(tensors: Sequence[Tensor]) -> Tensor:
     """`torch.cat` of the flattened tensors, in one call. A lone contiguous tensor is viewed, not copied."""
+    if transform_level():  # it has no rule for vmap
+        return torch.cat([tensor.reshape(-1) for tensor in tensors])
     return torch._C._nn.flatten_dense_tensors(list(tensors))
 
 

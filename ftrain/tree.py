@@ -44,4 +44,4 @@ paths = _in_namespace(optree.tree_paths)
 reduce = _in_namespace(optree.tree_reduce)
 register_node = _in_namespace(optree.register_pytree_node)
 structure = _in_namespace(optree.tree_structure)
-unflatten = optree.tree_unflatten
+unflatten: Callable[..., Any] = optree.tree_unflatten

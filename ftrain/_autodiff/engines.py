@@ -1,16 +1,19 @@
 """The two ways to differentiate a forward pass. Each gives the scaled gradients of the leaves that were reached."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
 
 from .. import _torch
 from .._interrupts import interruptible
 from .._messages import listing
+from .._nesting import loss_under_autograd
 from .._tensors import alias, send
 from .forward import Forward
 from .guard import Refusal
@@ -27,7 +30,7 @@ def by_func(forward: Forward, weights: Sequence[Tensor], wanted: Sequence[int], 
     def function(*leaves: Tensor) -> Tensor:
         for i, leaf in zip(wanted, leaves):
             leaf.register_hook(partial(notice, i))  # vjp gives an unreached leaf zeros, like any other
-        loss = forward(weights, dict(zip(wanted, leaves)), under_func=True)
+        loss = forward(weights, dict(zip(wanted, leaves)))
         return scale.new_zeros(()) if loss is None else loss
 
     is_nested = _torch.transform_level() > 0
@@ -47,8 +50,8 @@ def by_autograd(forward: Forward, weights: Sequence[Tensor], wanted: Sequence[in
     leaves = {
         i: nn.Parameter(alias(weights[i])) if i in forward.own else alias(weights[i]).requires_grad_() for i in wanted
     }
-    with torch.enable_grad():
-        loss = forward(weights, dict(leaves), under_func=False)
+    with torch.enable_grad(), loss_under_autograd():
+        loss = forward(weights, dict(leaves))
     if spoiled := [forward.model.index.paths[i] for i, leaf in leaves.items() if leaf.grad is not None]:
         raise Refusal(
             f"loss_fn called backward(), which left gradients on {listing(spoiled)}. A step differentiates only the "
@@ -58,30 +61,34 @@ def by_autograd(forward: Forward, weights: Sequence[Tensor], wanted: Sequence[in
         return {}
     found, has_custom_backward = _explore(loss)
     _refuse_own_parameters(forward, found)
-    cotangent = send(scale, loss.device).to(loss.dtype)
-    inputs = {i: leaf for i, leaf in leaves.items() if leaf.requires_grad}
+    inputs = {
+        i: leaf for i, leaf in leaves.items() if leaf.requires_grad and (has_custom_backward or id(leaf) in found)
+    }
+    # Given edges instead of tensors, autograd keeps function modes on, so a recomputation repeats the forward pass.
+    start, cotangent = [get_gradient_edge(loss)], [send(scale, loss.device).to(loss.dtype)]
     if has_custom_backward:
         # A reentrant checkpoint hides its leaves from autograd.grad. Only backward() reaches them.
         private = {id(leaf) for leaf in inputs.values()}
         foreign = {key: leaf for key, leaf in (found | forward.guard.unrecorded).items() if key not in private}
-        _refuse_own_parameters(forward, _backward_sparing(foreign, loss, cotangent))
+        with _sparing(foreign), forward.widening():
+            interruptible(torch.autograd.backward, start, cotangent)
+            _refuse_own_parameters(forward, {key: leaf for key, leaf in foreign.items() if leaf.grad is not None})
         grads = [leaf.grad for leaf in inputs.values()]
     else:
-        inputs = {i: leaf for i, leaf in inputs.items() if id(leaf) in found}
-        grads = (
-            interruptible(torch.autograd.grad, loss, [*inputs.values()], cotangent, allow_unused=True) if inputs else []
-        )
+        edges = list(map(get_gradient_edge, inputs.values()))
+        with forward.widening():
+            grads = interruptible(torch.autograd.grad, start, edges, cotangent, allow_unused=True) if edges else []
     return {i: grad for i, grad in zip(inputs, grads) if grad is not None}
 
 
-def _backward_sparing(foreign: dict[int, Tensor], loss: Tensor, cotangent: Tensor) -> dict[int, Tensor]:
-    """`backward()`, leaving the `.grad` of the user's own tensors as it was. Gives those that it reached."""
+@contextmanager
+def _sparing(foreign: dict[int, Tensor]) -> Iterator[None]:
+    """Leaves the `.grad` of the user's own tensors as it was."""
     before = {key: leaf.grad for key, leaf in foreign.items()}
     try:
         for leaf in foreign.values():
             leaf.grad = None
-        interruptible(loss.backward, cotangent)
-        return {key: leaf for key, leaf in foreign.items() if leaf.grad is not None}
+        yield
     finally:
         for key, leaf in foreign.items():
             leaf.grad = before[key]
@@ -105,9 +112,10 @@ def _explore(loss: Tensor) -> tuple[dict[int, Tensor], bool]:
 
 
 def _refuse_own_parameters(forward: Forward, leaves: dict[int, Tensor]) -> None:
-    if stale := [forward.model.index.paths[i] for i, own in sorted(forward.own.items()) if id(own) in leaves]:
+    originals = dict(forward.model.loose) | forward.own
+    if stale := [forward.model.index.paths[i] for i in sorted(originals) if id(originals[i]) in leaves]:
         raise Refusal(
-            f"The loss uses the module's own {listing(stale)} through a reference taken before the step, such as a "
-            "list of parameters. That holds the first weights, and its gradient would be lost. Read the parameter "
-            "from the module inside loss_fn, or detach() it if the first weights are what you mean."
+            f"The loss uses the original {listing(stale)} through a reference taken before the step, such as a global "
+            "or a list of parameters. That holds the first weights, and its gradient would be lost. Read it from the "
+            "params that loss_fn is given, or detach() it if the first weights are what you mean."
         )

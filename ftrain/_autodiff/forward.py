@@ -1,7 +1,7 @@
 """One call of the user's loss: what it is given, what it may return, and what it leaves behind."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, Self
 
 import torch
@@ -10,15 +10,20 @@ from torch import Tensor
 from .. import _torch
 from .._interrupts import interruptible
 from .._messages import describe
-from .._precision import autocast
+from .._precision import Policy, autocast
 from .._state.binding import Binding
 from .._state.contents import Contents
 from .._tensors import HALF_DTYPES, address, alias, map_tensors
+from .emulation import Emulation, has_matrix_units
 from .guard import Guard
+from .widening import Widening
 
 
 class Forward:
-    """A context that keeps the modules bound from the call until it ends, since a backward pass may run them again."""
+    """A context that keeps the modules bound from the call until it ends, since a backward pass may run them again.
+
+    `engine` is `"func"`, `"autograd"`, or `"auto"` for torch.func with autograd to fall back on.
+    """
 
     def __init__(
         self,
@@ -26,32 +31,39 @@ class Forward:
         args: Sequence[Any],
         contents: Contents,
         buffers: dict[str, Tensor],
-        compute: torch.dtype,
+        policy: Policy,
+        engine: str,
     ) -> None:
         self.loss_fn, self.args, self.contents, self.old_buffers = loss_fn, args, contents, buffers
-        self.model = contents.layout.model
-        self.autocast_dtype = compute if compute in HALF_DTYPES or contents.layout.is_promoted else None
+        self.policy, self.engine, self.is_half = policy, engine, policy.compute in HALF_DTYPES
+        self.model, self.recast = contents.layout.model, contents.layout.recast
         self.own = {i: self.model.own(i) for i in self.model.owners}
         """The modules' own parameters, which the pass must not use."""
         self.loss: Tensor | None = None
+        self._borrowed: list[Tensor] = []
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
+        if self.is_half and any(group.device.type == "cpu" for group in self.contents.columns):
+            emulate = self.policy.emulate
+            if not has_matrix_units(self.policy.compute) if emulate is None else emulate:
+                self._stack.enter_context(Emulation())
         return self
 
     def __exit__(self, *exception: Any) -> None:
         self._stack.close()
 
-    def __call__(self, weights: Sequence[Tensor], wanted: dict[int, Tensor], *, under_func: bool) -> Tensor | None:
+    def __call__(self, weights: Sequence[Tensor], wanted: dict[int, Tensor]) -> Tensor | None:
         """The loss, at least float32, on `weights` with the tensors in `wanted` for the leaves to differentiate."""
         self.weights = [
             self._dress(i, wanted[i]) if i in wanted else self._constant(i, w) for i, w in enumerate(weights)
         ]
-        self.binding = Binding(self.model, self.weights, self._private_buffers())
-        args = map_tensors(alias if under_func else _private_copy, tuple(self.args))
+        self.binding = Binding(self.model, self.weights, self._private_buffers(), self._attribute)
+        args = map_tensors(self._argument, tuple(self.args))
         params = self._stack.enter_context(self.binding.applied())
-        self.guard = Guard(self.weights, self.model.index.paths, under_func)
-        with autocast(self.autocast_dtype, {device.type for device in self.contents.devices}), self.guard:
+        self.guard = Guard(self.weights, self.model.index.paths, self._borrowed, self.engine)
+        device_types = {device.type for device in set(self.contents.devices)}
+        with autocast(self.policy.compute, device_types), self.widening(), self.guard:
             result = interruptible(self.loss_fn, params, *args)
         if self.guard.objection:
             raise self.guard.objection
@@ -59,35 +71,59 @@ class Forward:
         self.loss, self._aux = _read_result(result, self.contents.home)
         return self.loss
 
+    def widening(self) -> AbstractContextManager[Any]:
+        """For the forward pass, and for a backward pass that may repeat part of it."""
+        return Widening(self.weights) if self.is_half else nullcontext()
+
     def _dress(self, i: int, leaf: Tensor) -> Tensor:
-        """Give a stand-in the attributes and gradient hooks of the module's own parameter."""
+        """Give a stand-in the class, attributes and gradient hooks of the module's own parameter."""
         if (own := self.own.get(i)) is not None:
             vars(leaf).update(vars(own))
-            for hook in _torch.gradient_hooks(own):
+            _torch.pass_as_parameter(leaf)
+            for hook in _torch.gradient_hooks(own) if leaf.requires_grad else ():
                 leaf.register_hook(hook)
         return leaf
 
     def _constant(self, i: int, weight: Tensor) -> Tensor:
         own = self.own.get(i)
-        if own is None:
-            return alias(weight)
-        if type(own) is not torch.nn.Parameter and not own.requires_grad and address(own) == address(weight):
-            return own  # a subclass, such as a quantized weight, whose layer needs the very object
-        leaf = self._for_norm(alias(weight)) if self.model.owners[i][0].is_norm else alias(weight)
-        vars(leaf).update(vars(own))
-        return leaf
+        is_subclass = own is not None and type(own) is not torch.nn.Parameter and not own.requires_grad
+        if own is not None and is_subclass and address(own) == address(weight):
+            return own  # such as a quantized weight, whose layer needs the very object
+        leaf = alias(weight)
+        if i in self.contents.frozen:
+            is_norm = own is not None and self.model.owners[i][0].is_norm
+            leaf = self._in_float32(leaf, is_norm) if is_norm or self._must_follow(leaf) else leaf
+        return self._dress(i, leaf.view_as(leaf) if leaf is weight else leaf)
 
     def _private_buffers(self) -> dict[str, Tensor]:
         buffers = {path: buffer.clone() for path, buffer in self.old_buffers.items()}
-        if self.autocast_dtype:
-            norms = {site.path for site in self.model.sites if site.is_norm}
-            buffers |= {path: self._for_norm(b) for path, b in buffers.items() if path.rpartition(".")[0] in norms}
-        return buffers
+        if not self.is_half and not self.recast:
+            return buffers
+        norms = {site.path for site in self.model.sites if site.is_norm}
+        return {path: self._in_float32(b, path.rpartition(".")[0] in norms) for path, b in buffers.items()}
 
-    def _for_norm(self, tensor: Tensor) -> Tensor:
-        """A norm layer's kernels want all its tensors in the dtype of its master weights."""
-        demoted = tensor.dtype == torch.float64 and self.autocast_dtype in HALF_DTYPES
-        return tensor.float() if self.autocast_dtype and (tensor.dtype in HALF_DTYPES or demoted) else tensor
+    def _must_follow(self, tensor: Tensor) -> bool:
+        """Whether a tensor has the dtype that some masters had before they became float32, and autocast won't help."""
+        return tensor.dtype in self.recast and not (self.is_half and tensor.dtype in HALF_DTYPES)
+
+    def _in_float32(self, tensor: Tensor, is_norm: bool) -> Tensor:
+        """A model whose masters became float32 runs as a float32 model. So does a norm layer under autocast."""
+        is_half_norm = is_norm and self.is_half and tensor.dtype in HALF_DTYPES
+        return tensor.float() if is_half_norm or tensor.dtype in self.recast else tensor
+
+    def _argument(self, tensor: Tensor) -> Tensor:
+        if self.engine == "autograd":  # torch.func refuses to change what it didn't make, but autograd would not
+            dtype = torch.float32 if self._must_follow(tensor) else tensor.dtype
+            return tensor.detach().to(dtype, copy=True).requires_grad_(tensor.requires_grad)
+        self._borrowed.append(tensor)
+        return alias(tensor).float() if self._must_follow(tensor) else alias(tensor)
+
+    def _attribute(self, tensor: Tensor) -> Tensor:
+        """What a module's plain tensor attribute is during the pass."""
+        if self.engine == "autograd" and not tensor.requires_grad:
+            return tensor.clone()
+        self._borrowed.append(tensor)
+        return alias(tensor) if tensor.is_inference() else tensor  # a cache that an evaluation left behind
 
     def new_buffers(self) -> dict[str, Tensor]:
         """After the backward pass: the buffers as the modules left them, in the dtypes that they had."""
@@ -106,11 +142,6 @@ class Forward:
             return map_tensors(torch.clone, self._aux, objects=True)
         owned = {address(weight) for weight in self.weights}
         return map_tensors(lambda t: t.detach().clone() if address(t) in owned else t.detach(), self._aux, objects=True)
-
-
-def _private_copy(tensor: Tensor) -> Tensor:
-    """torch.func refuses to change an argument, but plain autograd would let the loss do so."""
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 def _read_result(result: Any, home: torch.device) -> tuple[Tensor | None, Any]:

@@ -12,13 +12,12 @@ from torch.nn.utils import stateless
 from torch.overrides import TorchFunctionMode
 
 from .. import _torch, tree
-from .._tensors import HALF_DTYPES, address
+from .._tensors import address
 
 _AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 _ASSIGNMENTS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
 _KEEP_VALUES = {"requires_grad_", "detach_", "share_memory_", "squeeze_", "unsqueeze_", "t_", "transpose_"}
-_TABLE_POSITIONS = {"embedding": 1, "embedding_bag": 1, "index_select": 0, "__getitem__": 0}
 
 
 class Refusal(RuntimeError):
@@ -35,13 +34,16 @@ class Guard(TorchFunctionMode):
     Args:
         weights: What the loss was given, by leaf number.
         paths: Their names.
-        under_func: Whether the pass runs inside torch.func.
+        borrowed: The user's other tensors that the loss can reach, where those are not copies.
+        engine: `"func"`, `"autograd"`, or `"auto"` for torch.func with autograd to fall back on.
     """
 
-    def __init__(self, weights: Sequence[Tensor], paths: Sequence[str], under_func: bool) -> None:
+    def __init__(
+        self, weights: Sequence[Tensor], paths: Sequence[str], borrowed: Sequence[Tensor], engine: str
+    ) -> None:
         super().__init__()
-        self.weights, self.paths = weights, paths
-        self.level = _torch.transform_level() if under_func else None
+        self.weights, self.paths, self.borrowed, self.engine = weights, paths, borrowed, engine
+        self.level = None if engine == "autograd" else _torch.transform_level()
         self.objection: RuntimeError | None = None
         """What was raised, in case the loss catches it."""
         self.unrecorded: dict[int, Tensor] = {}
@@ -61,8 +63,6 @@ class Guard(TorchFunctionMode):
             self._check_derivative(func, name, args)
         if name[-1:] == "_" or kwargs:
             self._check_edit(func, name, args, kwargs)
-        if name in _TABLE_POSITIONS and self._is_half_lookup(name, args):
-            return _look_up_in_float32(func, _TABLE_POSITIONS[name], args, kwargs)
         return func(*args, **kwargs)
 
     def _object(self, error: RuntimeError) -> NoReturn:
@@ -70,7 +70,7 @@ class Guard(TorchFunctionMode):
         raise error
 
     def _check_derivative(self, func: Any, name: str, args: Sequence[Any]) -> None:
-        if name == "custom_function_call" and _torch.transform_level() == 1:
+        if name == "custom_function_call" and self.engine == "auto":
             # Its backward may run the module again, and call autograd, out of this guard's sight.
             self._object(NeedsAutograd(f"uses the custom autograd.Function {args[0].__name__}"))
         if func in _AUTOGRAD:
@@ -85,9 +85,10 @@ class Guard(TorchFunctionMode):
             self._refuse_if_weight(first, "an assignment to .data")
             if self.level is not None:
                 self._object(NeedsAutograd("assigns to a tensor's .data"))
-        elif name in _ASSIGNMENTS or kwargs.get("inplace") or (name[-2:] != "__" and name[-1:] == "_"):
-            if name not in _KEEP_VALUES:
-                self._refuse_if_weight(first, name)
+        elif edits_first_argument(name, kwargs):
+            self._refuse_if_weight(first, name)
+            if self.level is not None and isinstance(first, Tensor) and address(first) in self._borrowed:
+                self._object(NeedsAutograd("changes an argument, or a module's plain attribute, in place"))
         elif kwargs.get("out") is not None:
             self._refuse_if_weight(kwargs["out"], f"{name}(out=...)")
         elif kwargs.get("max_norm") is not None and name.startswith("embedding"):
@@ -96,6 +97,10 @@ class Guard(TorchFunctionMode):
     @cached_property
     def _addresses(self) -> set[int]:
         return {address(weight) for weight in self.weights} - {0}
+
+    @cached_property
+    def _borrowed(self) -> set[int]:
+        return {address(tensor) for tensor in self.borrowed} - {0}
 
     def _refuse_if_weight(self, targets: Any, how: str) -> None:
         for target in targets if isinstance(targets, list | tuple) else (targets,):
@@ -133,20 +138,10 @@ class Guard(TorchFunctionMode):
                     )
                 )
 
-    def _is_half_lookup(self, name: str, args: Sequence[Any]) -> bool:
-        position = _TABLE_POSITIONS[name]
-        if len(args) <= position or not isinstance(table := args[position], Tensor) or table.dtype not in HALF_DTYPES:
-            return False
-        is_gather = name != "__getitem__" or any(isinstance(index, Tensor) for index in tree.leaves(args[1]))
-        return is_gather and table.requires_grad and any(table is weight for weight in self.weights)
 
-
-def _look_up_in_float32(func: Any, position: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
-    """The gradient of a row that is looked up often would be summed in half precision, and stall: at 256 in bf16."""
-    table = args[position]
-    if isinstance(weights := kwargs.get("per_sample_weights"), Tensor):
-        kwargs = {**kwargs, "per_sample_weights": weights.float()}
-    return func(*args[:position], table.float(), *args[position + 1 :], **kwargs).to(table.dtype)
+def edits_first_argument(name: str, kwargs: Mapping[str, Any]) -> bool:
+    is_method = name[-1:] == "_" and name[-2:] != "__" and name not in _KEEP_VALUES
+    return is_method or name in _ASSIGNMENTS or bool(kwargs.get("inplace"))
 
 
 def _is_checkpoint_inside_functional_call() -> bool:

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from .. import _torch
 from .._messages import is_library
+from .._precision import Policy
 from .._state.contents import Contents
 from .engines import by_autograd, by_func
 from .forward import Forward
 from .guard import NeedsAutograd, Refusal
+from .rewind import remember
 from .rng import seeded
 
 Autodiff: TypeAlias = Literal["auto", "func", "autograd"]
@@ -26,13 +28,15 @@ class Evaluation:
     grads: dict[int, Tensor]
     """Of the leaves that were reached, multiplied by the scale."""
     buffers: dict[str, Tensor]
+    happened: Tensor | None = None
+    """A flag that is false if the loss sits out after all, where the host can't tell."""
 
 
 class Objective:
     """It remembers one thing, which changes no result: that torch.func has failed on this loss."""
 
-    def __init__(self, loss_fn: Callable[..., Any], autodiff: Autodiff, compute: torch.dtype) -> None:
-        self.loss_fn, self.autodiff, self.compute = loss_fn, autodiff, compute
+    def __init__(self, loss_fn: Callable[..., Any], autodiff: Autodiff, policy: Policy) -> None:
+        self.loss_fn, self.autodiff, self.policy = loss_fn, autodiff, policy
         self.fallback: str | None = None
         """Why `"auto"` left torch.func."""
 
@@ -56,24 +60,27 @@ class Objective:
         It changes nothing, so it can be called again at other weights, and then draws the same random numbers.
         """
 
-        def run(engine: Callable[..., dict[int, Tensor]]) -> Evaluation:
-            with seeded(seed, set(contents.devices)), Forward(self.loss_fn, args, contents, buffers, self.compute) as f:
-                grads = {i: grad.to_dense() for i, grad in engine(f, weights, wanted, scale).items()}
-                loss = None if f.loss is None else f.loss.clone()
-                return Evaluation(loss, f.aux(), grads, f.new_buffers())
+        def run(engine: str) -> Evaluation:
+            forward = Forward(self.loss_fn, args, contents, buffers, self.policy, engine)
+            with seeded(seed, set(contents.devices)), forward:
+                grads = (by_autograd if engine == "autograd" else by_func)(forward, weights, wanted, scale)
+                dense = {i: grad if grad.layout is torch.strided else grad.to_dense() for i, grad in grads.items()}
+                loss = None if forward.loss is None else forward.loss.clone()
+                return Evaluation(loss, forward.aux(), dense, forward.new_buffers())
 
         is_nested = _torch.transform_level() > 0
         if self.autodiff == "autograd" and is_nested:
             raise RuntimeError('autodiff="autograd" cannot run inside a torch.func transform. Use "auto" or "func".')
         if self.autodiff == "autograd" or (self.fallback and not is_nested):
-            return run(by_autograd)
+            return run("autograd")
+        rewind = None if is_nested or self.autodiff == "func" else remember(args)
         try:
-            return run(by_func)
+            return run("auto" if rewind else "func")
         except Exception as error:
             if not _may_be_funcs_fault(error):
                 raise
             reason = _reason(error)
-            if is_nested or self.autodiff == "func":
+            if rewind is None:
                 remedy = (
                     "A loss that needs the autograd engine can't run inside a torch.func transform."
                     if is_nested
@@ -83,7 +90,8 @@ class Objective:
                     raise RuntimeError(f"{reason}, so torch.func could give a wrong gradient. {remedy}") from error
                 error.add_note(remedy)
                 raise
-        evaluation = run(by_autograd)
+        rewind()
+        evaluation = run("autograd")
         self.fallback = reason
         return evaluation
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from .. import _torch
 from .._messages import listing, warn
 from .._paths import join
-from .._tensors import alias
 from .model import Model, Site, all_buffers
 
 _bound: list[Model] = []
@@ -20,9 +19,17 @@ _bound: list[Model] = []
 class Binding:
     """The modules of a model while each has a stand-in `__dict__`. Whatever is set on them goes away with it."""
 
-    def __init__(self, model: Model, weights: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> None:
-        self.model, self.weights, self._buffers = model, weights, buffers
+    def __init__(
+        self,
+        model: Model,
+        weights: Sequence[Tensor],
+        buffers: Mapping[str, Tensor],
+        attribute: Callable[[Tensor], Tensor],
+    ) -> None:
+        """`attribute` gives the stand-in for a plain tensor attribute."""
+        self.model, self.weights, self._buffers, self._attribute = model, weights, buffers, attribute
         self._originals = [vars(site.module) for site in model.sites]
+        self._stand_ins: dict[int, Tensor] = {}
 
     @contextmanager
     def applied(self) -> Iterator[Any]:
@@ -41,8 +48,10 @@ class Binding:
     def _stand_in(self, site: Site, original: dict[str, Any], buffers: dict[str, Tensor]) -> dict[str, Any]:
         attributes = dict(original)
         for name, value in original.items():
-            if type(value) is Tensor and value.is_inference():  # a cache that an evaluation left behind
-                attributes[name] = alias(value)
+            if type(value) is Tensor:
+                if id(value) not in self._stand_ins:
+                    self._stand_ins[id(value)] = self._attribute(value)
+                attributes[name] = self._stand_ins[id(value)]
         for table in _torch.MODULE_TABLES:
             attributes[table] = copy.copy(original[table])
         parameters, own_buffers = (attributes[table] for table in _torch.MODULE_TABLES[:2])
@@ -72,8 +81,10 @@ class Binding:
                         "before init, or make it a buffer."
                     )
             for name, old in original.items():
-                if (new := attributes.get(name)) is not old and name != "training" and _is_running_value(old, new):
-                    lost.append(join(site.path, name))
+                if (new := attributes.get(name)) is not old and name != "training":
+                    is_untouched = new is self._stand_ins.get(id(old), old) and not _torch.was_written(new)
+                    if not is_untouched and _is_running_value(old, new):
+                        lost.append(join(site.path, name))
         if lost:
             warn(
                 f"The forward pass changed {listing(lost)}. A step puts a module's plain attributes back, so the next "

@@ -27,8 +27,10 @@ class Contents:
     devices: tuple[torch.device, ...]
     """Of each leaf."""
     columns: dict[Group, dict[Key, Column]]
-    steps: dict[Group, dict[str, Tensor]]
-    """For each partition of a group, the applied updates of each of its leaves."""
+    scalars: dict[Group, dict[Key, Tensor]]
+    """Vectors with a number for each leaf of the group, such as its applied updates."""
+    loose: dict[str, dict[str, Any]]
+    """By slot and path: the state of each partition that is not packed."""
     counts: dict[str, Tensor]
     frozen: dict[int, Tensor]
     buffers: dict[str, Tensor]

@@ -1,6 +1,7 @@
 """The static part of a state: everything but the values."""
 
 from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -8,6 +9,7 @@ from typing import Any, TypeAlias
 import torch
 
 from .._zero import Expected
+from ..optim._program import Storage
 from .group import Group, Leaf
 from .model import Model
 
@@ -20,8 +22,8 @@ class Layout:
     model: Model
     leaves: tuple[Leaf, ...]
     members: dict[str, tuple[int, ...]]
-    """The leaves of each trained partition."""
-    slots: dict[str, tuple[str, ...]]
+    """The leaves of each partition that is not frozen."""
+    storage: dict[str, Storage]
     losses: tuple[LossKey, ...]
     dynamic: bool
     """Whether the loss scales are."""
@@ -46,9 +48,16 @@ class Layout:
         return tuple(i for i in range(len(self.leaves)) if i not in self.parts_of)
 
     @cached_property
-    def is_promoted(self) -> bool:
-        """Whether a leaf that was given in half precision is trained."""
-        return any(self.leaves[i].given.itemsize == 2 for i in self.parts_of)
+    def recast(self) -> set[torch.dtype]:
+        """The dtypes that trained leaves were given in, and whose masters are float32 instead."""
+        leaves = [self.leaves[i] for i in self.parts_of]
+        return {leaf.given for leaf in leaves if leaf.dtype == torch.float32} - {torch.float32}
+
+    def union(self, parts: Collection[str]) -> Sequence[int]:
+        """The leaves of any of these partitions."""
+        if len(parts) == 1:
+            return self.members[next(iter(parts))]
+        return sorted({i for name in parts for i in self.members[name]})
 
     def groups(self, devices: tuple[torch.device, ...]) -> tuple[Group, ...]:
         """The packing for leaves on these devices."""
@@ -68,7 +77,7 @@ class Layout:
         return self._expected[devices]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layout, (self.model.emptied(), self.leaves, self.members, self.slots, self.losses, self.dynamic)
+        return Layout, (self.model.emptied(), self.leaves, self.members, self.storage, self.losses, self.dynamic)
 
 
 @dataclass(frozen=True)
@@ -80,7 +89,7 @@ class Structure:
 
     @classmethod
     def of(cls, layout: Layout) -> "Structure":
-        return cls(layout, (layout.paths, tuple(layout.members.items()), tuple(layout.slots.items()), layout.losses))
+        return cls(layout, (layout.paths, tuple(layout.members.items()), tuple(layout.storage.items()), layout.losses))
 
     def __repr__(self) -> str:
         return f"<{len(self.layout.leaves)} leaves in partitions {list(self.layout.members)}>"

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +19,16 @@ from .supported import check_module, check_no_shared_memory
 
 RELEASED = "_ftrain_released"
 """Marks a parameter whose values are in a state only."""
+
+
+class Watched(weakref.WeakValueDictionary[int, Tensor]):
+    """Tensors by leaf number, for as long as the user has them. A copy is empty, as nobody has its tensors."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Watched, ()
+
+    def __deepcopy__(self, memo: Any) -> "Watched":
+        return Watched()
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +59,8 @@ class Model:
     """Where each leaf was."""
     buffer_ties: dict[str, str]
     """The first path of each buffer that has several."""
+    loose: "Watched"
+    """The plain tensors that were given and that require grad."""
 
     @cached_property
     def entry_paths(self) -> list[str]:
@@ -93,6 +106,7 @@ class Model:
 
     def check_unchanged(self, devices: Sequence[torch.device]) -> None:
         """Refuse modules that no longer fit a state whose leaves are on `devices`."""
+        numbers: dict[int, int | None] = {}
         for site in self.sites:
             params, children = _torch.own_parameters(site.module), _torch.own_children(site.module)
             if params.keys() != site.params.keys() or children != site.children:
@@ -101,6 +115,11 @@ class Model:
                 param = params[name]
                 if (param is None) != (i is None):
                     raise _restructured(site)
+                if numbers.setdefault(id(param), i) != i:
+                    raise RuntimeError(
+                        f"The module's {join(site.path, name)!r} was tied to another weight after init. Call "
+                        "step.init(state), which carries over all that still fits."
+                    )
                 if i is not None and param.device != self.devices[i] and param.device != devices[i]:
                     raise RuntimeError(
                         f"The module's {join(site.path, name)!r} was moved to the device {param.device} after init, "
@@ -160,7 +179,8 @@ def read_model(params: Any) -> tuple[Model, list[Tensor], dict[str, Tensor]]:
     index = Index(params_spec, tuple(positions), tuple(map(tuple, names)))
     buffers, ties = distinct_buffers(list(sites.values()))
     entries = tuple(value if isinstance(value, nn.Module) else i for value, i in zip(given, shape))
-    model = Model(treespec, entries, tuple(sites.values()), index, tuple(leaf.device for leaf in leaves), ties)
+    loose = Watched({i: leaves[i] for i in entries if isinstance(i, int) and leaves[i].requires_grad})
+    model = Model(treespec, entries, tuple(sites.values()), index, tuple(leaf.device for leaf in leaves), ties, loose)
     check_no_shared_memory({index.paths[i]: leaves[i] for i in sorted(model.owners)})
     return model, leaves, buffers
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch
+from .. import _torch, tree
 from .._loss_scale import ScaleState
 from .._messages import describe
-from .._paths import mismatch
-from .._tensors import CPU, HALF_DTYPES, alias, send
-from ..optim._program import COUNT, STEP
+from .._paths import by_path, mismatch
+from .._tensors import CPU, HALF_DTYPES, alias, send, widest
+from ..optim._maths import COUNT, STEP
 from .column import Column
 from .contents import HALF, WEIGHTS, Contents, Key
 from .group import Group
@@ -29,7 +29,7 @@ def export(contents: Contents, field: str) -> Any:
     layout = contents.layout
     match field:
         case "params":
-            found = {i: tensor.detach() for i, tensor in contents.frozen.items()} | _lend(contents, WEIGHTS)
+            found = {i: alias(tensor) for i, tensor in contents.frozen.items()} | _lend(contents, WEIGHTS)
             return {path: found[i] for i, path in enumerate(layout.paths)}
         case "buffers":
             return {path: buffer.clone() for path, buffer in contents.buffers.items()}
@@ -75,12 +75,16 @@ def _lend(contents: Contents, key: Key) -> dict[int, Tensor]:
 
 
 def _export_partition(contents: Contents, name: str) -> dict[str, Any]:
-    layout = contents.layout
-    steps = [zip(group.numbers, own[name].unbind()) for group, own in contents.steps.items() if name in own]
-    slots = {STEP: {i: step.clone() for pairs in steps for i, step in pairs}}
-    slots |= {slot: _lend(contents, (name, slot)) for slot in layout.slots[name]}
-    by_path = {slot: {layout.paths[i]: found[i] for i in layout.members[name]} for slot, found in slots.items()}
-    return {COUNT: contents.counts[name].clone(), **by_path}
+    layout, storage = contents.layout, contents.layout.storage[name]
+    if storage.loose:
+        return {COUNT: contents.counts[name].clone(), **tree.map(torch.clone, contents.loose[name])}
+    slots: dict[str, dict[int, Tensor]] = {slot: {} for slot in storage.scalars}
+    for group, own in contents.scalars.items():
+        for slot in storage.scalars if name in group.parts else ():
+            slots[slot].update(zip(group.numbers, map(torch.clone, own[name, slot].unbind())))
+    slots |= {slot: _lend(contents, (name, slot)) for slot in storage.slots}
+    named = {slot: {layout.paths[i]: found[i] for i in layout.members[name]} for slot, found in slots.items()}
+    return {COUNT: contents.counts[name].clone(), **named}
 
 
 def _by_loss(values: dict[Any, Any]) -> Any:
@@ -92,7 +96,7 @@ def _absorb_params(layout: Layout, base: Contents | None, params: Mapping[str, A
     if base is None:
         devices = tuple(getattr(tensor, "device", CPU) for tensor in tensors)
         groups = layout.groups(devices)
-        base = Contents(layout, devices, {group: {} for group in groups}, {}, {}, {}, {}, {}, 0, 0)
+        base = Contents(layout, devices, {group: {} for group in groups}, {}, {}, {}, {}, {}, {}, 0, 0)
     frozen = {i: _checked(base, i, tensors[i], "state.params") for i in layout.frozen}
     columns = {
         group: own | {WEIGHTS: _column(base, group, WEIGHTS, [tensors[i] for i in group.numbers], "state.params")}
@@ -107,22 +111,43 @@ def _absorb_opt_state(contents: Contents, opt_state: Any) -> Contents:
     layout, home = contents.layout, contents.home
     _check_keys(opt_state, list(layout.members), "state.opt_state")
     columns = {group: dict(own) for group, own in contents.columns.items()}
-    steps: dict[Group, dict[str, Tensor]] = {group: {} for group in columns}
-    counts = {}
+    scalars: dict[Group, dict[Key, Tensor]] = {group: {} for group in columns}
+    counts, loose = {}, {}
     for name, members in layout.members.items():
-        where, slots = f"state.opt_state[{name!r}]", opt_state[name]
-        _check_keys(slots, [COUNT, STEP, *layout.slots[name]], where)
+        where, slots, storage = f"state.opt_state[{name!r}]", opt_state[name], layout.storage[name]
+        kept = contents.loose.get(name, slots) if storage.loose else [*storage.scalars, *storage.slots]
+        _check_keys(slots, [COUNT, *kept], where)
         counts[name] = _scalar(slots[COUNT], f"{where}[{COUNT!r}]", torch.int64, home)
-        for slot in (STEP, *layout.slots[name]):
+        if storage.loose:
+            loose[name] = _read_loose(
+                {slot: slots[slot] for slot in slots if slot != COUNT}, contents.loose.get(name), where
+            )
+        for slot in (*storage.scalars, *storage.slots):
             what = f"{where}[{slot!r}]"
             _check_keys(slots[slot], [layout.paths[i] for i in members], what)
             for group in (group for group in columns if name in group.parts):
                 tensors = [slots[slot][layout.paths[i]] for i in group.numbers]
-                if slot == STEP:
-                    steps[group][name] = torch.stack([_scalar(step, what, torch.int64, home) for step in tensors])
+                if slot in storage.scalars:
+                    dtype = torch.int64 if slot == STEP else widest(home)
+                    scalars[group][name, slot] = torch.stack([_scalar(t, what, dtype, home) for t in tensors])
                 else:
                     columns[group][name, slot] = _column(contents, group, (name, slot), tensors, what)
-    return replace(contents, columns=columns, steps=steps, counts=counts)
+    return replace(contents, columns=columns, scalars=scalars, loose=loose, counts=counts)
+
+
+def _read_loose(slots: dict[str, Any], old: dict[str, Any] | None, where: str) -> dict[str, Any]:
+    new = by_path(slots)
+    before = new if old is None else by_path(old)
+    _check_keys(new, list(before), where)
+    return tree.unflatten(
+        tree.structure(slots), [_copy_like(before[p], t, f"{p!r} in {where}") for p, t in new.items()]
+    )
+
+
+def _copy_like(like: Any, tensor: Any, what: str) -> Tensor:
+    if not isinstance(like, Tensor):
+        raise ValueError(f"{what} is {describe(tensor)}, but must be a tensor.")
+    return _fitting(tensor, like.shape, like.dtype, like.device, what).clone()
 
 
 def _column(base: Contents, group: Group, key: Key, tensors: Sequence[Any], where: str) -> Column:
@@ -154,13 +179,8 @@ def _fitting(tensor: Any, shape: Sequence[int], dtype: torch.dtype, device: torc
 def _read_buffers(base: Contents | None, buffers: Mapping[str, Any]) -> dict[str, Tensor]:
     if base is not None:
         _check_keys(buffers, list(base.buffers), "state.buffers")
-    found = {}
-    for path, buffer in buffers.items():
-        like = buffer if base is None else base.buffers[path]
-        if not isinstance(like, Tensor):
-            raise ValueError(f"{path!r} in state.buffers is {describe(buffer)}, but must be a tensor.")
-        found[path] = _fitting(buffer, like.shape, like.dtype, like.device, f"{path!r} in state.buffers").clone()
-    return found
+    before = buffers if base is None else base.buffers
+    return {path: _copy_like(before[path], buffer, f"{path!r} in state.buffers") for path, buffer in buffers.items()}
 
 
 def _read_scales(contents: Contents, fields: Mapping[str, Any]) -> dict[Any, ScaleState]:

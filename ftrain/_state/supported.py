@@ -34,7 +34,7 @@ def check_module(path: str, module: nn.Module) -> None:
 
 
 def check_trainable(path: str, tensor: Tensor) -> None:
-    if tensor.layout != torch.strided or tensor.is_nested or type(tensor.data) is not Tensor:
+    if tensor.layout != torch.strided or tensor.is_nested or type(tensor.detach()) is not Tensor:
         raise TypeError(
             f"The trainable leaf {path!r} is a {type(tensor).__name__} with layout {tensor.layout}. Only dense, plain "
             "tensors can be trained: convert it, or freeze it."

@@ -1,5 +1,6 @@
 """`TrainState`: the value that a step takes and returns."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from .. import _torch, tree
 from .._messages import describe, listing
+from .._nesting import check_not_nested
 from .._paths import register_node
 from .._precision import check_weight
 from .._tensors import alias, own_modes
@@ -26,7 +28,7 @@ class TrainState:
     every state shares them with what `init` was given.
     """
 
-    __slots__ = ("__weakref__", "_contents", "_first_params", "_is_traced", "_layout", "_named")
+    __slots__ = ("__weakref__", "_contents", "_first_params", "_is_traced", "_layout", "_legacy", "_named")
 
     _layout: Layout
     _contents: Contents | None
@@ -35,6 +37,8 @@ class TrainState:
     """The fields that the user has seen. They overrule `_contents`."""
     _first_params: list[Any]
     _is_traced: bool
+    _legacy: list[Any]
+    """Shared by a donated state and the next one until that is first used: a weak reference to it, and its contents."""
 
     def __init__(self) -> None:
         raise TypeError("A TrainState comes from step.init(params).")
@@ -69,6 +73,7 @@ class TrainState:
         self, *, params: Any = _KEEP, buffers: Any = _KEEP, opt_state: Any = _KEEP, loss_scale: Any = _KEEP
     ) -> "TrainState":
         """A new state with copies of the given fields, each shaped as this state's is."""
+        check_not_nested("state.replace")
         given = {"params": params, "buffers": buffers, "opt_state": opt_state, "loss_scale": loss_scale}
         if loss_scale is not _KEEP and not self._layout.dynamic:
             raise ValueError("This state's loss scale is static. Give make_train_step another loss_scale instead.")
@@ -118,7 +123,15 @@ class TrainState:
     def _hold(self, layout: Layout, contents: Contents | None) -> None:
         """With None, the state is spent."""
         self._layout, self._contents, self._named, self._first_params = layout, contents, {}, []
-        self._is_traced = _torch.transform_level() > 0
+        self._is_traced, self._legacy = _torch.transform_level() > 0, []
+
+    def _bequeath(self, heir: "TrainState") -> None:
+        """A Ctrl-C can land after a step has returned and before its result is assigned."""
+        self._legacy = heir._legacy = [weakref.ref(heir), heir._contents]
+
+    def _lost_heir(self) -> Contents | None:
+        """The contents of the state that this one was donated for, if that was dropped unused."""
+        return self._legacy[1] if self._legacy and self._legacy[0]() is None else None
 
     def _current(self) -> Contents:
         """The contents, with every edit that the user has made."""
@@ -128,11 +141,17 @@ class TrainState:
         return absorb(self._layout, self._contents, fields)
 
     def _unspent(self) -> Contents:
+        if self._lost_heir():
+            raise RuntimeError(
+                "This state was donated to a step (donate=True) whose result was dropped, perhaps by a Ctrl-C. Nothing "
+                "is lost: state = step.init(state) gives that result."
+            )
         if self._contents is None:
             raise RuntimeError(
                 "This state was donated to a step (donate=True), which has overwritten it. Use the state that the "
                 "step returned. To keep an old one, copy.deepcopy it first, or use donate=False."
             )
+        self._legacy.clear()
         return self._contents
 
     def _field(self, field: str) -> Any:

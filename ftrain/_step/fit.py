@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize
 from .._loss_scale import DynamicScale, first_scale
 from .._messages import listing
 from .._precision import Policy, master_dtype
-from .._selectors import select
+from .._selectors import select_some
 from .._state.contents import Contents
 from .._state.group import Leaf
 from .._state.layout import Layout
@@ -38,37 +38,42 @@ def lay_out(
         leaves.append(
             Leaf(tuple(tensor.shape), _dense_strides(tensor) if i in trained else (), given, dtype, i in fixed)
         )
-    slots = {name: part.maths.slot_names for name, part in options.program.trained.items()}
+    storage = {name: part.storage for name, part in options.program.kept.items()}
     losses = tuple(loss.key for loss in options.losses)
-    return _for_precision(options, Layout(model, tuple(leaves), members, slots, losses, False), tensors)
+    return _for_precision(options, Layout(model, tuple(leaves), members, storage, losses, False), tensors)
 
 
 def refit(options: Options, contents: Contents) -> Layout:
     """The layout under which this step runs a state: the state's own, unless its precision was another."""
-    layout, program, weights = contents.layout, options.program, contents.weights()
-    slots = {name: part.maths.slot_names for name, part in program.trained.items()}
-    if slots != layout.slots:
+    layout, program, weights = contents.layout, options.program, as_given(contents)
+    storage = {name: part.storage for name, part in program.kept.items()}
+    if storage != layout.storage:
         raise ValueError(
             f"The state has another structure than this step's optimizer: its partitions and their slots are "
-            f"{layout.slots}, and this step's are {slots}. {_REMEDY}"
+            f"{layout.storage}, and this step's are {storage}. {_REMEDY}"
         )
     if set(losses := [loss.key for loss in options.losses]) != set(layout.losses):
         describe = [
             f"the losses {listing(keys)}" if None not in keys else "one loss" for keys in (layout.losses, losses)
         ]
         raise ValueError(f"The state has the structure for {describe[0]}, but this step has {describe[1]}. {_REMEDY}")
-    if not any(callable(part.selector) for part in program.parts):  # a predicate's answer holds for the first weights
-        trainable = {i for i, leaf in enumerate(layout.leaves) if not leaf.fixed}
-        for name, members in program.assign(layout.model.index, weights, trainable).items():
-            if differing := set(members) ^ set(layout.members[name]):
-                paths = listing(layout.paths[i] for i in sorted(differing))
-                raise ValueError(
-                    f"The state has another structure than this step's optimizer: they differ on whether partition "
-                    f"{name!r} takes {paths}. {_REMEDY}"
-                )
-    fitted = _for_precision(options, replace(layout, members={name: layout.members[name] for name in slots}), weights)
+    trainable = {i for i, leaf in enumerate(layout.leaves) if not leaf.fixed}
+    for name, members in program.assign(layout.model.index, weights, trainable).items():
+        if differing := set(members) ^ set(layout.members[name]):
+            raise ValueError(
+                f"The state has another structure than this step's optimizer: they differ on whether partition "
+                f"{name!r} takes {listing(layout.paths[i] for i in sorted(differing))}. {_REMEDY}"
+            )
+    fitted = _for_precision(options, replace(layout, members={name: layout.members[name] for name in storage}), weights)
     is_same = (fitted.leaves, fitted.dynamic, [*fitted.members]) == (layout.leaves, layout.dynamic, [*layout.members])
     return layout if is_same else fitted
+
+
+def as_given(contents: Contents) -> list[Tensor]:
+    """The leaves for a selector's predicate: those that `init` showed it, where they are still at hand."""
+    model, weights = contents.layout.model, contents.weights()
+    originals = dict(model.loose) | {i: model.own(i) for i in model.owners}
+    return [own if (own := originals.get(i)) is not None and own.shape == w.shape else w for i, w in enumerate(weights)]
 
 
 def converted(options: Options, state: TrainState, layout: Layout) -> Contents:
@@ -92,10 +97,7 @@ def _low_precision_leaves(policy: Policy, layout: Layout, tensors: Sequence[Tens
         return set()
     kept = {i for site in layout.model.sites for i in _float32_parameters(site)}
     if policy.keep_fp32 is not None:
-        chosen = select(policy.keep_fp32, layout.model.index, tensors, "keep_fp32")
-        if not chosen and isinstance(policy.keep_fp32, str):
-            raise ValueError(f"keep_fp32={policy.keep_fp32!r} takes none of {listing(layout.paths)}. Correct the glob.")
-        kept |= chosen
+        kept |= select_some(policy.keep_fp32, layout.model.index, tensors, "keep_fp32")
     leaves = layout.leaves
     return {i for i in layout.parts_of if len(leaves[i].shape) > 1 and leaves[i].dtype == torch.float32} - kept
 

@@ -10,25 +10,31 @@ from torch import Tensor, nn
 from .. import _torch
 from .._loss_scale import first_scale
 from .._messages import warn
+from .._nesting import check_not_nested
 from .._precision import check_weight
 from .._state.column import Column
 from .._state.contents import WEIGHTS, Contents, Key
 from .._state.group import Group
 from .._state.layout import Layout
-from .._state.model import RELEASED, Model, read_model
-from .._state.named import absorb, export
+from .._state.model import RELEASED, read_model
 from .._state.train_state import TrainState
-from .._tensors import alias, constant, real
-from ..optim._program import COUNT, STEP
+from .._tensors import address, alias, constant, real, widest
+from ..optim._leafwise import first_state as first_slots
+from ..optim._leafwise import like
+from ..optim._maths import STEP
+from .carry import Carried
 from .fit import lay_out
 from .options import Options
 
 
 def first_state(options: Options, params: Any, seed: int | None) -> TrainState:
+    check_not_nested("step.init")
     if seed is not None and (isinstance(seed, bool) or not isinstance(seed, Integral)):
         raise TypeError(f"seed must be an integer or None, not {seed!r}.")
     if isinstance(params, TrainState):
-        contents = _carried_over(options, params)
+        old = Carried(TrainState._of(lost) if (lost := params._lost_heir()) else params)
+        layout = lay_out(options, old.model, old.given, old.dtypes, _fixed(old.given) | old.fixed)
+        contents = old.into(_fresh(options, layout, old.values(layout), old.buffers))
     else:
         model, tensors, buffers = read_model(params)
         layout = lay_out(options, model, tensors, [tensor.dtype for tensor in tensors], _fixed(tensors))
@@ -57,16 +63,20 @@ def _fresh(options: Options, layout: Layout, tensors: list[Tensor], buffers: dic
     groups = layout.groups(devices)
     home = groups[0].device
     columns = {group: _first_columns(options, group, [alias(tensors[i]) for i in group.numbers]) for group in groups}
-    if not _torch.transform_level():
-        for group in groups:
-            for i, weight in zip(group.numbers, columns[group][WEIGHTS].leaves):
-                check_weight(layout.paths[i], weight, group.half)
+    masters = {i: leaf for group in groups for i, leaf in zip(group.numbers, columns[group][WEIGHTS].leaves)}
+    for i, weight in () if _torch.transform_level() else masters.items():
+        check_weight(layout.paths[i], weight, layout.leaves[i].half)
     zero = constant(0, torch.int64, home)
     return Contents(
         layout,
         devices,
         columns,
-        steps={group: dict.fromkeys(group.parts, zero.expand(len(group.numbers))) for group in groups},
+        scalars={group: _first_scalars(options, group, home) for group in groups},
+        loose={
+            name: first_slots(part, layout.paths, {i: masters[i] for i in layout.members[name]}, home)
+            for name, part in options.program.kept.items()
+            if part.storage.loose
+        },
         counts=dict.fromkeys(layout.members, zero),
         frozen={i: alias(tensors[i]).to(layout.leaves[i].dtype) for i in layout.frozen},
         buffers={path: alias(buffer).clone() for path, buffer in buffers.items()},
@@ -77,89 +87,34 @@ def _fresh(options: Options, layout: Layout, tensors: list[Tensor], buffers: dic
 
 
 def _first_columns(options: Options, group: Group, tensors: list[Tensor]) -> dict[Key, Column]:
-    weights = Column(
-        group, [t.to(leaf.dtype) for t, leaf in zip(tensors, group.leaves)] if _torch.transform_level() else tensors
-    ).copy()
+    if _torch.transform_level():  # where a copy keeps its dtype, as nothing is packed
+        tensors = [tensor.to(leaf.dtype) for tensor, leaf in zip(tensors, group.leaves)]
+    weights = Column(group, tensors).copy()
     columns = {WEIGHTS: weights}
     for name in group.parts:
-        part = options.program.trained[name]
-        if weights.flat is not None:
-            columns |= {
-                (name, slot): Column(group, flat.clone() if flat is weights.flat else flat)
-                for slot, flat in part.first_slots(weights.flat).items()
-            }
+        part = options.program.kept[name]
+        if part.storage.loose:
             continue
-        made = [part.first_slots(real(leaf)) for leaf in weights.leaves]
-        for slot in part.maths.slot_names:
-            leaves = [torch.view_as_complex(own[slot]) if group.is_complex else own[slot] for own in made]
-            columns[name, slot] = Column(group, leaves)
+        if weights.flat is None:
+            made = [dict(part.first_slots(real(leaf))) for leaf in weights.leaves]
+            for slot in part.storage.slots:
+                columns[name, slot] = Column(group, [like(own[slot], t) for own, t in zip(made, tensors)]).copy()
+            continue
+        for slot, flat in part.first_slots(weights.flat):
+            is_taken = any(
+                column.flat is not None and address(column.flat) == address(flat) for column in columns.values()
+            )
+            columns[name, slot] = Column(group, flat.clone() if is_taken else flat.contiguous())
     return columns
 
 
-def _carried_over(options: Options, state: TrainState) -> Contents:
-    """The modules are read again, for their structure, flags and modes. The values are the state's."""
-    old = state._current()
-    before, weights = old.layout.model, old.weights()
-    plain = {entry: _still_own(before, entry, weights[entry]) for entry in before.entries if isinstance(entry, int)}
-    model, tensors, buffers = read_model(before.given(plain))
-    fixed, dtypes = _fixed(tensors), [tensor.dtype for tensor in tensors]
-    kept: dict[str, str] = {}
-    for i, j in _same_leaves(model, before, tensors, weights).items():
-        kept[model.index.paths[i]], tensors[i] = before.index.paths[j], weights[j]
-        if i not in model.owners:
-            dtypes[i] = old.layout.leaves[j].given
-            fixed |= {i} if old.layout.leaves[j].fixed else set()
-    old_paths = {id(site.module): site.path for site in before.sites}
-    moved = {old_paths[id(site.module)]: site.path for site in model.sites if id(site.module) in old_paths}
-    for path, buffer in old.buffers.items():
-        owner, _, name = path.rpartition(".")
-        if owner in moved:
-            buffers[f"{moved[owner]}.{name}".lstrip(".")] = buffer
-
-    layout = lay_out(options, model, tensors, dtypes, fixed)
-    new = _fresh(options, layout, tensors, buffers)
-    opt_state = export(new, "opt_state")
-    _carry_slots(opt_state, state.opt_state, kept)
-    new = absorb(layout, new, {"opt_state": opt_state}).separated(new, spent=True)
-    if layout.dynamic and old.layout.dynamic:
-        same = {key: old.scales[key] for key in layout.losses if key in old.scales and old.home == new.home}
-        new = replace(new, scales=new.scales | same)
-    return replace(new, calls=old.calls, seed=old.seed)
-
-
-def _still_own(model: Model, i: int, value: Tensor) -> Tensor:
-    """A plain leaf that is also a module's parameter stays tied to it."""
-    if i not in model.owners:
-        return value
-    site, name = model.owners[i]
-    own = _torch.own_parameters(site.module).get(name)
-    return value if own is None else own
-
-
-def _same_leaves(model: Model, before: Model, tensors: list[Tensor], weights: list[Tensor]) -> dict[int, int]:
-    """The old number of each leaf that is still there: a parameter is known by its module and name, not its path."""
-    by_owner = {(id(site.module), name): i for site in before.sites for name, i in site.params.items()}
-    by_path = {path: i for i, path in enumerate(before.index.paths)}
-    same = {}
-    for i, tensor in enumerate(tensors):
-        site, name = model.owners.get(i, (None, ""))
-        j = by_owner.get((id(site.module), name)) if site else by_path.get(model.index.paths[i])
-        if j is not None and (tensor.shape == weights[j].shape or getattr(tensor, RELEASED, False)):
-            same[i] = j
-    return same
-
-
-def _carry_slots(new: dict[str, dict[str, Any]], old: dict[str, dict[str, Any]], kept: dict[str, str]) -> None:
-    """A leaf keeps its slots if one old partition has every one that it needs now: its namesake, for choice."""
-    for name, slots in new.items():
-        if name in old:
-            slots[COUNT].copy_(old[name][COUNT])
-        needed = slots.keys() - {COUNT}
-        sources = [old[other] for other in sorted(old, key=lambda other: other != name) if needed <= old[other].keys()]
-        for path in slots[STEP].keys() & kept.keys():
-            source = next((source for source in sources if kept[path] in source[STEP]), None)
-            for slot in needed if source else ():
-                slots[slot][path].copy_((source or {})[slot][kept[path]])
+def _first_scalars(options: Options, group: Group, home: torch.device) -> dict[Key, Tensor]:
+    scalars = {}
+    for name in group.parts:
+        if not (part := options.program.kept[name]).storage.loose:
+            scalars[name, STEP] = constant(0, torch.int64, home)
+            scalars |= {(name, slot): constant(value, widest(home), home) for slot, value in part.first_scalars.items()}
+    return {key: value.expand(len(group.numbers)) for key, value in scalars.items()}
 
 
 def _warn_of_eval_mode(layout: Layout) -> None:

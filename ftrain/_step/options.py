@@ -29,6 +29,7 @@ class Options:
     program: Program
     policy: Policy
     loss_scale: LossScale
+    batch_weight: Callable[..., Any] | None
     unused: Literal["skip", "zero"]
     jit: Literal[False, "update", "auto"]
     donate: bool
@@ -44,6 +45,12 @@ class Options:
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
                 raise ValueError(f"{name} must be one of {listing(allowed)}, not {getattr(self, name)!r}.")
+        if self.batch_weight is not None and not callable(self.batch_weight):
+            raise TypeError(
+                f"batch_weight must be a function from a batch to a number, not {describe(self.batch_weight)}."
+            )
+        if not self.program.partitioned and self.program.parts[0].follows:
+            raise ValueError("polyak follows another partition, so it belongs in an optim.partition beside that one.")
         if not self.program.trained:
             raise ValueError("The spec freezes every leaf. Give at least one partition an optimizer.")
         for name, part in self.program.trained.items():

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._state.column import Column
 from .._state.contents import Key
 from .._state.group import Group
-from ..optim._program import Coefficients, Maths
+from ..optim._maths import Coefficients, Maths
 
 Columns: TypeAlias = dict[Key, Column]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..optim._program import Maths
+from ..optim._maths import Maths
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Advance:
             names = [name for pairs in maths.slots for _, name in pairs]
             slots = dict(zip(names, tensors[taken:]))
             taken += len(names)
-            _, new_param, new_slots = maths.apply(grad.to(param.dtype) * gain, param, slots, coefficients)
+            new_param, new_slots = maths.apply(grad.to(param.dtype) * gain, param, slots, coefficients)
             param = self._choose(go, new_param, param)
             results += [self._choose(go, new_slots[name], slots[name]) for name in names]
         targets = tensors if self.in_place else tensors[taken:]

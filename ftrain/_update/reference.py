@@ -46,6 +46,6 @@ class ReferenceJob:
         # A gradient that won't be applied is zeroed first, or its NaN would reach a derivative through `where`.
         grad = torch.zeros_like(param) if grad is None else torch.where(go, grad, 0.0) * own(turn.gain).to(group.dtype)
         coefficients = [{name: own(value).to(group.dtype) for name, value in c.items()} for c in turn.coefficients]
-        _, new_param, new_slots = turn.maths.apply(grad, param, dict(zip(turn.maths.slot_names, slots)), coefficients)
+        new_param, new_slots = turn.maths.apply(grad, param, dict(zip(turn.maths.slot_names, slots)), coefficients)
         chosen = [torch.where(go, new, old) for new, old in zip([new_param, *new_slots.values()], [param, *slots])]
         return [torch.view_as_complex(tensor.contiguous()) for tensor in chosen] if group.is_complex else chosen

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._selectors import Selector
 from .._tensors import root
 from ._hyper import Hyper, hyperparameter
-from ._spec import Rule
+from ._rule import Result, Rule, Slots
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class adam(Rule):
         v = beta2 * v + (1 - beta2) * g**2          # with amsgrad, the largest v so far is used below
         w = w - lr * m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps)
 
+    `bias_correction=False` leaves out both `1 - beta**t`, as Apex's FusedAdam can.
+
     >>> spec = optim.adam(2e-4, betas=(0.5, 0.999))
     """
 
@@ -31,7 +34,9 @@ class adam(Rule):
     amsgrad: bool = False
     _: KW_ONLY
     maximize: bool = False
+    no_decay: Selector = None
     decoupled_weight_decay: bool = False
+    bias_correction: bool = True
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * self.amsgrad
@@ -42,16 +47,14 @@ class adam(Rule):
         return {
             "intake1": 1 - beta1,
             "intake2": 1 - beta2,
-            "step_size": h["lr"] / (1 - beta1**step),
-            "correction": (1 - beta2**step).rsqrt(),
+            "step_size": h["lr"] / (1 - beta1**step) if self.bias_correction else h["lr"],
+            "correction": (1 - beta2**step).rsqrt() if self.bias_correction else torch.ones_like(beta2),
             "eps": h["eps"],
             "decay": 1 - h["lr"] * h["weight_decay"] if self.decoupled_weight_decay else h["weight_decay"],
             "beta2": beta2,
         }
 
-    def apply(
-        self, grad: Tensor, param: Tensor, slots: Mapping[str, Tensor], c: Mapping[str, Tensor]
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
         grad = -grad if self.maximize else grad
         if self.decoupled_weight_decay:
             param = c["decay"] * param
@@ -69,7 +72,7 @@ class adam(Rule):
 class adamw(adam):
     """`torch.optim.AdamW`: `adam`, with the decay `w = (1 - lr * weight_decay) * w` kept out of the gradient.
 
-    >>> spec = optim.adamw(3e-4, weight_decay=0.1)
+    >>> spec = optim.adamw(3e-4, weight_decay=0.1, no_decay="*.bias")
     """
 
     weight_decay: Hyper = hyperparameter(1e-2)

@@ -1,26 +1,18 @@
 """Specs made of other specs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
-from .._messages import describe, listing
+from .._messages import describe, listing, unknown
 from .._selectors import Selector, check_selector
 from ._program import Part, Program
-from ._spec import Spec
-
-
-def program_of(spec: Any, where: str) -> Program:
-    if isinstance(spec, type) and issubclass(spec, Spec):
-        raise TypeError(f"{where} is the class optim.{spec.__name__}. Call it: optim.{spec.__name__}(...).")
-    if not isinstance(spec, Spec):
-        raise TypeError(f"{where} must be a spec from ftrain.optim, such as optim.adamw(3e-4), not {describe(spec)}.")
-    return spec._program()
+from ._spec import Spec, program_of
 
 
 @dataclass(frozen=True, init=False)
 class chain(Spec):
-    """Specs that run in order: what changes the gradients, then one optimizer or a `partition`.
+    """Specs that run in order: what changes the gradients, then one optimizer or a `partition`, then what
+    amends the weights.
 
     >>> spec = optim.chain(optim.clip_by_global_norm(1.0), optim.sgd(0.1))
     """
@@ -37,21 +29,57 @@ class chain(Spec):
     def _program(self) -> Program:
         if not self.specs:
             raise ValueError("A chain needs at least one spec.")
-        head = Part()
+        program = Program((Part(),))
         for position, spec in enumerate(self.specs, 1):
-            program = program_of(spec, f"Stage {position} of the chain")
-            (part, *_), name = program.parts, type(spec).__name__
-            if head.optimizer:
-                raise ValueError(
-                    f"{name} comes after {type(head.optimizer).__name__}, which has already moved the weights. Put "
-                    "clipping before the optimizer. For two optimizers, use optim.partition(..., overlap=True)."
-                )
-            if program.partitioned or part.frozen:
-                if position < len(self.specs):
-                    raise ValueError(f"{name} can only be the last stage of a chain. Move the later stages before it.")
-                return replace(program, clips=head.clips + program.clips) if program.partitioned else program
-            head = Part(clips=head.clips + part.clips, rules=head.rules + part.rules)
-        return Program((head,))
+            following, name = program_of(spec, f"Stage {position} of the chain"), type(spec).__name__
+            program = _amended(program, following, name) if _moves_weights(program) else _fed(program, following, name)
+        return program
+
+
+def _moves_weights(program: Program) -> bool:
+    return program.partitioned or any(part.optimizer or part.frozen or part.after for part in program.parts)
+
+
+def _fed(first: Program, second: Program, name: str) -> Program:
+    """`second`, on the gradients that `first` has changed."""
+    (head,) = first.parts
+    if not head.stages:
+        return second
+    if not second.partitioned and any(part.after and not part.optimizer for part in second.parts):
+        raise ValueError(f"{name} amends the weights that an optimizer has moved. Put it after the optimizer.")
+    if not second.trained:
+        raise ValueError(f"{name} takes no gradients, so nothing can come before it in a chain.")
+    if second.partitioned and ((head.rules and second.clips) or any(rule.scope == "global" for rule in head.rules)):
+        raise ValueError(
+            "A clip_by_global_norm that spans partitions must come before every other stage. Move it to the head of "
+            "the chain, or into each partition."
+        )
+
+    def feed(part: Part) -> Part:
+        clips = () if second.partitioned else head.clips
+        if head.rules:
+            return replace(part, clips=clips, rules=head.rules + part.clips + part.rules)
+        return replace(part, clips=clips + part.clips)
+
+    return replace(each_trained(second, feed), clips=head.clips + second.clips if second.partitioned else ())
+
+
+def _amended(first: Program, second: Program, name: str) -> Program:
+    """`first`, with the weights that it has moved amended by `second`."""
+    tail = second.parts[0]
+    if not first.trained:
+        raise ValueError(f"Nothing can follow frozen or polyak in a chain, but {name} does.")
+    if second.partitioned or tail.rules or tail.clips or not tail.after:
+        raise ValueError(
+            f"{name} comes after the stage that moves the weights. What changes gradients goes before the optimizer, "
+            "and only a constraint on the weights after it. For two optimizers, use optim.partition(..., overlap=True)."
+        )
+    return each_trained(first, lambda part: replace(part, after=part.after + tail.after))
+
+
+def each_trained(program: Program, change: Callable[[Part], Part]) -> Program:
+    parts = tuple(change(part) if part.name in program.trained else part for part in program.parts)
+    return replace(program, parts=parts)
 
 
 @dataclass(frozen=True)
@@ -97,4 +125,8 @@ class partition(Spec):
             parts.append(replace(program.parts[0], name=name, selector=entry[0]))
         if len(rest := [part.name for part in parts if part.selector is ...]) > 1 and not self.overlap:
             raise ValueError(f"Only one partition can take the rest, but {listing(rest)} have the selector `...`.")
-        return Program(tuple(parts), partitioned=True, overlap=self.overlap)
+        program = Program(tuple(parts), partitioned=True, overlap=self.overlap)
+        for part in parts:
+            if part.follows is not None and part.follows not in program.trained:
+                raise unknown("trained partition", part.follows, program.trained)
+        return program

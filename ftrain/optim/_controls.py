@@ -1,6 +1,6 @@
 """The arguments `active=` and `hyper=`, and what they make of a program for one update."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from .._messages import describe, listing, unknown
-from .._tensors import alias, root
-from ._hyper import check_hyper, declared, evaluate
+from .._tensors import alias, constants, root
+from ._hyper import check_hyper, evaluate
+from ._maths import in_state
 from ._program import Part, Program
+from ._traits import Traits
 
 Active: TypeAlias = str | Collection[str] | Mapping[str, bool | Tensor] | None
 Overrides: TypeAlias = Mapping[str, Any] | None
@@ -50,7 +52,7 @@ def read_active(program: Program, active: Active) -> dict[str, Tensor | None]:
 def read_hyper(program: Program, hyper: Overrides) -> dict[str | None, dict[str, Any]]:
     """The overrides for each partition, and under None those for the clips that span the partitions."""
     stages: dict[str | None, tuple[Any, ...]] = {None: program.clips}
-    stages.update({name: part.clips + part.rules for name, part in program.trained.items()})
+    stages.update({name: part.stages for name, part in program.kept.items()})
     overrides: dict[str | None, dict[str, Any]] = {owner: {} for owner in stages}
     if hyper is None:
         return overrides
@@ -61,12 +63,12 @@ def read_hyper(program: Program, hyper: Overrides) -> dict[str | None, dict[str,
 
     def put(owners: Collection[str | None], name: str, value: Any) -> None:
         candidates = [(owner, stage) for owner in owners for stage in stages[owner]]
-        takers = [(owner, stage) for owner, stage in candidates if name in declared(stage)]
+        takers = [(owner, stage) for owner, stage in candidates if name in stage._hyperparameters]
         if not takers:
-            known = dict.fromkeys(known for _, stage in candidates for known in declared(stage))
+            known = dict.fromkeys(known for _, stage in candidates for known in stage._hyperparameters)
             raise unknown("hyperparameter", name, known)
         for owner, stage in takers:
-            check_hyper(stage, name, value)
+            check_hyper(stage._hyperparameters[name], value)
             stage._check_override(name, value)
             overrides[owner][name] = value
 
@@ -75,8 +77,8 @@ def read_hyper(program: Program, hyper: Overrides) -> dict[str | None, dict[str,
             put(stages, name, value)
     for owner, values in hyper.items():  # second, so that the more specific wins
         if isinstance(values, Mapping):
-            if owner not in program.trained:
-                raise unknown("partition", owner, program.trained)
+            if owner not in program.kept:
+                raise unknown("partition", owner, program.kept)
             for name, value in values.items():
                 put([owner], name, value)
     return overrides
@@ -87,38 +89,57 @@ class Setting:
     """One partition's hyperparameters for one update, as tensors."""
 
     part: Part
+    values: list[dict[str, Any]]
+    """For each of the part's `stages`, of which its rules are the first."""
     shared_clips: list[tuple[Any, dict[str, Any]]]
-    clips: list[tuple[Any, dict[str, Any]]]
-    rules: list[dict[str, Any]]
     doubts: list[Tensor]
     """For each value that could not be checked on the host, whether it is in range."""
+    factors: Sequence[Mapping[str, Sequence[float]]] = ()
+    """From `Traits`."""
 
     @classmethod
     def at(
-        cls, program: Program, name: str, overrides: Mapping[str | None, Mapping[str, Any]], count: Tensor
+        cls,
+        program: Program,
+        name: str,
+        overrides: Mapping[str | None, Mapping[str, Any]],
+        count: Tensor,
+        traits: Traits | None = None,
     ) -> "Setting":
-        part, doubts = program.trained[name], list[Tensor]()
-        return cls(
-            part,
-            [(clip, evaluate(clip, overrides[None], count, doubts)) for clip in program.clips],
-            [(clip, evaluate(clip, overrides[name], count, doubts)) for clip in part.clips],
-            [evaluate(rule, overrides[name], count, doubts) for rule in part.rules],
-            doubts,
-        )
+        part, doubts = program.kept[name], list[Tensor]()
+        values = [evaluate(stage._hyperparameters, overrides[name], count, doubts) for stage in part.stages]
+        shared = [(clip, evaluate(clip._hyperparameters, overrides[None], count, doubts)) for clip in program.clips]
+        return cls(part, values, shared, doubts, traits.factors[name] if traits else ())
+
+    def of(self, stage: Any) -> dict[str, Any]:
+        return next(h for own, h in zip(self.part.stages, self.values) if own is stage)
 
     @property
     def lr(self) -> Tensor | None:
-        return next((h.get("lr") for rule, h in zip(self.part.rules, self.rules) if rule is self.part.optimizer), None)
+        return self.of(self.part.optimizer).get("lr")
 
     def gain(self, gain: Tensor, total_squares: Tensor, own_squares: Tensor) -> Tensor:
         """`gain` times every clip's factor, given the squared norms of all the gradients and of this partition's."""
-        clipped = None
-        for clips, squares in ((self.shared_clips, total_squares), (self.clips, own_squares)):
+        clipped, own_clips = None, [(clip, self.of(clip)) for clip in self.part.clips]
+        for clips, squares in ((self.shared_clips, total_squares), (own_clips, own_squares)):
             for clip, h in clips:
                 factor = clip._factor(root(squares) if clipped is None else root(squares) * clipped, h)
                 clipped = factor if clipped is None else clipped * factor
         return gain if clipped is None else gain * clipped
 
-    def coefficients(self, step: Tensor) -> list[dict[str, Tensor]]:
-        """What each rule's `apply` gets, for leaves that are about to take their update number `step`, from 1."""
-        return [rule.coefficients({**h, "step": step}) for rule, h in zip(self.part.rules, self.rules)]
+    def coefficients(
+        self, k: int, step: Tensor, scalars: Mapping[str, Tensor], leaves: int | Sequence[int]
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """What rule `k` gets as `c`, and its next scalars, for one leaf or for a vector of them.
+
+        `step` is the number of the update that they are about to take, from 1.
+        """
+        (prefix, rule), h = self.part.prefixed[k], self.values[k] | {"step": step}
+        for name, factors in (self.factors[k] if self.factors else {}).items():
+            if isinstance(leaves, int):
+                h[name] = h[name] * factors[leaves]
+            else:
+                h[name] = h[name] * constants(tuple([factors[i] for i in leaves]), step.dtype, step.device)
+        names = {own: in_state(prefix, own) for own in rule.scalars()}
+        c = rule.coefficients(h | {own: scalars[name] for own, name in names.items()})
+        return c, {name: c[own].to(step.dtype) for own, name in names.items() if own in c}

@@ -1,12 +1,11 @@
 """Hyperparameters: how a spec declares them, and how each becomes a checked tensor for one update."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -20,88 +19,105 @@ Hyper: TypeAlias = float | Tensor | Callable[[Tensor], float | Tensor]
 
 @dataclass(frozen=True)
 class Range:
-    """The values from `low` up to, but without, `high`."""
-
     low: float = 0.0
     high: float = math.inf
+    with_low: bool = True
     with_high: bool = False
 
     def holds(self, value: Any) -> Any:
-        return (value >= self.low) & ((value <= self.high) if self.with_high else (value < self.high))
+        above = value >= self.low if self.with_low else value > self.low
+        return above & (value <= self.high if self.with_high else value < self.high)
 
     def __str__(self) -> str:
         if (self.low, self.high) == (0, math.inf):
-            return "non-negative" if self.with_high else "finite and non-negative"
-        return f"in [{self.low:g}, {self.high:g}{']' if self.with_high else ')'}"
+            return "finite and " * (not self.with_high) + ("non-negative" if self.with_low else "positive")
+        return f"in {'[' if self.with_low else '('}{self.low:g}, {self.high:g}{']' if self.with_high else ')'}"
+
+
+class Declared(NamedTuple):
+    """One hyperparameter of one spec."""
+
+    label: str
+    value: Any
+    bounds: Range
+    length: int | None
+    """If it is a tuple."""
 
 
 def hyperparameter(
-    default: Any = dataclasses.MISSING, *, low: float = 0.0, high: float = math.inf, with_high: bool = False
+    default: Any = dataclasses.MISSING,
+    *,
+    low: float = 0.0,
+    high: float = math.inf,
+    with_low: bool = True,
+    with_high: bool = False,
 ) -> Any:
-    """Declare a field of a spec as a hyperparameter. A tuple as the default makes it a tuple of them."""
-    return dataclasses.field(default=default, metadata={"range": Range(low, high, with_high)})
+    """Declare a field of a rule as a hyperparameter: it takes a number, a tensor or a schedule, and obeys `hyper=`.
+
+    It must lie between `low` and `high`, each included if `with_` says so. A tuple as the default makes it a tuple.
+    """
+    return dataclasses.field(default=default, metadata={"range": Range(low, high, with_low, with_high)})
 
 
-def declared(spec: Any) -> dict[str, dataclasses.Field[Any]]:
-    """The fields of a spec that are hyperparameters."""
-    return _declared(spec.__class__)
+def label(owner: str, name: str) -> str:
+    return f"{owner}'s {name}" + (" (the learning rate)" if name == "lr" else "")
 
 
-@functools.cache
-def _declared(cls: type) -> dict[str, dataclasses.Field[Any]]:
-    return {field.name: field for field in dataclasses.fields(cls) if "range" in field.metadata}
+def declared_fields(spec: Any) -> dict[str, Declared]:
+    return {
+        field.name: Declared(
+            label(type(spec).__name__, field.name),
+            getattr(spec, field.name),
+            field.metadata["range"],
+            len(field.default) if isinstance(field.default, tuple) else None,
+        )
+        for field in dataclasses.fields(spec)
+        if "range" in field.metadata
+    }
 
 
-def check_hyper(spec: Any, name: str, value: Any) -> None:
+def check_hyper(declared: Declared, value: Any) -> None:
     """Refuse what can't be this hyperparameter, as far as that shows without running or waiting for anything."""
-    field = declared(spec)[name]
-    items = [value]
-    if isinstance(field.default, tuple):
-        if not isinstance(value, tuple | list) or len(value) != len(field.default):
-            raise ValueError(f"{_label(spec, name)} must be a tuple like {field.default}, not {value!r}.")
-        items = list(value)
-    for item in items:
+    if declared.length and (not isinstance(value, tuple | list) or len(value) != declared.length):
+        raise ValueError(f"{declared.label} must be a tuple of {declared.length}, not {value!r}.")
+    for item in value if declared.length else [value]:
         if not callable(item):
-            _check_value(item, field.metadata["range"], _label(spec, name))
+            _check_value(item, declared.bounds, declared.label)
 
 
 def evaluate(
-    spec: Any, overrides: Mapping[str, Any], count: Tensor, doubts: list[Tensor]
+    hyperparameters: Mapping[str, Declared], overrides: Mapping[str, Any], count: Tensor, doubts: list[Tensor]
 ) -> dict[str, Tensor | tuple[Tensor, ...]]:
-    """The spec's hyperparameters at `count`, as wide 0-d tensors on its device.
+    """The values at `count`, as wide 0-d tensors on its device.
 
     A value that can't be read without waiting adds to `doubts` a flag that is true if it is in range.
     """
     device = count.device
+    wide = widest(device)
 
-    def one(name: str, value: Any, bounds: Range) -> Tensor:
-        if not isinstance(value, float | int):
-            label = _label(spec, name)
-            if callable(value):
-                value, label = value(count.clone()), f"The schedule for {label}"
-            _check_value(value, bounds, label)
+    def one(declared: Declared, value: Any) -> Tensor:
+        if callable(value):
+            value = value(count.clone())
+            _check_value(value, declared.bounds, f"The schedule for {declared.label}")
+        elif isinstance(value, Tensor):
+            _check_value(value, declared.bounds, declared.label)
         if not isinstance(value, Tensor):
-            return constant(float(value), widest(device), device)
-        tensor = send(alias(value).reshape(()).to(widest(device)), device)
+            return constant(float(value), wide, device)
+        tensor = send(alias(value).reshape(()).to(wide), device)
         if not is_readable(value):
-            doubts.append(bounds.holds(tensor))
+            doubts.append(declared.bounds.holds(tensor))
         return tensor
 
     values: dict[str, Tensor | tuple[Tensor, ...]] = {}
-    for name, field in declared(spec).items():
-        value, bounds = overrides.get(name, getattr(spec, name)), field.metadata["range"]
-        several = isinstance(field.default, tuple)
-        values[name] = tuple(one(name, item, bounds) for item in value) if several else one(name, value, bounds)
+    for name, declared in hyperparameters.items():
+        value = overrides.get(name, declared.value)
+        values[name] = tuple(one(declared, item) for item in value) if declared.length else one(declared, value)
     return values
 
 
-def is_off(value: Hyper) -> bool:
+def is_off(value: Hyper | None) -> bool:
     """Whether a hyperparameter is the number 0, which may spare a slot."""
     return isinstance(value, Real) and float(value) == 0
-
-
-def _label(spec: Any, name: str) -> str:
-    return f"{type(spec).__name__}'s {name}" + (" (the learning rate)" if name == "lr" else "")
 
 
 def _check_value(value: Any, bounds: Range, label: str) -> None:

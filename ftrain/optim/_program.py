@@ -2,90 +2,94 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from .._messages import listing
 from .._paths import Index
 from .._selectors import Selector, select
-from ._hyper import declared
+from ._maths import STEP, Maths, in_state
 
 if TYPE_CHECKING:
-    from ._clip import clip_by_global_norm
-    from ._spec import Rule
+    from ._rule import Rule
 
 DEFAULT = "default"
 """The name of the only partition of a spec that has no `partition`."""
-COUNT = "count"
-"""In `opt_state[partition]`: the partition's applied updates, which schedules get."""
-STEP = "step"
-"""In `opt_state[partition]`: each leaf's applied updates, which bias corrections use."""
-
-Coefficients: TypeAlias = Sequence[Mapping[str, Tensor]]
-"""For each rule of a partition, what its `coefficients` gave."""
 
 
-@dataclass(frozen=True)
-class Maths:
-    """A partition's rules without their hyperparameters: all that compiled code may depend on."""
+class Storage(NamedTuple):
+    """What a state keeps for a partition. Two specs with the same storage can take each other's states."""
 
-    rules: tuple[Rule, ...]
-    slots: tuple[tuple[tuple[str, str], ...], ...]
-    """For each rule, its own name for each of its slots, and the name in the state."""
+    slots: tuple[str, ...]
+    """Shaped like the weights, and packed."""
+    scalars: tuple[str, ...]
+    """A number for each leaf."""
+    loose: tuple[str, ...] = ()
+    """If its rules are not all elementwise, their names. Its slots may then be anything, and nothing is packed."""
 
-    @cached_property
-    def slot_names(self) -> tuple[str, ...]:
-        return tuple(name for names in self.slots for _, name in names)
-
-    def apply(
-        self, grad: Tensor, param: Tensor, slots: Mapping[str, Tensor], coefficients: Coefficients
-    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """Run the rules on real tensors of one shape. Gives the last gradient, and the new weights and slots."""
-        new_slots = {}
-        for rule, names, c in zip(self.rules, self.slots, coefficients):
-            value, written = rule.apply(grad, param, {own: slots[name] for own, name in names}, c)
-            if rule.role == "gradient":
-                grad = value
-            else:
-                param = value
-            for own, name in names:
-                new_slots[name] = written[own]
-        return grad, param, new_slots
+    def __repr__(self) -> str:
+        return repr(list(self.loose or self.slots + self.scalars))
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """One partition."""
+    """One partition. Its fields are in the order in which they act."""
 
     name: str = DEFAULT
     selector: Selector = ...
-    clips: tuple[clip_by_global_norm, ...] = ()
+    ascent: Any = None
+    """The `sam` that wraps it."""
+    clips: tuple[Any, ...] = ()
+    """The `clip_by_global_norm`s that come first, and so cost no pass over the data."""
     rules: tuple[Rule, ...] = ()
+    after: tuple[Rule, ...] = ()
+    rates: tuple[Callable[[Index, Sequence[Tensor]], list[float]], ...] = ()
+    """Each gives a factor on the learning rate for every leaf."""
     frozen: bool = False
+    follows: str | None = None
+    """For a Polyak target, the partition whose new weights its rule gets in place of a gradient."""
 
     @cached_property
     def optimizer(self) -> Rule | None:
         return next((rule for rule in self.rules if rule.role == "optimizer"), None)
 
     @cached_property
-    def maths(self) -> Maths:
-        taken, slots = {COUNT, STEP}, []
-        for position, rule in enumerate(self.rules):
-            own = rule.slots(torch.zeros(2, 2, device="cpu"))
-            slots.append(tuple((name, f"{name}_{position}" if name in taken else name) for name in own))
-            taken.update(own)
-        return Maths(tuple(map(_without_hyperparameters, self.rules)), tuple(slots))
+    def stages(self) -> tuple[Any, ...]:
+        """Every spec in it that has hyperparameters."""
+        return (*self.rules, *self.after, *self.clips, *([self.ascent] if self.ascent else []))
 
-    def first_slots(self, param: Tensor) -> dict[str, Tensor]:
-        """The slots that real weights start with, by their names in the state."""
-        made = [rule.slots(param) for rule in self.rules]
-        return {name: slots[own] for slots, names in zip(made, self.maths.slots) for own, name in names}
+    @cached_property
+    def maths(self) -> Maths:
+        return Maths.of(self.rules)
+
+    @cached_property
+    def after_maths(self) -> Maths:
+        return Maths.of(self.after)
+
+    @cached_property
+    def prefixed(self) -> tuple[tuple[str, Rule], ...]:
+        """All its rules, each with the prefix of its slots."""
+        return tuple(zip(self.maths.prefixes + self.after_maths.prefixes, self.rules + self.after))
+
+    @cached_property
+    def first_scalars(self) -> dict[str, float]:
+        return {in_state(prefix, own): value for prefix, rule in self.prefixed for own, value in rule.scalars().items()}
+
+    def first_slots(self, param: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """The slots that real weights start with. They may share memory with `param`, and with each other."""
+        for prefix, rule in self.prefixed:
+            for own, slot in rule.slots(param).items():
+                yield in_state(prefix, own), slot
+
+    @cached_property
+    def storage(self) -> Storage:
+        if any(rule.scope != "elementwise" for _, rule in self.prefixed):
+            return Storage((), (), tuple(rule._kind() for _, rule in self.prefixed))
+        return Storage(self.maths.slot_names + self.after_maths.slot_names, (STEP, *self.first_scalars))
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,18 +97,23 @@ class Program:
     """What a spec does."""
 
     parts: tuple[Part, ...]
-    clips: tuple[clip_by_global_norm, ...] = ()
+    clips: tuple[Any, ...] = ()
     """Those that come before the partitions, and span them."""
     partitioned: bool = False
     overlap: bool = False
 
     @cached_property
-    def trained(self) -> dict[str, Part]:
-        """The partitions that are not frozen, in order."""
+    def kept(self) -> dict[str, Part]:
+        """The partitions that have master weights: all but the frozen ones."""
         return {part.name: part for part in self.parts if not part.frozen}
 
+    @cached_property
+    def trained(self) -> dict[str, Part]:
+        """The partitions that take gradients, in order."""
+        return {name: part for name, part in self.kept.items() if part.follows is None}
+
     def assign(self, index: Index, leaves: Sequence[Tensor], trainable: set[int]) -> dict[str, tuple[int, ...]]:
-        """The numbers of the leaves that each trained partition takes."""
+        """The numbers of the leaves that each kept partition takes."""
         taken = {
             part.name: select(part.selector, index, leaves, f"partition {part.name!r}")
             for part in self.parts
@@ -115,7 +124,11 @@ class Program:
 
         owners = {i: [name for name, numbers in taken.items() if i in numbers] for i in sorted(trainable)}
         frozen = set().union(*(taken[part.name] for part in self.parts if part.frozen))
-        members = {name: tuple(sorted(taken[name] & trainable - frozen)) for name in self.trained}
+        floating = {i for i, leaf in enumerate(leaves) if leaf.is_floating_point()}  # a target needn't require grad
+        members = {
+            name: tuple(sorted(taken[name] & (floating if part.follows else trainable) - frozen))
+            for name, part in self.kept.items()
+        }
         shared = [i for i, names in owners.items() if len(names) > 1]
         if shared and not self.overlap:
             raise ValueError(
@@ -131,6 +144,10 @@ class Program:
                 f"{listing(orphans)}: trainable, but in no partition. Widen a selector, or add a partition for the "
                 "rest, such as `(..., optim.frozen())`."
             )
+        for name, numbers in members.items():
+            for _, rule in self.kept[name].prefixed:
+                for i in numbers:
+                    rule.check(index.paths[i], leaves[i])
         return members
 
     def _empty(self, part: Part, index: Index, matched: set[int]) -> ValueError:
@@ -148,11 +165,3 @@ class Program:
             f"Partition {part.name!r} has no trainable leaf: its selector {part.selector!r} {cause}. "
             "Correct the selector, or remove the partition."
         )
-
-
-def _without_hyperparameters(rule: Any) -> Any:
-    """A rule that reads `self.lr` in its maths then fails, instead of having one value compiled in."""
-    blank = copy.copy(rule)
-    for name in declared(rule):
-        object.__setattr__(blank, name, None)
-    return blank

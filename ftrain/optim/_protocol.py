@@ -8,28 +8,28 @@ from torch import Tensor
 
 from .. import tree
 from .._messages import describe, listing
+from .._nesting import check_not_nested
 from .._paths import Index, dotted_paths, mismatch
 from .._tensors import alias, constant, own_modes, real, send, widest
 from .._zero import Expected, Zero, read_gradients
 from ._controls import Setting, read_active, read_hyper
-from ._hyper import declared
-from ._program import COUNT, STEP, Program
+from ._leafwise import Pass, first_state
+from ._maths import COUNT, STEP
+from ._program import Program
+from ._traits import resolve_traits
 
 
 @own_modes()
 def init(program: Program, params: Any) -> dict[str, dict[str, Any]]:
     index, leaves = _read(params)
+    _check_program(program)
     trainable = {i for i, leaf in enumerate(leaves) if leaf.is_floating_point() or leaf.is_complex()}
     opt_state = {}
     for name, members in program.assign(index, leaves, trainable).items():
-        part = program.trained[name]
-        slots: dict[str, Any] = {slot: {} for slot in (STEP, *part.maths.slot_names)}
-        for i in members:
-            leaf = leaves[i].to(torch.promote_types(leaves[i].dtype, torch.float32))
-            slots[STEP][index.paths[i]] = leaf.new_zeros((), dtype=torch.int64)
-            for slot, value in part.first_slots(real(leaf)).items():
-                slots[slot][index.paths[i]] = _like(value, leaf)
-        opt_state[name] = {COUNT: torch.zeros((), dtype=torch.int64, device=leaves[members[0]].device), **slots}
+        home = leaves[members[0]].device
+        masters = {i: _at_least(leaves[i], torch.float32) for i in members}
+        count = torch.zeros((), dtype=torch.int64, device=home)
+        opt_state[name] = {COUNT: count, **first_state(program.kept[name], index.paths, masters, home)}
     return opt_state
 
 
@@ -38,39 +38,40 @@ def update(
     program: Program, grads: Any, opt_state: Mapping[str, Any], params: Any, extra: Mapping[str, Any]
 ) -> tuple[Any, dict[str, dict[str, Any]]]:
     index, leaves = _read(params)
-    numbers = {path: i for i, path in enumerate(index.paths)}
-    _check_state(program, opt_state, numbers)
+    _check_program(program)
+    members = _members(program, opt_state, index)
     given = read_gradients(index, grads, _expected(leaves))
     toggles = read_active(program, extra.get("active"))
     if any(toggle is not None for toggle in toggles.values()):
         raise TypeError("A spec's update takes only Python bools in active. Tensor toggles need make_train_step.")
-    stages = [*program.clips, *(stage for part in program.parts for stage in part.clips + part.rules)]
-    direct = {name: value for name, value in extra.items() if any(name in declared(s) for s in stages)}
+    stages = [*program.clips, *(stage for part in program.parts for stage in part.stages)]
+    direct = {name: value for name, value in extra.items() if any(name in stage._hyperparameters for stage in stages)}
     overrides = read_hyper(program, {**direct, **(extra.get("hyper") or {})})
+    traits = resolve_traits(program, index, leaves, members)
 
-    # An update is the difference of two weights, which float32 would round to the precision of the weight.
-    reached = {name: [i for path in opt_state[name][STEP] if (i := numbers[path]) in given] for name in toggles}
-    wide = {i: _wide(given[i]) for members in reached.values() for i in members}
-    weights = {i: _wide(leaves[i]) for i in wide}
+    squares = {i: real(_wide(given[i])).square().sum() for name in toggles for i in members[name] if i in given}
     updates: list[Any] = [Zero()] * len(leaves)
-    new_state = {name: dict(slots) for name, slots in tree.map(torch.clone, dict(opt_state)).items()}
-    for name, members in reached.items():
-        slots, part = new_state[name], program.trained[name]
-        device = slots[COUNT].device
-        zero, one = constant(0.0, widest(device), device), constant(1.0, widest(device), device)
-        squares = {i: send(grad.square().sum(), device) for i, grad in wide.items()}
-        setting = Setting.at(program, name, overrides, slots[COUNT])
-        gain = setting.gain(one, sum(squares.values(), zero), sum((squares[i] for i in members), zero))
-        slots[COUNT] = slots[COUNT] + 1
-        for i in members:
-            path, before = index.paths[i], weights[i]
-            slots[STEP][path] = slots[STEP][path] + 1
-            coefficients = setting.coefficients(send(slots[STEP][path], device).to(one.dtype))
-            own = {slot: _wide(slots[slot][path]) for slot in part.maths.slot_names}
-            grad, weights[i], own = part.maths.apply(wide[i] * gain, before, own, coefficients)
-            for slot, value in own.items():
-                slots[slot][path] = _like(value, slots[slot][path])
-            updates[i] += _like(weights[i] - before if part.optimizer else grad, leaves[i])
+    new_state = tree.map(torch.clone, dict(opt_state))
+    for name in toggles:
+        part, count = program.kept[name], new_state[name][COUNT]
+        setting = Setting.at(program, name, overrides, count, traits)
+        zero, one = (constant(value, widest(count.device), count.device) for value in (0.0, 1.0))
+        norms = (
+            sum((send(squares[i], zero.device) for i in own if i in squares), zero) for own in (squares, members[name])
+        )
+        gain = setting.gain(one, *norms)
+        # An update is the difference of two weights, which float32 would round to the precision of the weight.
+        is_external = part.optimizer is not None and part.optimizer.scope == "external"
+        before = {
+            i: (_at_least(leaves[i], torch.float32) if is_external else _wide(leaves[i])) + updates[i]
+            for i in members[name]
+        }
+        clipped = {i: _wide(given[i]) * send(gain, given[i].device) for i in before if i in given}
+        run = Pass(setting, index.paths, new_state[name], count, None)
+        after, directions = run.run(before, clipped)
+        new_state[name] = run.state | {COUNT: count + 1}
+        for i in before if part.after else clipped:
+            updates[i] += (after[i] - before[i] if part.optimizer else directions[i]).to(leaves[i].dtype)
     return index.unflatten(updates), new_state
 
 
@@ -84,6 +85,7 @@ def apply_updates(params: Any, updates: Any) -> Any:
 
 def _read(params: Any) -> tuple[Index, list[Tensor]]:
     """As in optax, every place in the tree is a leaf of its own."""
+    check_not_nested("A spec's init or update")
     leaves, treespec = tree.flatten(params)
     paths = dotted_paths(treespec)
     for path, leaf in zip(paths, leaves):
@@ -99,18 +101,36 @@ def _expected(leaves: list[Tensor]) -> Expected:
     return Expected([leaf.shape for leaf in leaves], [(leaf.device, leaf.is_complex()) for leaf in leaves])
 
 
-def _check_state(program: Program, opt_state: Mapping[str, Any], numbers: Mapping[str, int]) -> None:
-    expected = [f"{n}.{slot}" for n, part in program.trained.items() for slot in (COUNT, STEP, *part.maths.slot_names)]
-    got = [f"{name}.{slot}" for name, slots in opt_state.items() for slot in slots]
+def _check_program(program: Program) -> None:
+    for part in program.kept.values():
+        if part.ascent or part.follows or (part.after and not part.optimizer):
+            what = "sam" if part.ascent else "polyak" if part.follows else "A stage without an optimizer before it"
+            raise ValueError(f"{what} has no place in optax's protocol. Use a whole spec with make_train_step.")
+
+
+def _members(program: Program, opt_state: Mapping[str, Any], index: Index) -> dict[str, list[int]]:
+    """The leaves of each partition, as the state remembers them."""
+    storages = {name: part.storage for name, part in program.kept.items()}
+    expected = [
+        f"{name}.{slot}" for name, own in storages.items() for slot in (COUNT, *(own.scalars or [STEP]), *own.slots)
+    ]
+    got = [
+        f"{name}.{slot}"
+        for name, slots in opt_state.items()
+        for slot in slots
+        if slot in (COUNT, STEP) or name not in storages or not storages[name].loose
+    ]
     if set(got) != set(expected):
         raise mismatch("opt_state", expected, got)
+    numbers = {path: i for i, path in enumerate(index.paths)}
     if lost := [path for slots in opt_state.values() for path in slots[STEP] if path not in numbers]:
         raise ValueError(f"params lacks {listing(lost)}, which opt_state has. Give update the tree that init got.")
+    return {name: [numbers[path] for path in slots[STEP]] for name, slots in opt_state.items()}
+
+
+def _at_least(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return alias(tensor).to(torch.promote_types(tensor.dtype, dtype))
 
 
 def _wide(tensor: Tensor) -> Tensor:
-    return real(alias(tensor)).to(widest(tensor.device))
-
-
-def _like(value: Tensor, leaf: Tensor) -> Tensor:
-    return (torch.view_as_complex(value.contiguous()) if leaf.is_complex() else value).to(leaf.dtype)
+    return _at_least(tensor, widest(tensor.device))

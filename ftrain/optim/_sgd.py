@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._selectors import Selector
 from ._hyper import Hyper, hyperparameter, is_off
-from ._spec import Rule
+from ._rule import Result, Rule, Slots
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class sgd(Rule):
     nesterov: bool = False
     _: KW_ONLY
     maximize: bool = False
+    no_decay: Selector = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -51,9 +53,7 @@ class sgd(Rule):
             c |= {"momentum": h["momentum"], "intake": torch.where(undamped, 1.0, 1 - h["dampening"])}
         return c
 
-    def apply(
-        self, grad: Tensor, param: Tensor, slots: Mapping[str, Tensor], c: Mapping[str, Tensor]
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
         grad = (-grad if self.maximize else grad) + c["weight_decay"] * param
         if not slots:
             return param - c["lr"] * grad, {}

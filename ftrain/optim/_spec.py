@@ -1,15 +1,16 @@
-"""The base classes of specs."""
+"""The base of all specs."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from functools import cached_property
+from typing import Any
 
-from torch import Tensor
-
+from .._messages import describe
 from . import _protocol
-from ._hyper import check_hyper, declared
-from ._program import Part, Program
+from ._hyper import Declared, check_hyper, declared_fields
+from ._program import Program
 
 
 @dataclass(frozen=True)
@@ -23,14 +24,20 @@ class Spec(ABC):
     """
 
     def __post_init__(self) -> None:
-        for name in declared(self):
-            check_hyper(self, name, value := getattr(self, name))
-            if isinstance(value, list):
-                object.__setattr__(self, name, tuple(value))
+        if any(isinstance(value, dataclasses.Field) for value in vars(type(self)).values()):
+            raise TypeError(f"{type(self).__name__} declares fields. Decorate it with @dataclass(frozen=True).")
+        for name, declared in declared_fields(self).items():
+            check_hyper(declared, declared.value)
+            if declared.length:
+                object.__setattr__(self, name, tuple(declared.value))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is cached."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def init(self, params: Any) -> dict[str, dict[str, Any]]:
         """The first optimizer state for a pytree of tensors, by partition, slot and path."""
-        return _protocol.init(self._program(), params)
+        return _protocol.init(self._resolved, params)
 
     def update(
         self, grads: Any, opt_state: Mapping[str, Any], params: Any, **extra: Any
@@ -40,42 +47,29 @@ class Spec(ABC):
         `extra` may hold `active` and `hyper`, as a step takes them, and hyperparameters by name. As in optax, the rest
         is ignored, and nothing is skipped: a gradient that isn't finite gives an update that isn't.
         """
-        return _protocol.update(self._program(), grads, opt_state, params, extra)
+        return _protocol.update(self._resolved, grads, opt_state, params, extra)
+
+    @cached_property
+    def _hyperparameters(self) -> dict[str, Declared]:
+        return declared_fields(self)
 
     def _check_override(self, name: str, value: Any) -> None:  # noqa: B027
         """Refuse a value in `hyper=` that needs a slot that this spec does not keep."""
+
+    @cached_property
+    def _resolved(self) -> Program:
+        return self._program()
 
     @abstractmethod
     def _program(self) -> Program: ...
 
 
-@dataclass(frozen=True)
-class Rule(Spec):
-    """The maths of an elementwise optimizer, written once.
-
-    The same three methods run per leaf, over packed buffers and compiled. They know nothing of packing, devices,
-    skipping or donation, and see a complex leaf as pairs of reals.
-    """
-
-    role: ClassVar[Literal["gradient", "optimizer"]] = "optimizer"
-    """What `apply` gives: a new gradient for the next rule, or the new weights."""
-
-    def slots(self, param: Tensor) -> dict[str, Tensor]:
-        """The first value of each slot, shaped like `param`."""
-        return {}
-
-    def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
-        """The scalars that `apply` needs, from the hyperparameters and `h["step"]`, the leaf's update number from 1.
-
-        This runs in float64, before anything is rounded to the weights' dtype.
-        """
-        return dict(h)
-
-    @abstractmethod
-    def apply(
-        self, grad: Tensor, param: Tensor, slots: Mapping[str, Tensor], c: Mapping[str, Tensor]
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The new weights (or gradient) and slots, out of place. Hyperparameters come from `c`, not from `self`."""
-
-    def _program(self) -> Program:
-        return Program((Part(rules=(self,)),))
+def program_of(spec: Any, where: str) -> Program:
+    if isinstance(spec, type) and issubclass(spec, Spec):
+        raise TypeError(f"{where} is the class optim.{spec.__name__}. Call it: optim.{spec.__name__}(...).")
+    if not isinstance(spec, Spec):
+        raise TypeError(
+            f"{where} must be a spec from ftrain.optim, such as optim.adamw(3e-4), not {describe(spec)}. For a "
+            "torch.optim class, use optim.from_torch(cls, ...)."
+        )
+    return spec._resolved

@@ -1,0 +1,116 @@
+"""The weighted mean of a loss and its gradients over microbatches."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._messages import describe
+from .._microbatches import Microbatches
+from .._tensors import alias, constant, is_readable, send
+from .objective import Evaluation
+
+
+def accumulate(
+    evaluate: Callable[[Sequence[Any], dict[str, Tensor], Tensor, int], Evaluation],
+    args: Sequence[Any],
+    buffers: dict[str, Tensor],
+    scale: Tensor,
+    batch_weight: Callable[..., Any] | None,
+) -> Evaluation:
+    """`evaluate(args, buffers, scale, number)` for each microbatch in `args`, as one evaluation.
+
+    Each backward pass starts from the part's share of the scale, so its values are as large as in the whole batch's.
+    A part of weight 0 is not run if the host can tell. If it can't, the part runs and its effects are dropped.
+    """
+    several = {k: arg for k, arg in enumerate(args) if isinstance(arg, Microbatches)}
+    if not several:
+        return evaluate(args, buffers, scale, 0)
+    weights = _weights(list(several.values()), batch_weight, scale.device)
+    total = sum(weights)
+    is_blind = isinstance(total, Tensor)
+    whole = torch.where(total > 0, total, 1.0) if isinstance(total, Tensor) else total
+
+    sums: dict[int, Tensor] = {}
+    aux: list[Any] = [None] * len(weights)
+    shares, terms = [], []
+    for number, (weight, parts) in enumerate(zip(weights, zip(*several.values()))):
+        if not is_blind and weight == 0:
+            continue
+        share, own = weight / whole, dict(zip(several, parts))
+        part = evaluate([own.get(k, arg) for k, arg in enumerate(args)], buffers, scale * share, number)
+        aux[number] = part.aux
+        if part.loss is not None:
+            part = _dropped_unless(weight != 0, part, buffers) if is_blind else part
+            assert part.loss is not None
+            _add(sums, part.grads)
+            shares.append(share)
+            terms.append(send(part.loss, scale.device) * share)
+            buffers = part.buffers
+        del part  # before the next one's gradients exist
+    if not terms:
+        return Evaluation(None, aux, {}, buffers)
+
+    loss = torch.stack(terms).sum()
+    counted: Any = sum(shares)
+    if len(terms) < sum(is_blind or weight != 0 for weight in weights):  # those that returned None don't count
+        factor: Any = 1 / torch.where(counted > 0, counted, 1.0) if is_blind else 1 / counted
+        loss = loss * factor
+        for i, grad in sums.items():
+            sums[i] = grad * (send(factor, grad.device) if is_blind else factor)
+    return Evaluation(loss, aux, sums, buffers, happened=counted != 0 if is_blind else None)
+
+
+def _weights(several: list[Microbatches], batch_weight: Callable[..., Any] | None, home: torch.device) -> list[Any]:
+    """All numbers, or if the host can't read one of them, all tensors."""
+    rows = {parts._rows for parts in several} - {None}
+    if len({len(parts) for parts in several}) > 1 or len(rows) > 1:
+        raise ValueError(f"The step's Microbatches arguments don't match: {several}. Split them together, as a tuple.")
+    if batch_weight is None:
+        return list(rows.pop() or ()) if rows else [1] * len(several[0])
+    weights = [_checked(batch_weight(*parts), number) for number, parts in enumerate(zip(*several))]
+    if not any(isinstance(weight, Tensor) for weight in weights):
+        return weights
+    return [send(w, home) if isinstance(w, Tensor) else constant(w, torch.float32, home) for w in weights]
+
+
+def _checked(weight: Any, number: int) -> float | Tensor:
+    if isinstance(weight, Tensor) and weight.numel() == 1:
+        if not is_readable(weight):
+            weight = alias(weight).reshape(()).float()
+            return torch.where(weight >= 0, weight, torch.nan)  # which makes the step a skip
+        weight = weight.item()
+    if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
+        shown = weight if isinstance(weight, Real) else describe(weight)
+        raise ValueError(
+            f"batch_weight must give a finite number, at least 0, but gave {shown} for microbatch {number}."
+        )
+    return float(weight)
+
+
+def _dropped_unless(keep: Tensor, part: Evaluation, before: dict[str, Tensor]) -> Evaluation:
+    def choose(new: Tensor, old: Any) -> Tensor:
+        return torch.where(send(keep, new.device), new, old)
+
+    assert part.loss is not None
+    grads = {i: choose(grad, 0.0) for i, grad in part.grads.items()}
+    same = {path for path, new in part.buffers.items() if path in before and before[path].shape == new.shape}
+    buffers = {path: choose(new, before[path]) if path in same else new for path, new in part.buffers.items()}
+    return replace(part, loss=choose(part.loss, 0.0), grads=grads, buffers=buffers)
+
+
+def _add(sums: dict[int, Tensor], grads: dict[int, Tensor]) -> None:
+    """Takes the gradients out of `grads` one by one, so that each is freed as it is added."""
+    while grads:
+        i, grad = grads.popitem()
+        if i not in sums:
+            sums[i] = grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True)
+        elif _torch.transform_level():
+            sums[i] = sums[i] + grad
+        else:
+            sums[i] += grad

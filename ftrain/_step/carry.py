@@ -1,0 +1,117 @@
+"""`step.init(state)`: what carries over from a state to another optimizer, or to modules that have changed."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from .. import _torch
+from .._paths import join
+from .._state.contents import Contents
+from .._state.layout import Layout
+from .._state.model import RELEASED, Model, read_model
+from .._state.named import absorb, export
+from .._state.train_state import TrainState
+from ..optim._maths import COUNT, STEP
+
+
+class Carried:
+    """A state, with its modules read again for their structure, flags and modes. The values stay the state's."""
+
+    def __init__(self, state: TrainState) -> None:
+        self.state, self.old = state, state._current()
+        before, self.weights = self.old.layout.model, self.old.weights()
+        plain = {i: _still_own(before, i, self.weights[i]) for i in before.entries if isinstance(i, int)}
+        self.model, self.given, self.buffers = read_model(before.given(plain))
+        self.numbers = self._old_numbers(before)
+        self.dtypes, self.fixed = [tensor.dtype for tensor in self.given], set[int]()
+        for i, j in self.numbers.items():
+            if i not in self.model.owners:
+                self.dtypes[i] = self.old.layout.leaves[j].given
+                self.fixed |= {i} if self.old.layout.leaves[j].fixed else set()
+            elif getattr(self.given[i], RELEASED, False):
+                self.fixed |= set() if self.given[i].requires_grad else {i}
+                self.given[i] = self.weights[j]
+            if (original := before.loose.get(j)) is not None:
+                self.model.loose[i] = original
+        paths = {id(site.module): site.path for site in self.model.sites}
+        moved = {site.path: paths[id(site.module)] for site in before.sites if id(site.module) in paths}
+        for path, buffer in self.old.buffers.items():
+            owner, _, name = path.rpartition(".")
+            if owner in moved:
+                self.buffers[join(moved[owner], name)] = buffer
+
+    def values(self, layout: Layout) -> list[Tensor]:
+        """The weights to start from. One that is frozen only now is copied, since the old state may be donated."""
+        values = list(self.given)
+        for i, j in self.numbers.items():
+            is_newly_frozen = i not in layout.parts_of and j not in self.old.frozen
+            values[i] = self.weights[j].clone() if is_newly_frozen else self.weights[j]
+        return values
+
+    def into(self, new: Contents) -> Contents:
+        """Fresh contents, with the optimizer state, scales and counts that still fit."""
+        old, layout = self.old, new.layout
+        paths = {layout.paths[i]: old.layout.paths[j] for i, j in self.numbers.items()}
+        opt_state, before = export(new, "opt_state"), self.state.opt_state
+        for name, slots in opt_state.items():
+            if name in before:
+                slots[COUNT] = before[name][COUNT]
+            kinds = {
+                other: old.layout.storage[other].loose for other in sorted(before, key=lambda other: other != name)
+            }
+            if loose := layout.storage[name].loose:
+                _carry_whole(slots, [before[other] for other in kinds if kinds[other] == loose], paths)
+            else:
+                _carry_by_leaf(slots, [before[other] for other in kinds if not kinds[other]], paths)
+        new = absorb(layout, replace(new, loose={}), {"opt_state": opt_state}).separated(new, spent=True)
+        if layout.dynamic and old.layout.dynamic and old.home == new.home:
+            new = replace(new, scales={key: old.scales.get(key, own) for key, own in new.scales.items()})
+        return replace(new, calls=old.calls, seed=old.seed)
+
+    def _old_numbers(self, before: Model) -> dict[int, int]:
+        """For each leaf that is still there. A parameter is known by its module and name, not by its path."""
+        by_owner = {(id(site.module), name): i for site in before.sites for name, i in site.params.items()}
+        by_path = {path: i for i, path in enumerate(before.index.paths)}
+        numbers = {}
+        for i, tensor in enumerate(self.given):
+            site, name = self.model.owners.get(i, (None, ""))
+            j = by_owner.get((id(site.module), name)) if site else by_path.get(self.model.index.paths[i])
+            if j is not None and (tensor.shape == self.weights[j].shape or getattr(tensor, RELEASED, False)):
+                numbers[i] = j
+        return numbers
+
+
+def _still_own(model: Model, i: int, value: Tensor) -> Tensor:
+    """A plain leaf that is also a module's parameter stays tied to it."""
+    if i not in model.owners:
+        return value
+    site, name = model.owners[i]
+    own = _torch.own_parameters(site.module).get(name)
+    return value if own is None else own
+
+
+def _carry_by_leaf(slots: dict[str, Any], sources: list[dict[str, Any]], paths: dict[str, str]) -> None:
+    """A leaf keeps a rule's slots if one old partition has all of them for it. Its own count goes with them."""
+    by_rule = defaultdict(set)
+    for slot in slots.keys() - {COUNT}:
+        by_rule[slot.rpartition(".")[0]].add(slot)
+    for path in slots[STEP].keys() & paths.keys():
+        holders = [source for source in sources if paths[path] in source[STEP]]
+        found = {rule: next((own for own in holders if needed <= own.keys()), None) for rule, needed in by_rule.items()}
+        if any(source is None for rule, source in found.items() if rule not in ("ema", "lookahead")):
+            found = {rule: source for rule, source in found.items() if rule in ("ema", "lookahead")}
+        for rule, source in found.items():
+            for slot in by_rule[rule] if source else ():
+                slots[slot][path].copy_((source or {})[slot][paths[path]])
+
+
+def _carry_whole(slots: dict[str, Any], sources: list[dict[str, Any]], paths: dict[str, str]) -> None:
+    """Rules that see whole leaves may keep anything, so they keep it only over the very same leaves."""
+    for source in sources:
+        if list(source[STEP]) == list(slots[STEP]) == [paths.get(path) for path in slots[STEP]]:
+            count = slots[COUNT]
+            slots.clear()
+            slots.update(source, **{COUNT: count})
+            return

@@ -1,0 +1,72 @@
+"""Evaluating the loss again within one update: for SAM's second gradient, and for an optimizer's closure."""
+
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from .._tensors import own_modes, real, root, send
+from ..optim._leafwise import Closure, Leaves
+from .plan import gained
+from .verdict import Request, Verdict
+
+Evaluate: TypeAlias = Callable[[Leaves], tuple[Tensor | None, Leaves]]
+"""From master weights for some leaves to the loss and the scaled gradients, with the state's weights for the rest."""
+
+
+class LateSkip(BaseException):
+    """A closure found a value that isn't finite. It passes through the optimizer, whatever that catches."""
+
+    def __init__(self, overflow: Tensor) -> None:
+        self.overflow = overflow
+
+
+def closure_for(verdict: Verdict, loss: Tensor | None, evaluate: Evaluate, name: str) -> Closure:
+    """The gradients that it gives are unscaled, clipped and checked, like those that `verdict` is on."""
+    request = verdict.request
+
+    @own_modes()
+    def closure(weights: Leaves) -> tuple[Tensor | None, Leaves]:
+        if not weights:
+            return loss, {}
+        moved_loss, grads = evaluate(weights)
+        moved = Verdict(request, grads, finite(moved_loss, request))
+        if moved.found_inf:
+            raise LateSkip(moved.overflow)
+        return moved_loss, gained(moved, weights, moved.gain(name))
+
+    return closure
+
+
+def sharpened(request: Request, grads: Mapping[int, Tensor], evaluate: Evaluate) -> tuple[Leaves, list[Tensor]]:
+    """The gradients with SAM's in place for the partitions that it wraps, and the second loss's flag."""
+    contents = request.contents
+    weights, home = contents.weights(), contents.home
+    owners = {
+        i: name for name in request.toggles if request.settings[name].part.ascent for i in contents.layout.members[name]
+    }
+    slopes, sizes = {}, {}
+    for i in sorted(owners.keys() & grads.keys()):
+        grad, toggle = grads[i].to(weights[i].dtype) / send(request.scale, grads[i].device), request.toggles[owners[i]]
+        sizes[i] = weights[i].abs() if request.settings[owners[i]].part.ascent.adaptive else None
+        slope = grad if (size := sizes[i]) is None else grad * size
+        slopes[i] = slope if toggle is None else torch.where(send(toggle, grad.device), slope, 0.0)
+    if not slopes:
+        return dict(grads), []
+    norm = root(torch.stack([send(real(slope).square().sum(), home) for slope in slopes.values()]).sum())
+    # After an overflow nothing moves, so that the second pass overflows too, on a finite loss, and the scale backs off.
+    is_finite = norm.isfinite()
+    moved = {}
+    for i in list(slopes):
+        setting, slope = request.settings[owners[i]], slopes.pop(i)
+        reach = send(setting.of(setting.part.ascent)["rho"] / (norm + 1e-12), slope.device).to(slope.dtype.to_real())
+        shift = slope * reach if (size := sizes.pop(i)) is None else slope * size * reach
+        moved[i] = weights[i] + torch.where(send(is_finite, slope.device), shift, 0.0)
+    loss, second = evaluate(moved)
+    kept = {i: grad for i, grad in grads.items() if i not in owners}
+    return kept | {i: grad for i, grad in second.items() if i in owners}, finite(loss, request)
+
+
+def finite(loss: Tensor | None, request: Request) -> list[Tensor]:
+    return [] if loss is None else [send(loss.isfinite(), request.contents.home)]

@@ -1,0 +1,3 @@
+"""The optimizers of torch.optim."""
+
+__all__: list[str] = []

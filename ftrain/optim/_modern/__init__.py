@@ -1,0 +1,3 @@
+"""Optimizers that torch.optim lacks."""
+
+__all__: list[str] = []

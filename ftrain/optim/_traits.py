@@ -1,0 +1,71 @@
+"""What a spec says of single leaves, resolved once: which decay, at what rate, and whose target each is."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from torch import Tensor
+
+from .._messages import listing
+from .._paths import Index
+from .._selectors import select_some
+from ._program import Part, Program
+
+
+@dataclass(frozen=True)
+class Traits:
+    factors: Mapping[str, Sequence[Mapping[str, Sequence[float]]]]
+    """By partition, rule and hyperparameter: a factor for every leaf, by number."""
+    sources: Mapping[int, int]
+    """The leaf that each Polyak target follows."""
+
+
+def resolve_traits(
+    program: Program, index: Index, leaves: Sequence[Tensor], members: Mapping[str, Sequence[int]]
+) -> Traits:
+    factors = {name: _factors(part, index, leaves) for name, part in program.kept.items()}
+    sources: dict[int, int] = {}
+    for name, part in program.kept.items():
+        if part.follows:
+            sources |= _pair(name, members[name], part.follows, members[part.follows], index, leaves)
+    for name in program.trained:
+        if both := [index.paths[i] for i in members[name] if i in sources]:
+            raise ValueError(f"{listing(both)}: both a Polyak target and trained by {name!r}. Narrow the selectors.")
+    return Traits(factors, sources)
+
+
+def _factors(part: Part, index: Index, leaves: Sequence[Tensor]) -> list[dict[str, list[float]]]:
+    found = []
+    for _, rule in part.prefixed:
+        own = {}
+        if (no_decay := getattr(rule, "no_decay", None)) is not None:
+            spared = select_some(no_decay, index, leaves, "no_decay")
+            own["weight_decay"] = [float(i not in spared) for i in range(len(leaves))]
+        if part.rates and rule is part.optimizer:
+            own["lr"] = list(map(math.prod, zip(*(rates(index, leaves) for rates in part.rates))))
+        found.append(own)
+    return found
+
+
+def _pair(
+    name: str, targets: Sequence[int], source: str, online: Sequence[int], index: Index, leaves: Sequence[Tensor]
+) -> dict[int, int]:
+    """By the paths below each side's common root if those agree, and else in order."""
+
+    def below_root(numbers: Sequence[int]) -> dict[tuple[str, ...], int]:
+        paths = [tuple(index.paths[i].split(".")) for i in numbers]
+        depth = len(list(takewhile(lambda keys: len(set(keys)) == 1, zip(*paths))))
+        return {path[depth:]: i for path, i in zip(paths, numbers)}
+
+    left, right = below_root(targets), below_root(online)
+    pairs = [(path, path) for path in left] if left.keys() == right.keys() else list(zip(left, right))
+    if len(left) != len(right) or any(
+        a[-1:] != b[-1:] or leaves[left[a]].shape != leaves[right[b]].shape for a, b in pairs
+    ):
+        raise ValueError(
+            f"The Polyak target {name!r} has {listing(index.paths[i] for i in targets)}, which don't pair up with the "
+            f"trained leaves of {source!r}, {listing(index.paths[i] for i in online)}. They need the same names and "
+            "shapes: make the target a copy.deepcopy, and freeze in both what is frozen in one."
+        )
+    return {left[a]: right[b] for a, b in pairs}
