@@ -1,6 +1,10 @@
 """A functional training step for PyTorch: pure, mixed-precision and fused."""
 
 from . import optim, schedules, tree
+from ._autodiff.per_example import ClipPerExample
+from ._checkpoint import *
+from ._interop import *
+from ._stack import *
 from ._bind import bind, release, write_back
 from ._loss_scale import DynamicScale
 from ._microbatches import Microbatches

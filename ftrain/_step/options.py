@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from .._autodiff.objective import Autodiff
+from .._autodiff.per_example import ClipPerExample
 from .._loss_scale import LossScale
 from .._messages import describe, listing, unknown
 from .._precision import Policy
@@ -30,6 +31,7 @@ class Options:
     policy: Policy
     loss_scale: LossScale
     batch_weight: Callable[..., Any] | None
+    per_example: ClipPerExample | None
     unused: Literal["skip", "zero"]
     jit: Literal[False, "update", "auto"]
     donate: bool

@@ -10,25 +10,25 @@ import torch
 
 from .. import _torch
 from .._autodiff.objective import Autodiff, Objective
+from .._autodiff.per_example import ClipPerExample
 from .._interrupts import shielded
 from .._loss_scale import DynamicScale, as_loss_scale
-from .._messages import listing
 from .._nesting import check_not_nested
 from .._precision import Policy, as_policy
 from .._state.contents import Contents
 from .._state.group import BLOCK
 from .._state.layout import Layout
 from .._state.train_state import TrainState, check_state
-from .._tensors import constant, own_modes, send
+from .._tensors import constant, own_modes
 from .._update.job import Engine
 from .._update.packed import PackedEngine
 from .._update.reference import ReferenceJob
-from .._zero import Zero
 from ..optim import Spec
 from ..optim._controls import Active, Overrides, read_active, read_hyper
 from ..optim._spec import program_of
 from ..optim._traits import Traits, resolve_traits
 from .fit import as_given, converted, refit
+from .gradients import of_batch, of_examples
 from .handover import Handover
 from .init import first_state
 from .options import Options, read_losses
@@ -45,6 +45,7 @@ def make_train_step(
     loss_scale: Literal["auto"] | float | DynamicScale | None = "auto",
     unused: Literal["skip", "zero"] = "skip",
     batch_weight: Callable[..., Any] | None = None,
+    per_example: ClipPerExample | None = None,
     jit: Literal[False, "update", "auto"] = "auto",
     donate: bool = False,
     autodiff: Autodiff = "auto",
@@ -60,6 +61,7 @@ def make_train_step(
         unused: What happens to a leaf that the loss doesn't reach. `"skip"` leaves it and its slots alone, as
             torch.optim does. `"zero"` steps it on zeros, as optax does.
         batch_weight: Gives a microbatch's weight in the mean, such as its number of target tokens.
+        per_example: A `ClipPerExample`, to clip each example's gradient and add noise, as in DP-SGD.
         jit: `"update"` compiles the update, False doesn't, and `"auto"` does for a model that is large enough.
         donate: Whether the step may overwrite the state that it is given, which is faster and takes less memory.
         autodiff: `"func"` for torch.func, `"autograd"`, or `"auto"`: torch.func, and autograd for what it can't do.
@@ -71,7 +73,7 @@ def make_train_step(
     """
     program, policy = program_of(opt_spec, "opt_spec"), as_policy(precision)
     losses, scale = read_losses(loss_fn, program), as_loss_scale(loss_scale, policy)
-    return TrainStep(Options(losses, program, policy, scale, batch_weight, unused, jit, donate, autodiff))
+    return TrainStep(Options(losses, program, policy, scale, batch_weight, per_example, unused, jit, donate, autodiff))
 
 
 class TrainStep:
@@ -138,21 +140,15 @@ class TrainStep:
         loss, and every loss is taken at the state's weights.
         """
         with shielded(), own_modes():
-            contents = self._open(state)
-            layout, losses = contents.layout, self._options.losses
-            for i, parts in layout.parts_of.items():
-                if len(keys := [loss.key for loss in losses if set(parts) & set(loss.parts)]) > 1:
-                    raise ValueError(
-                        f"{layout.paths[i]!r} is trained by the losses {listing(keys)}, so it has no single gradient. "
-                        "Make a step of each loss, and call its grad."
-                    )
-            grads: list[Any] = [Zero()] * len(layout.leaves)
-            source = Computed(self._options, self._objectives, args, contents)
-            for loss in losses:
-                scale = source.scale(contents, loss)
-                for i, grad in source.evaluate(contents, loss, layout.union(loss.parts), {}).grads.items():
-                    grads[i] = grad.to(layout.leaves[i].dtype) / send(scale, grad.device)
-            return layout.model.index.unflatten(grads)
+            return of_batch(self._options, self._objectives, self._open(state), args)
+
+    def per_example_grad(self, state: TrainState, batch: Any, *args: Any, chunk_size: int | None = None) -> Any:
+        """Like `grad`, for each row of `batch` by itself: every gradient has a leading batch axis.
+
+        `loss_fn` gets batches of one row, and `args` whole. `chunk_size` rows are in memory at a time.
+        """
+        with shielded(), own_modes():
+            return of_examples(self._options, self._objectives, self._open(state), (batch, *args), chunk_size)
 
     def _advance(
         self, state: TrainState, make_source: Callable[[Contents], Source], active: Active, hyper: Overrides

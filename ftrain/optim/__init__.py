@@ -4,6 +4,7 @@ from ._adam import adam, adamw
 from ._after import clip_weights, polyak
 from ._classic import *  # noqa: F403
 from ._modern import *  # noqa: F403
+from ._parts import *  # noqa: F403
 from ._clip import clip_by_global_norm
 from ._compose import chain, frozen, partition
 from ._from_torch import from_torch

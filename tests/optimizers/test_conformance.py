@@ -9,10 +9,10 @@ from torch.testing import assert_close
 from ftrain import make_train_step, optim, tree
 
 from ..cases import NAN, assert_identical, snapshot, step_on, trained
-from . import rows_classic, rows_core, rows_modern
+from . import rows_classic, rows_core, rows_modern, rows_parts, rows_wrappers
 from .table import first_weights, loss
 
-CASES = rows_core.CASES + rows_classic.CASES + rows_modern.CASES
+CASES = rows_core.CASES + rows_classic.CASES + rows_modern.CASES + rows_parts.CASES + rows_wrappers.CASES
 pytestmark = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
 
