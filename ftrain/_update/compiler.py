@@ -15,6 +15,8 @@ _OPTIONS = {
     "assert_indirect_indexing": False,  # the only index is the group's own table of rows
     "cpp.dynamic_threads": True,
     "compile_threads": 1,  # one kernel at a time doesn't repay a pool of workers
+    "deterministic": True,  # on a GPU, tuning a sum by timing would change its order from run to run
+    "triton.cudagraphs": False,  # whatever the user's setting: a graph would copy every buffer in and out
 }
 _EXAMPLE_LEAVES, _EXAMPLE_ROWS = 7, 4099
 """The sizes that the compiler tunes for. They are fixed, so that its disk cache serves every model."""
@@ -38,6 +40,11 @@ def compiled(kernel: Kernel, arguments: Sequence[Tensor]) -> Callable[..., None]
         examples = [t.new_zeros((n, *t.shape[1:]) if t.ndim else ()) for n, t in zip(rows, arguments)]
         _compiled[key] = interruptible(_compile, kernel, examples)
     return _compiled[key]
+
+
+def first_line(error: Exception) -> str:
+    """A compiler's error, short enough for a warning."""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
 def _compile(kernel: Kernel, examples: list[Tensor]) -> Callable[..., None]:

@@ -3,21 +3,25 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from .._messages import warn
-from .._state.column import Column
-from .._state.contents import HALF, WEIGHTS
+from .._messages import listing, warn
 from .._state.group import BLOCK, Group
-from .._tensors import is_readable, send, widest
-from .compiler import Kernel, compiled
+from .._tensors import is_readable, widest
+from ..optim._maths import Maths
+from . import triton_check
+from .compiler import Kernel, compiled, first_line
 from .gather import Rows
 from .job import Columns, Turn
 from .kernels import Advance, Squares
+from .operands import old_and_new, scalar_table
+from .triton_job import TritonJob, implements, serves
+from .triton_tables import are_plain
 
 WORTH_COMPILING = {"cpu": 1 << 21, "cuda": 1 << 20, "xpu": 1 << 20}
 """The trained values from which `jit="auto"` compiles. Below that, seconds of compiling save under a millisecond."""
@@ -34,9 +38,19 @@ class PackedEngine:
     def __init__(self, jit: Literal[False, "update", "auto"], donate: bool) -> None:
         self.jit, self.donate = jit, donate
         self.failure: str | None = None
+        self.triton_failure: str | None = None
         self.last_compiled: bool | None = None
+        self.by_triton: dict[tuple[object, ...], bool] = {}
+        """For each kind of group, whether its last second pass was the Triton kernel."""
 
     def __str__(self) -> str:
+        fused = {name: None for (name, *_), is_fused in self.by_triton.items() if is_fused}
+        if fused and all(self.by_triton.values()):
+            return "the Triton kernel"
+        path = f"the Triton kernel in {listing(fused)}; elsewhere {self._path()}" if fused else self._path()
+        return f"{path}; a Triton kernel failed its check ({self.triton_failure})" if self.triton_failure else path
+
+    def _path(self) -> str:
         if self.failure:
             return f"eager, because compiling failed ({self.failure})"
         if self.jit != "auto":
@@ -53,13 +67,25 @@ class PackedEngine:
         self.last_compiled = compiles = is_large if self.jit == "auto" else bool(self.jit)
         return PackedJob(self, group, grads, compiles)
 
+    def trusts(self, device: torch.device, half: torch.dtype | None = None, maths: Maths | None = None) -> bool:
+        """Whether the Triton kernel for `maths`, or with None that of the norm, has passed its check."""
+        failure = triton_check.failure(device, half, maths)
+        if failure and not self.triton_failure:
+            self.triton_failure = failure
+            warn(
+                f"ftrain's Triton kernel failed its check on {device} ({failure}). The general update runs instead, "
+                "with the same results. For full speed install the Triton that this torch requires, and a C compiler. "
+                "jit=False silences this."
+            )
+        return failure is None
+
     def runner(self, kernel: Kernel, like: Sequence[Tensor], compiles: bool) -> Callable[..., None]:
         """A function that runs the kernel on tensors like these, of any number of rows."""
         if compiles and self.failure is None:
             try:
                 return _in_chunks(compiled(kernel, like), _COMPILED_ROWS)
             except Exception as error:
-                self.failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+                self.failure = first_line(error)
                 warn(
                     f"The update could not be compiled ({self.failure}). It runs eagerly instead, with the same "
                     "results. For full speed install a C++ compiler (on a GPU, Triton). jit=False silences this."
@@ -70,11 +96,20 @@ class PackedEngine:
 
 
 class PackedJob:
+    """Each pass goes through its Triton kernel if there is one that works, and otherwise over gathered rows."""
+
     def __init__(self, engine: PackedEngine, group: Group, grads: Sequence[Tensor | None], compiles: bool) -> None:
-        self.engine, self.group, self.compiles = engine, group, compiles
-        self.rows = Rows(group, grads)
+        self.engine, self.group, self.grads, self.compiles = engine, group, grads, compiles
+        may_fuse = engine.jit is not False and serves(group) and are_plain(grads) and engine.trusts(group.device)
+        self.triton = TritonJob(group, grads, engine.donate) if may_fuse else None
+
+    @cached_property
+    def rows(self) -> Rows:
+        return Rows(self.group, self.grads)
 
     def squares(self, unscale: Tensor) -> Tensor:
+        if self.triton:
+            return self.triton.squares(unscale)
         group = self.group
         unscale = unscale.to(group.dtype)
         sums = torch.empty(group.shape[0], dtype=group.dtype, device=group.device)
@@ -85,28 +120,15 @@ class PackedJob:
 
     def prepare(self, columns: Columns, turns: Sequence[Turn]) -> Callable[[], Columns]:
         group, in_place = self.group, self.engine.donate
-        scalars = [
-            value
-            for turn in turns
-            for value in (turn.go, turn.gain, *(v for c in turn.coefficients for v in c.values()))
-        ]
-        table = send(torch.stack(torch.broadcast_tensors(*scalars), 1).to(group.dtype), group.device)
+        kind = (*group.parts, group.dtype, group.half, group.is_complex)
+        if self.triton and implements(turns) and self.engine.trusts(group.device, group.half, turns[0].maths):
+            self.engine.by_triton[kind] = True
+            return self.triton.prepare(columns, turns)
+        self.engine.by_triton[kind], self.triton = False, None
+        table = scalar_table(group, turns)
         kernel = Advance(tuple((turn.maths, tuple(map(tuple, turn.coefficients))) for turn in turns), in_place)
-
-        def fresh(dtype: torch.dtype) -> Column:
-            return Column(group, group.pool.empty(group.shape, dtype, group.device, keep=len(columns) + 1))
-
-        def is_own(column: Column) -> bool:
-            return column.flat is not None and not (in_place and column.shared)
-
-        keys = [WEIGHTS, *((turn.name, slot) for turn in turns for slot in turn.maths.slot_names)]
-        old = {key: columns[key] if is_own(columns[key]) else columns[key].copy() for key in keys}
-        new = {key: column.overwritten() if in_place else fresh(group.dtype) for key, column in old.items()}
-        operands = [*old.values(), *(() if in_place else new.values())]
-        if group.half:
-            reusable = in_place and HALF in columns and is_own(columns[HALF])
-            new[HALF] = columns[HALF] if reusable else fresh(group.half)
-            operands.append(new[HALF])
+        old, new = old_and_new(group, columns, turns, in_place)
+        operands = new.values() if in_place else (*old.values(), *new.values())
         windows = list(zip(*(column.windows for column in operands)))
         run = self.engine.runner(kernel, [table, group.row_leaves[0], self.rows[0], *windows[0]], self.compiles)
 
