@@ -11,6 +11,7 @@ from .._selectors import Selector
 from .._tensors import root
 from ._hyper import Hyper, hyperparameter
 from ._rule import Result, Rule, Slots
+from ._terms import decay_coefficient, decayed, moment_coefficients, moments, zeros
 
 
 @dataclass(frozen=True)
@@ -39,30 +40,21 @@ class adam(Rule):
     bias_correction: bool = True
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
-        names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * self.amsgrad
-        return {name: torch.zeros_like(param) for name in names}
+        return zeros(param, "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * self.amsgrad)
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         (beta1, beta2), step = h["betas"], h["step"]
-        return {
-            "intake1": 1 - beta1,
-            "intake2": 1 - beta2,
+        return moment_coefficients(beta1, beta2) | {
             "step_size": h["lr"] / (1 - beta1**step) if self.bias_correction else h["lr"],
             "correction": (1 - beta2**step).rsqrt() if self.bias_correction else torch.ones_like(beta2),
             "eps": h["eps"],
-            "decay": 1 - h["lr"] * h["weight_decay"] if self.decoupled_weight_decay else h["weight_decay"],
-            "beta2": beta2,
+            "decay": decay_coefficient(h, self.decoupled_weight_decay),
         }
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
-        grad = -grad if self.maximize else grad
-        if self.decoupled_weight_decay:
-            param = c["decay"] * param
-        else:
-            grad = grad + c["decay"] * param
-        mean = slots["exp_avg"] + c["intake1"] * (grad - slots["exp_avg"])
-        square = c["beta2"] * slots["exp_avg_sq"] + c["intake2"] * grad * grad
-        new = {"exp_avg": mean, "exp_avg_sq": square}
+        grad, param = decayed(grad, param, c["decay"], self.maximize, self.decoupled_weight_decay)
+        new = moments(grad, slots, c)
+        mean, square = new["exp_avg"], new["exp_avg_sq"]
         if self.amsgrad:
             square = new["max_exp_avg_sq"] = torch.maximum(slots["max_exp_avg_sq"], square)
         return param - c["step_size"] * mean / (root(square) * c["correction"] + c["eps"]), new

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from .._selectors import Selector
+from ._arguments import check_momentum_override
 from ._hyper import Hyper, hyperparameter, is_off
 from ._rule import Result, Rule, Slots
+from ._terms import decayed
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,7 @@ class sgd(Rule):
             raise ValueError("nesterov=True needs a momentum above 0, and no dampening.")
 
     def _check_override(self, name: str, value: Any) -> None:
-        if name == "momentum" and is_off(self.momentum) and not is_off(value):
-            raise ValueError(
-                "This sgd keeps no momentum, so hyper= can't turn it on. Build it with a momentum above 0."
-            )
+        check_momentum_override(self, name, value)
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         return {} if is_off(self.momentum) else {"momentum_buffer": torch.zeros_like(param)}
@@ -54,7 +53,7 @@ class sgd(Rule):
         return c
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
-        grad = (-grad if self.maximize else grad) + c["weight_decay"] * param
+        grad, param = decayed(grad, param, c["weight_decay"], self.maximize)
         if not slots:
             return param - c["lr"] * grad, {}
         buffer = c["momentum"] * slots["momentum_buffer"] + c["intake"] * grad

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from ftrain import optim
@@ -35,6 +36,31 @@ def from_torch_optim(name, cls, label="", **options):
     return Case(
         f"{name} {label}".strip(), getattr(optim, name)(**options), lambda params: cls(params.values(), **options)
     )
+
+
+def from_optax(build):
+    """An oracle from `build(optax)`, run in float64 on each leaf alone, so that each has its own count."""
+
+    class Oracle:
+        def __init__(self, params):
+            import jax  # it takes a second, which only these rows should pay
+            import optax
+
+            self.params, self.states, self.wide = params, {}, lambda: jax.enable_x64(True)
+            transform = build(optax)
+            self.init, self.update = jax.jit(transform.init), jax.jit(transform.update)
+
+        def step(self, closure):
+            closure()
+            with self.wide():
+                for name, param in self.params.items():
+                    if param.grad is not None:
+                        weights = param.detach().numpy().copy()
+                        state = self.states[name] if name in self.states else self.init(weights)
+                        update, self.states[name] = self.update(param.grad.numpy(), state, weights)
+                        param.data += torch.from_numpy(np.array(update))
+
+    return Oracle
 
 
 def first_weights(case, dtype):

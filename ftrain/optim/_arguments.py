@@ -1,0 +1,51 @@
+"""Checks on the arguments of built-in rules that `hyperparameter` doesn't cover."""
+
+from numbers import Integral, Real
+from typing import Any
+
+from torch import Tensor
+
+from .._messages import describe
+from ._hyper import Range, is_off
+
+NON_NEGATIVE = Range()
+
+
+def fixed_number(spec: Any, name: str, value: Any, bounds: Range = NON_NEGATIVE) -> float:
+    """A number that is built into the rule, and so can't be a tensor or a schedule."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{type(spec).__name__}'s {name} must be a plain number, not {describe(value)}.")
+    if not bounds.holds(value):
+        raise ValueError(f"{type(spec).__name__}'s {name} must be {bounds}, not {value}.")
+    return float(value)
+
+
+def check_whole(spec: Any, name: str, bounds: Range = NON_NEGATIVE) -> None:
+    value = getattr(spec, name)
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{type(spec).__name__}'s {name} must be an integer, not {value!r}.")
+    fixed_number(spec, name, value, bounds)
+    object.__setattr__(spec, name, int(value))
+
+
+def check_length(spec: Any, name: str, length: int) -> None:
+    value = getattr(spec, name)
+    if not isinstance(value, tuple | list) or len(value) != length:
+        raise ValueError(f"{type(spec).__name__}'s {name} must be a tuple of {length}, not {value!r}.")
+
+
+def check_momentum_override(spec: Any, name: str, value: Any) -> None:
+    """For a rule that spares the buffer when its momentum is 0."""
+    if name == "momentum" and is_off(spec.momentum) and not is_off(value):
+        raise ValueError(
+            f"This {type(spec).__name__} keeps no momentum, so hyper= can't turn it on. Build it with a momentum "
+            "above 0."
+        )
+
+
+def check_real(spec: Any, path: str, param: Tensor) -> None:
+    if param.is_complex():
+        raise ValueError(
+            f"{type(spec).__name__} can't take the complex leaf {path!r}. Use optim.partition to give it to another "
+            "optimizer, such as optim.adam."
+        )

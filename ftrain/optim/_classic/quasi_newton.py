@@ -1,0 +1,45 @@
+"""L-BFGS."""
+
+from dataclasses import dataclass, fields
+from typing import Literal
+
+import torch
+
+from ..._messages import unknown
+from .._arguments import check_whole
+from .._from_torch import from_torch
+from .._hyper import Hyper, Range, hyperparameter
+from .._program import Program
+from .._spec import Spec
+
+
+@dataclass(frozen=True)
+class lbfgs(Spec):
+    """`torch.optim.LBFGS`, run by `from_torch`. One step is up to `max_iter` iterations on the same batch.
+
+    It evaluates the loss itself, so it needs a whole step, and it makes the host wait for the device. `info.loss` is
+    the loss before the first iteration.
+
+    >>> step = make_train_step(lambda w: (w - 3).square().sum(), optim.lbfgs(line_search_fn="strong_wolfe"))
+    >>> step(step.init(torch.zeros(2)))[0].params
+    tensor([3., 3.])
+    """
+
+    lr: Hyper = hyperparameter(1.0)
+    max_iter: int = 20
+    max_eval: int | None = None
+    tolerance_grad: Hyper = hyperparameter(1e-7)
+    tolerance_change: Hyper = hyperparameter(1e-9)
+    history_size: int = 100
+    line_search_fn: Literal["strong_wolfe"] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("max_iter", "history_size", *["max_eval"] * (self.max_eval is not None)):
+            check_whole(self, name, Range(with_low=False))
+        if self.line_search_fn not in (None, "strong_wolfe"):
+            raise unknown("line_search_fn", self.line_search_fn, ["strong_wolfe"])
+
+    def _program(self) -> Program:
+        arguments = {field.name: getattr(self, field.name) for field in fields(self)}
+        return from_torch(torch.optim.LBFGS, **arguments)._program()
