@@ -53,17 +53,14 @@ def write_back(state: TrainState, *, averaged: bool = False) -> Any:
         contents = _open(state, "write_back")
         model, weights = contents.layout.model, _weights(contents, averaged)
         _check_not_bound(model, "write_back")
-        targets = {
-            id(own): (own, weights[i])
-            for site in model.sites
-            for name, i in site.params.items()
-            if i is not None and (own := _torch.own_parameters(site.module)[name]) is not None
-        }
-        for own, weight in targets.values():
+        tables = buffer_tables(model, contents.buffers)
+        model.check_buffers(tables)
+        for i in model.owners:
+            own, weight = model.own(i), weights[i]
             if getattr(own, RELEASED, False) or address(own) != address(weight) or own.data_ptr() != weight.data_ptr():
                 own.data = weight.to(own.device, own.dtype, copy=True)
                 vars(own).pop(RELEASED, None)
-        _write_buffers(contents)
+        _write_buffers(model, tables)
         for site in model.sites:
             if isinstance(site.module, nn.RNNBase):
                 site.module.flatten_parameters()
@@ -113,11 +110,11 @@ def _copy_for_bind(contents: Contents, i: int, weight: Tensor) -> Tensor:
     return param
 
 
-def _write_buffers(contents: Contents) -> None:
-    model = contents.layout.model
-    tables, copies = buffer_tables(model, contents.buffers), dict[int, Tensor]()
+def _write_buffers(model: Model, tables: dict[str, dict[str, Tensor]]) -> None:
+    copies: dict[int, Tensor] = {}
     for site in model.sites:
         own = _torch.own_buffers(site.module)
+        site.buffer_names.update(tables[site.path])
         for name in own | tables[site.path]:
             old, new = own.get(name), tables[site.path].get(name)
             if new is not None and id(new) not in copies:

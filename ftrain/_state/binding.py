@@ -1,6 +1,7 @@
 """Makes modules hold a state's tensors for a while, and puts them back exactly as they were."""
 
 import copy
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,9 @@ from .._messages import listing, warn
 from .._paths import join
 from .model import Model, Site, all_buffers
 
-_bound: list[Model] = []
+_active: list["Binding"] = []
+"""Oldest first."""
+_lock = threading.RLock()
 
 
 class Binding:
@@ -28,22 +31,45 @@ class Binding:
     ) -> None:
         """`attribute` gives the stand-in for a plain tensor attribute."""
         self.model, self.weights, self._buffers, self._attribute = model, weights, buffers, attribute
-        self._originals = [vars(site.module) for site in model.sites]
+        self._thread = threading.get_ident()
+        self._originals: dict[int, dict[str, Any]] = {}
+        """The `__dict__` to give back to each module, by its id."""
         self._stand_ins: dict[int, Tensor] = {}
 
     @contextmanager
     def applied(self) -> Iterator[Any]:
         """Yields the tree that `init` was given."""
         tables = buffer_tables(self.model, self._buffers)
-        _bound.append(self.model)
+        with _lock:
+            if any(other._thread != self._thread and other.holds(self.model) for other in _active):
+                raise RuntimeError(
+                    "Another thread has these modules in a step or in bind, and a module holds one set of weights at a "
+                    "time. Give that thread a copy: `with ftrain.bind(state) as model: twin = copy.deepcopy(model)`."
+                )
+            self.model.check_buffers(tables)
+            self._originals = {id(site.module): vars(site.module) for site in self.model.sites}
+            _active.append(self)
         try:
-            for site, original in zip(self.model.sites, self._originals):
-                _set_attributes(site.module, self._stand_in(site, original, tables[site.path]))
+            for site in self.model.sites:
+                _set_attributes(site.module, self._stand_in(site, self._originals[id(site.module)], tables[site.path]))
             yield self.model.given(self.weights)
         finally:
-            for site, original in zip(self.model.sites, self._originals):
-                _set_attributes(site.module, original)
-            _bound.remove(self.model)
+            with _lock:
+                self._restore()
+
+    def holds(self, model: Model) -> bool:
+        return any(id(site.module) in self._originals for site in model.sites)
+
+    def _restore(self) -> None:
+        """A later binding may outlive this one, as in a generator. It then gives the module its own attributes back."""
+        later = _active[_active.index(self) + 1 :]
+        for site in self.model.sites:
+            key = id(site.module)
+            if later and (heir := next((other for other in later if key in other._originals), None)):
+                heir._originals[key] = self._originals[key]
+            else:
+                _set_attributes(site.module, self._originals[key])
+        _active.remove(self)
 
     def _stand_in(self, site: Site, original: dict[str, Any], buffers: dict[str, Tensor]) -> dict[str, Any]:
         attributes = dict(original)
@@ -72,8 +98,8 @@ class Binding:
     def check_nothing_is_lost(self) -> None:
         """Speak up about what a forward pass stored outside buffers, which is about to be dropped."""
         lost = []
-        for site, original in zip(self.model.sites, self._originals):
-            attributes = vars(site.module)
+        for site in self.model.sites:
+            attributes, original = vars(site.module), self._originals[id(site.module)]
             for name, param in _torch.own_parameters(site.module).items():
                 if param is not (None if (i := site.params.get(name)) is None else self.weights[i]):
                     raise RuntimeError(
@@ -103,8 +129,8 @@ def buffer_tables(model: Model, buffers: Mapping[str, Tensor]) -> dict[str, dict
 
 
 def is_bound(model: Model) -> bool:
-    modules = {id(site.module) for other in _bound for site in other.sites}
-    return any(id(site.module) in modules for site in model.sites)
+    with _lock:
+        return any(binding.holds(model) for binding in _active)
 
 
 def _set_attributes(module: nn.Module, attributes: dict[str, Any]) -> None:

@@ -20,6 +20,8 @@ from .supported import check_module, check_no_shared_memory
 RELEASED = "_ftrain_released"
 """Marks a parameter whose values are in a state only."""
 
+CARRY_OVER = "Call step.init(state), which carries over all that still fits."
+
 
 class Watched(weakref.WeakValueDictionary[int, Tensor]):
     """Tensors by leaf number, for as long as the user has them. A copy is empty, as nobody has its tensors."""
@@ -42,6 +44,8 @@ class Site:
     params: dict[str, int | None]
     children: dict[str, nn.Module | None]
     training: bool
+    buffer_names: set[str]
+    """With those that `write_back` has added since."""
 
     @cached_property
     def is_norm(self) -> bool:
@@ -57,6 +61,7 @@ class Model:
     index: Index
     devices: tuple[torch.device, ...]
     """Where each leaf was."""
+    shapes: tuple[torch.Size, ...]
     buffer_ties: dict[str, str]
     """The first path of each buffer that has several."""
     loose: "Watched"
@@ -106,7 +111,8 @@ class Model:
 
     def check_unchanged(self, devices: Sequence[torch.device]) -> None:
         """Refuse modules that no longer fit a state whose leaves are on `devices`."""
-        numbers: dict[int, int | None] = {}
+        numbers: dict[int, int] = {}
+        firsts: dict[int, Tensor] = {}
         for site in self.sites:
             params, children = _torch.own_parameters(site.module), _torch.own_children(site.module)
             if params.keys() != site.params.keys() or children != site.children:
@@ -115,17 +121,27 @@ class Model:
                 param = params[name]
                 if (param is None) != (i is None):
                     raise _restructured(site)
-                if numbers.setdefault(id(param), i) != i:
-                    raise RuntimeError(
-                        f"The module's {join(site.path, name)!r} was tied to another weight after init. Call "
-                        "step.init(state), which carries over all that still fits."
-                    )
-                if i is not None and param.device != self.devices[i] and param.device != devices[i]:
+                if i is None:
+                    continue
+                if param.device != self.devices[i] and param.device != devices[i]:
                     raise RuntimeError(
                         f"The module's {join(site.path, name)!r} was moved to the device {param.device} after init, "
                         f"but the state is on {devices[i]}. Move the state too, with state.to({str(param.device)!r}), "
                         "or move the module before init."
                     )
+                if numbers.setdefault(id(param), i) != i:
+                    raise _changed(site, name, "tied to another weight")
+                if firsts.setdefault(i, param) is not param:
+                    raise _changed(site, name, f"untied from {self.index.paths[i]!r}")
+                if param.shape != self.shapes[i] and not getattr(param, RELEASED, False):
+                    raise _changed(site, name, f"resized from {tuple(self.shapes[i])} to {tuple(param.shape)}")
+
+    def check_buffers(self, tables: Mapping[str, Mapping[str, Tensor]]) -> None:
+        """Refuse a buffer that the user has added, and of which a state with these `buffer_tables` knows nothing."""
+        for site in self.sites:
+            for name in _torch.own_buffers(site.module):
+                if name not in site.buffer_names and name not in tables[site.path]:
+                    raise _changed(site, name, "registered as a buffer")
 
     def emptied(self) -> "Model":
         """A copy whose modules hold no weights or buffers, since a state has them all."""
@@ -171,8 +187,8 @@ def read_model(params: Any) -> tuple[Model, list[Tensor], dict[str, Tensor]]:
             check_module(where, module)
             table = _torch.own_parameters(module).items()
             own = {name: None if param is None else number(param, join(where, name)) for name, param in table}
-            site = Site(module, where, entry, own, dict(_torch.own_children(module)), module.training)
-            sites.setdefault(id(module), site)
+            children, buffer_names = dict(_torch.own_children(module)), set(_torch.own_buffers(module))
+            sites.setdefault(id(module), Site(module, where, entry, own, children, module.training, buffer_names))
         shape.append({name: numbers[id(param)] for name, param in value.named_parameters()})
 
     positions, params_spec = tree.flatten(treespec.unflatten(shape))
@@ -180,7 +196,8 @@ def read_model(params: Any) -> tuple[Model, list[Tensor], dict[str, Tensor]]:
     buffers, ties = distinct_buffers(list(sites.values()))
     entries = tuple(value if isinstance(value, nn.Module) else i for value, i in zip(given, shape))
     loose = Watched({i: leaves[i] for i in entries if isinstance(i, int) and leaves[i].requires_grad})
-    model = Model(treespec, entries, tuple(sites.values()), index, tuple(leaf.device for leaf in leaves), ties, loose)
+    devices, shapes = tuple(leaf.device for leaf in leaves), tuple(leaf.shape for leaf in leaves)
+    model = Model(treespec, entries, tuple(sites.values()), index, devices, shapes, ties, loose)
     check_no_shared_memory({index.paths[i]: leaves[i] for i in sorted(model.owners)})
     return model, leaves, buffers
 
@@ -214,6 +231,10 @@ def _not_a_leaf(path: str, value: Any) -> TypeError:
     return TypeError(f"{subject} is {describe(value)}, not a tensor or an nn.Module. {remedy}")
 
 
+def _changed(site: Site, name: str, how: str) -> RuntimeError:
+    return RuntimeError(f"The module's {join(site.path, name)!r} was {how} after init. {CARRY_OVER}")
+
+
 def _restructured(site: Site) -> RuntimeError:
     now = {name: param is None for name, param in _torch.own_parameters(site.module).items()}
     then = {name: i is None for name, i in site.params.items()}
@@ -221,5 +242,5 @@ def _restructured(site: Site) -> RuntimeError:
     changed |= {name for name, _ in _torch.own_children(site.module).items() ^ site.children.items()}
     return RuntimeError(
         f"The module's structure changed after init, at {listing(join(site.path, name) for name in sorted(changed))}. "
-        "Call step.init(state), which carries over all that still fits."
+        + CARRY_OVER
     )

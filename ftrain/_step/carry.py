@@ -35,6 +35,7 @@ class Carried:
                 self.given[i] = self.weights[j]
             if (original := before.loose.get(j)) is not None:
                 self.model.loose[i] = original
+        self.model = replace(self.model, shapes=tuple(tensor.shape for tensor in self.given))  # a released one has none
         paths = {id(site.module): site.path for site in self.model.sites}
         moved = {site.path: paths[id(site.module)] for site in before.sites if id(site.module) in paths}
         for path, buffer in self.old.buffers.items():
@@ -67,7 +68,8 @@ class Carried:
                 _carry_by_leaf(slots, [before[other] for other in kinds if not kinds[other]], paths)
         new = absorb(layout, replace(new, loose={}), {"opt_state": opt_state}).separated(new, spent=True)
         if layout.dynamic and old.layout.dynamic and old.home == new.home:
-            new = replace(new, scales={key: old.scales.get(key, own) for key, own in new.scales.items()})
+            scales = {key: old.scales.get(key, old.scales.get(None, own)) for key, own in new.scales.items()}
+            new = replace(new, scales=scales)
         return replace(new, calls=old.calls, seed=old.seed)
 
     def _old_numbers(self, before: Model) -> dict[int, int]:

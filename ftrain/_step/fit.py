@@ -14,14 +14,12 @@ from .._selectors import select_some
 from .._state.contents import Contents
 from .._state.group import Leaf
 from .._state.layout import Layout
-from .._state.model import Model, Site
+from .._state.model import CARRY_OVER, Model, Site
 from .._state.named import absorb
 from .._state.supported import check_trainable
 from .._state.train_state import TrainState
 from .._tensors import HALF_DTYPES
 from .options import Options
-
-_REMEDY = "Call step.init(state), which carries over all that still fits."
 
 
 def lay_out(
@@ -50,19 +48,21 @@ def refit(options: Options, contents: Contents) -> Layout:
     if storage != layout.storage:
         raise ValueError(
             f"The state has another structure than this step's optimizer: its partitions and their slots are "
-            f"{layout.storage}, and this step's are {storage}. {_REMEDY}"
+            f"{layout.storage}, and this step's are {storage}. {CARRY_OVER}"
         )
     if set(losses := [loss.key for loss in options.losses]) != set(layout.losses):
         describe = [
             f"the losses {listing(keys)}" if None not in keys else "one loss" for keys in (layout.losses, losses)
         ]
-        raise ValueError(f"The state has the structure for {describe[0]}, but this step has {describe[1]}. {_REMEDY}")
+        raise ValueError(
+            f"The state has the structure for {describe[0]}, but this step has {describe[1]}. {CARRY_OVER}"
+        )
     trainable = {i for i, leaf in enumerate(layout.leaves) if not leaf.fixed}
     for name, members in program.assign(layout.model.index, weights, trainable).items():
         if differing := set(members) ^ set(layout.members[name]):
             raise ValueError(
                 f"The state has another structure than this step's optimizer: they differ on whether partition "
-                f"{name!r} takes {listing(layout.paths[i] for i in sorted(differing))}. {_REMEDY}"
+                f"{name!r} takes {listing(layout.paths[i] for i in sorted(differing))}. {CARRY_OVER}"
             )
     fitted = _for_precision(options, replace(layout, members={name: layout.members[name] for name in storage}), weights)
     is_same = (fitted.leaves, fitted.dynamic, [*fitted.members]) == (layout.leaves, layout.dynamic, [*layout.members])

@@ -1,0 +1,114 @@
+"""Modules that change behind a state's back, or that two users want at once."""
+
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import ftrain
+from ftrain import make_train_step, optim
+
+from .cases import assert_identical, snapshot, squared
+
+X = torch.linspace(-1, 1, 6).reshape(3, 2)
+
+
+def pair(tied=False):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2, bias=False))
+    if tied:
+        model[1].weight = model[0].weight
+    step = make_train_step(squared, optim.adam(0.1))
+    return model, step, step(step.init(model), X)[0]
+
+
+def assert_refused(model, step, state, message):
+    before = snapshot(model.state_dict())
+    for use in (lambda: step(state, X), lambda: ftrain.write_back(state), ftrain.bind(state).__enter__):
+        with pytest.raises(RuntimeError, match=rf"{message} after init.*step.init\(state\)"):
+            use()
+    assert_identical(model.state_dict(), before)
+
+
+def test_weights_tied_after_init_are_refused_until_init_ties_them():
+    model, step, old = pair()
+    model[1].weight = model[0].weight
+    assert_refused(model, step, old, "'1.weight' was tied to another weight")
+    new = step.init(old)
+    assert_identical(new.params, {name: old.params[name] for name in ("0.weight", "0.bias")})
+    assert step(new, X)[1].applied
+
+
+def test_weights_untied_after_init_are_refused_until_init_parts_them():
+    model, step, old = pair(tied=True)
+    model[1].weight = nn.Parameter(model[0].weight.detach().clone())
+    assert_refused(model, step, old, "'1.weight' was untied from '0.weight'")
+    new = step.init(old)
+    assert_identical([new.params["0.weight"], new.params["1.weight"]], [old.params["0.weight"]] * 2)
+    new, _ = step(new, X)
+    assert not torch.equal(new.params["0.weight"], new.params["1.weight"])
+
+
+def test_a_resized_weight_is_refused_until_init_takes_it():
+    model, step, old = pair()
+    model[1].weight.data = torch.ones(5, 2)
+    assert_refused(model, step, old, r"'1.weight' was resized from \(2, 2\) to \(5, 2\)")
+    new = step.init(old)
+    assert_identical((new.params["0.weight"], new.params["1.weight"]), (old.params["0.weight"], torch.ones(5, 2)))
+    assert step(new, X)[1].applied
+
+
+def test_an_emptied_module_is_not_taken_for_a_resized_one():
+    _, step, state = pair()
+    carried = step.init(pickle.loads(pickle.dumps(state)))
+    assert_identical(dict(ftrain.write_back(carried).state_dict()), state.params)
+    assert_identical(step(carried, X), step(state, X))
+
+
+def test_a_buffer_registered_after_init_is_refused_until_init_takes_it():
+    model, step, old = pair()
+    model[0].register_buffer("mask", torch.ones(2))
+    assert_refused(model, step, old, "'0.mask' was registered as a buffer")
+    assert step(step.init(old), X)[0].buffers["0.mask"].tolist() == [1, 1]
+
+
+def test_a_buffer_that_the_loss_registers_is_kept_and_older_states_stay_valid():
+    def loss(m, x):
+        m.register_buffer("last", x.sum(0))
+        return squared(m, x)
+
+    model, step = nn.Linear(2, 2), make_train_step(loss, optim.sgd())
+    first = step.init(model)
+    second, _ = step(first, X)
+    assert_identical(ftrain.write_back(second).last, X.sum(0))
+    assert_identical(step(first, X)[0], second)
+
+
+def test_a_second_thread_is_refused_the_modules_that_one_has_bound():
+    model, step, state = pair()
+    weight, (_, other_step, other) = model[0].weight, pair()
+    with ThreadPoolExecutor(1) as pool:
+        with ftrain.bind(state):
+            with pytest.raises(RuntimeError, match=r"Another thread.*deepcopy"):
+                pool.submit(step, state, X).result()
+            assert pool.submit(other_step, other, X).result()[1].applied
+            assert_identical(dict(model.state_dict()), state.params)
+        assert pool.submit(step, state, X).result()[1].applied
+    assert model[0].weight is weight
+
+
+def test_binds_that_end_out_of_order_give_the_module_back():
+    def weights(state):
+        with ftrain.bind(state) as bound:
+            yield bound[0].weight
+
+    model, step, first = pair()
+    weight, second = model[0].weight, step(first, X)[0]
+    outer, inner = weights(first), weights(second)
+    next(outer), next(inner)
+    outer.close()
+    assert_identical(dict(model.state_dict()), second.params)
+    inner.close()
+    assert model[0].weight is weight
+    assert model.training
