@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -61,12 +61,12 @@ class DynamicScale:
                 f"init_scale={self.init_scale} must lie between min_scale={self.min_scale} and "
                 f"max_scale={self.max_scale}."
             )
-        if not 1 < self.growth_factor < math.inf:
-            raise ValueError(f"growth_factor must be above 1, not {self.growth_factor}.")
-        if not 0 < self.backoff_factor < 1:
-            raise ValueError(f"backoff_factor must lie between 0 and 1, not {self.backoff_factor}.")
+        if not isinstance(self.growth_factor, Real) or not 1 < self.growth_factor < math.inf:
+            raise ValueError(f"growth_factor must be above 1, not {self.growth_factor!r}.")
+        if not isinstance(self.backoff_factor, Real) or not 0 < self.backoff_factor < 1:
+            raise ValueError(f"backoff_factor must lie between 0 and 1, not {self.backoff_factor!r}.")
         for name in ("growth_interval", "hysteresis"):
-            if not isinstance(count := getattr(self, name), int) or count < 1:
+            if not isinstance(count := getattr(self, name), Integral) or count < 1:
                 raise ValueError(f"{name} must be a whole number, at least 1, not {count!r}.")
 
     def adjust(self, state: ScaleState, applied: Tensor, overflow: Tensor) -> ScaleState:
@@ -94,10 +94,10 @@ def check_scale(value: Any, name: str) -> float:
 def as_loss_scale(option: Any, policy: Policy) -> LossScale:
     if isinstance(option, DynamicScale):
         return option
-    if isinstance(option, str):
-        if option != "auto":
-            raise ValueError(f'loss_scale must be "auto", None, a number or ftrain.DynamicScale(), not {option!r}.')
+    if isinstance(option, str) and option == "auto":
         return DynamicScale() if policy.compute == torch.float16 else StaticScale(1.0)
+    if option is not None and not isinstance(option, Real):
+        raise ValueError(f'loss_scale must be "auto", None, a number or ftrain.DynamicScale(), not {option!r}.')
     return StaticScale(1.0 if option is None else check_scale(option, "loss_scale"))
 
 

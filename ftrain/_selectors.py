@@ -1,15 +1,16 @@
 """Selectors: the ways to say which leaves are meant."""
 
 import fnmatch
+import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import tree
-from ._messages import describe, listing
+from ._messages import describe, listing, warn
 from ._paths import Index, by_path, dotted_paths
 
 Selector: TypeAlias = Any
@@ -17,7 +18,10 @@ Selector: TypeAlias = Any
 
 
 def check_selector(selector: Selector, where: str) -> None:
-    if selector is ... or callable(selector) or _globs(selector) is not None:
+    is_predicate = callable(selector) and not isinstance(selector, nn.Module)
+    if is_predicate and not _takes_two(selector):
+        raise TypeError(f"The selector of {where} is a function, so it must take two arguments: (path, leaf) -> bool.")
+    if selector is ... or is_predicate or _globs(selector) is not None:
         return
     for flag in tree.leaves(selector) or [selector]:
         if not isinstance(flag, bool | np.bool_):
@@ -34,12 +38,14 @@ def select(selector: Selector, index: Index, leaves: Sequence[Tensor], where: st
     if callable(selector):
         return {i for i, names in enumerate(index.names) if any(selector(name, leaves[i]) for name in names)}
     if (globs := _globs(selector)) is not None:
-        patterns = [re.compile(fnmatch.translate(glob)) for glob in globs]
-        return {
-            i
-            for i, names in enumerate(index.names)
-            if any(name in globs or any(pattern.match(name) for pattern in patterns) for name in names)
-        }
+        matches = {glob: _match(glob, index) for glob in globs}
+        chosen = set[int]().union(*matches.values())
+        if chosen and (idle := [glob for glob in globs if not matches[glob]]):
+            warn(
+                f"In the selector of {where}, {listing(idle)} takes none of {listing(index.paths)}."
+                f"{suggestion(idle, index)} Correct the glob, or take it off the list."
+            )
+        return chosen
     flags, prefix = tree.flatten(selector)
     try:
         subtrees = prefix.flatten_up_to(index.unflatten(range(len(leaves))))
@@ -55,8 +61,33 @@ def select_some(selector: Selector, index: Index, leaves: Sequence[Tensor], wher
     """`select`, where globs that take nothing are a mistake."""
     chosen = select(selector, index, leaves, where)
     if not chosen and _globs(selector):
-        raise ValueError(f"{where}={selector!r} takes none of {listing(index.paths)}. Correct the glob.")
+        hint = suggestion(selector, index) or " Correct the glob."
+        raise ValueError(f"{where}={selector!r} takes none of {listing(index.paths)}.{hint}")
     return chosen
+
+
+def suggestion(selector: Selector, index: Index) -> str:
+    """A sentence for globs that take nothing because they name only a part of a path, or else nothing."""
+    for glob in _globs(selector) or ():
+        for guess in (f"{glob}.*", f"*.{glob}", f"*.{glob}.*"):
+            if _match(guess, index):
+                return f" A glob matches a whole path: did you mean {guess!r}?"
+    return ""
+
+
+def _match(glob: str, index: Index) -> set[int]:
+    pattern = re.compile(fnmatch.translate(glob))
+    return {i for i, names in enumerate(index.names) if glob in names or any(map(pattern.match, names))}
+
+
+def _takes_two(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind("path", "leaf")
+    except TypeError:
+        return False
+    except ValueError:  # a built-in that shows no signature
+        pass
+    return True
 
 
 def _globs(selector: Selector) -> list[str] | None:

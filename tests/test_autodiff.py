@@ -129,6 +129,22 @@ def test_aux_may_hold_anything_and_comes_back_detached(autodiff):
 
 
 @pytest.mark.parametrize("autodiff", ENGINES)
+@pytest.mark.parametrize("kind", [set, frozenset])
+def test_a_set_in_aux_comes_back_as_a_set(kind, autodiff):
+    names, tensors = one_step(lambda w: (w.sum(), (kind("ab"), kind([w * 2]))), torch.ones(1), autodiff=autodiff)[1].aux
+    assert (names, type(tensors)) == ({"a", "b"}, kind)
+    assert [tensor.numpy().tolist() for tensor in tensors] == [[2]]
+
+
+@pytest.mark.parametrize("autodiff", ENGINES)
+def test_a_closed_over_parameter_that_init_was_given_is_refused(autodiff):
+    params = {"w": torch.ones(1), "temperature": nn.Parameter(torch.ones(1))}
+    with pytest.raises(RuntimeError, match="original 'temperature'"):
+        one_step(lambda p: (p["w"] / params["temperature"]).sum(), params, autodiff=autodiff)
+    assert params["temperature"].grad is None
+
+
+@pytest.mark.parametrize("autodiff", ENGINES)
 def test_a_closed_over_network_gets_no_grad_and_no_graph_escapes(autodiff):
     teacher = nn.Linear(1, 1)
     state, info = one_step(lambda w: teacher(w).sum(), torch.zeros(1), autodiff=autodiff)

@@ -46,6 +46,8 @@ SGD, GRADS = optim.sgd(0.1), {"a": 1.0, "b": 1.0}
         (lambda: optim.partition({"a": ("*", each("b", SGD))}), "holds another partition"),
         (lambda: optim.partition({"a": (..., SGD), "b": (..., SGD)}), "Only one partition"),
         (lambda: DynamicScale(growth_factor=1), "growth_factor"),
+        (lambda: DynamicScale(backoff_factor="half"), "backoff_factor.*'half'"),
+        (lambda: make_train_step(linear, SGD, loss_scale=DynamicScale), r"or ftrain.DynamicScale\(\), not <class"),
         (lambda: DynamicScale(init_scale=2**40), "max_scale"),
         (lambda: Policy(torch.int8), "compute must be"),
         (ftrain.TrainState, "step.init"),

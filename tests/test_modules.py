@@ -79,6 +79,28 @@ def test_a_parameters_hooks_and_attributes_are_there(autodiff):
     assert step.grad(step.init(model))["weight"].tolist() == [[3, 0]]
 
 
+@pytest.mark.parametrize("autodiff", ENGINES)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_parameters_are_still_parameters_inside_the_loss(precision, autodiff):
+    def loss(p):
+        tensors = [*p["net"].parameters(), p["plain"]]
+        return p["net"].weight.sum(), [isinstance(tensor, nn.Parameter) for tensor in tensors]
+
+    net = nn.Linear(2, 2)
+    net.bias.requires_grad_(False)
+    _, info = one_step(loss, {"net": net, "plain": torch.ones(2)}, precision=precision, autodiff=autodiff)
+    assert info.aux == [True, True, False]
+
+
+def test_weights_that_meet_float32_operands_stay_float32():
+    with pytest.warns(FutureWarning):
+        hooked = nn.utils.weight_norm(nn.Linear(2, 2))
+    derived = [hooked, nn.utils.spectral_norm(nn.Linear(2, 2)), nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))]
+    model = nn.ModuleList([nn.Linear(2, 2), nn.LSTM(2, 2), nn.GRUCell(2, 2), nn.Bilinear(2, 2, 2), *derived])
+    loss = lambda m: (m[0].bias.sum(), [name for name, p in m.named_parameters() if p.dtype != torch.float32])
+    assert one_step(loss, model, precision="bf16")[1].aux == ["0.weight"]
+
+
 @pytest.mark.parametrize(
     ("precision", "low"),
     [("fp16", ["first.0.weight"]), (Policy(torch.float16, keep_fp32="again.*"), []), (Policy(keep_fp32="*"), [])],

@@ -80,6 +80,27 @@ def test_an_inactive_partition_is_outside_the_overflow_check(off, path):
     assert_identical((after.params["b"], after.opt_state["b"]), (before.params["b"], before.opt_state["b"]))
 
 
+@pytest.mark.parametrize("unused", ["skip", "zero"])
+@pytest.mark.parametrize("reached", ["a", "b", "ab"])
+@pytest.mark.parametrize("on", ["", "a", "ab"])
+@pytest.mark.filterwarnings("ignore:The loss reaches none")
+def test_tensor_and_python_toggles_agree(on, reached, unused):
+    step = make_train_step(linear, each("ab", optim.adamw(0.1)), unused=unused, loss_scale=DynamicScale(4))
+    before, grads = step.init(ones("a", "b")), dict.fromkeys(reached, 1.0)
+    expected, info = step(before, grads, active={name: name in on for name in "ab"})
+    got, other = step(before, grads, active={name: torch.tensor(name in on) for name in "ab"})
+    assert_identical((got, other.applied, other.grad_norm), (expected, info.applied, info.grad_norm))
+    stepped = set(on) & set(reached)
+    moved = set(on) if stepped and unused == "zero" else stepped
+    assert {name for name in "ab" if got.params[name][0, 0] != 1} == moved
+
+
+def test_a_partition_counts_an_update_that_reached_none_of_its_leaves():
+    step = make_train_step(linear, each("ab", optim.adam()))
+    state, _ = step(step.init(ones("a", "b")), {"a": 1.0})
+    assert (state.opt_state["b"]["count"], state.opt_state["b"]["step"]) == (1, {"b": 0})
+
+
 def test_a_loss_with_no_active_partition_is_not_called():
     step = make_train_step(lambda p: pytest.fail("called"), each("ab", SGD))
     state, info = step(step.init(ones("a", "b")), active=[])

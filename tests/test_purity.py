@@ -57,6 +57,41 @@ def test_a_loss_that_edits_its_batch_edits_a_copy():
     assert (state.params.tolist(), x.tolist(), x.requires_grad) == ([0, -2], [-1, 2], False)
 
 
+IN_PLACE = [
+    lambda t: t.mul_(2),
+    lambda t: t.data.mul_(2),
+    lambda t: t[:].__setitem__(..., 2 * t),
+    lambda t: setattr(t, "data", 2 * t),
+]
+
+
+@pytest.mark.parametrize("autodiff", ["auto", "autograd"])
+@pytest.mark.parametrize("edit", IN_PLACE)
+def test_an_edit_of_the_batch_counts_once_and_stays_inside(edit, autodiff):
+    def loss(w, batch):
+        edit(batch["x"])
+        return (w * batch["x"]).sum()
+
+    x = torch.ones(2)
+    state, _ = one_step(loss, torch.zeros(2), {"x": x}, autodiff=autodiff)
+    assert (state.params.tolist(), x.tolist()) == ([-2, -2], [1, 1])
+
+
+@pytest.mark.parametrize("autodiff", ["auto", "autograd"])
+@pytest.mark.parametrize("edit", IN_PLACE)
+def test_an_edit_of_a_plain_attribute_counts_once_and_is_undone_with_a_warning(edit, autodiff):
+    def loss(m):
+        edit(m.gain)
+        return (m.weight * m.gain).sum()
+
+    model = nn.Linear(2, 1)
+    model.gain = torch.ones(2)
+    step = make_train_step(loss, optim.sgd(), autodiff=autodiff)
+    with pytest.warns(UserWarning, match="'gain'.*register_buffer"):
+        grads = step.grad(step.init(model))
+    assert (grads["weight"].tolist(), model.gain.tolist()) == ([[2, 2]], [1, 1])
+
+
 def test_random_numbers_depend_on_seed_call_and_loss_alone():
     def loss(p):
         return p["a"].sum() + p["b"].sum(), (torch.rand(()).item(), random.random(), np.random.rand())
@@ -126,6 +161,16 @@ def test_donation_reuses_the_memory_and_spends_the_state():
     for use in (step, step.grad, step.init, copy.deepcopy, tree.leaves, lambda state: state.params):
         with pytest.raises(RuntimeError, match="donated"):
             use(old)
+
+
+def test_init_recovers_the_dropped_result_of_a_donated_state():
+    step = make_train_step(squared, optim.adam(0.1), "fp16", donate=True, loss_scale=2.0)
+    model, x = batchnorm_net(), torch.randn(8, 4)
+    expected, spent = step(step.init(model), x)[0], step.init(model)
+    step(spent, x)
+    with pytest.raises(RuntimeError, match=r"dropped.*step.init\(state\)"):
+        step(spent, x)
+    assert_identical(step.init(spent), expected)
 
 
 def test_editing_an_info_reaches_no_state():

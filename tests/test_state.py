@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import ftrain
 from ftrain import DynamicScale, make_train_step, optim, tree
 
-from .cases import assert_identical, batchnorm_net, linear, ones, snapshot, squared
+from .cases import assert_identical, batchnorm_net, each, linear, ones, snapshot, squared
 
 X = torch.linspace(-1, 1, 32).reshape(8, 4).sin()
 
@@ -164,6 +164,21 @@ def test_changing_optimizers_keeps_the_slots_that_still_fit():
     assert_identical(new.params, old.params)
     assert_identical(new.opt_state["a"]["exp_avg"]["a"], old.opt_state["default"]["exp_avg"]["a"])
     assert (new.opt_state["a"]["step"], new.opt_state["b"]["step"], new.step) == ({"a": 1}, {"b": 0}, 1)
+
+
+def test_a_newly_frozen_leaf_is_copied_since_the_old_state_may_be_donated():
+    step = make_train_step(linear, optim.sgd(1.0), donate=True)
+    old = step.init(ones("a", "b"))
+    new = make_train_step(linear, optim.partition({"a": ("a", optim.sgd()), "b": ("b", optim.frozen())})).init(old)
+    assert not step(old, {"a": 1.0, "b": 1.0})[0].params["b"].any()
+    assert_identical(new.params, ones("a", "b"))
+
+
+def test_each_of_a_dict_of_losses_starts_from_the_scale_of_a_single_loss():
+    single = make_train_step(linear, each("ab", optim.sgd()), "fp16")
+    old, _ = single(single.init(ones("a", "b")), {"a": 2.0})
+    new = make_train_step({"a": linear, "b": linear}, each("ab", optim.sgd()), "fp16").init(old)
+    assert new.loss_scale == {"a": 32768, "b": 32768}
 
 
 def test_a_replaced_head_is_refused_until_init_takes_it():

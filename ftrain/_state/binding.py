@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .. import _torch
 from .._messages import listing, warn
 from .._paths import join
+from .._tensors import is_readable
 from .model import Model, Site, all_buffers
 
 _active: list["Binding"] = []
@@ -108,7 +110,7 @@ class Binding:
                     )
             for name, old in original.items():
                 if (new := attributes.get(name)) is not old and name != "training":
-                    is_untouched = new is self._stand_ins.get(id(old), old) and not _torch.was_written(new)
+                    is_untouched = new is self._stand_ins.get(id(old), old) and not _was_edited(old, new)
                     if not is_untouched and _is_running_value(old, new):
                         lost.append(join(site.path, name))
         if lost:
@@ -135,6 +137,14 @@ def is_bound(model: Model) -> bool:
 
 def _set_attributes(module: nn.Module, attributes: dict[str, Any]) -> None:
     object.__setattr__(module, "__dict__", attributes)
+
+
+def _was_edited(old: Tensor, stand_in: Any) -> bool:
+    """An edit through `.data` shows only in the values, which are compared where that needs no wait."""
+    if _torch.was_written(stand_in):
+        return True
+    can_compare = is_readable(old) and is_readable(stand_in) and old.layout == torch.strided
+    return can_compare and not torch.equal(old, stand_in) and not old.isnan().any()
 
 
 def _is_running_value(old: Any, new: Any) -> bool:
