@@ -42,7 +42,7 @@ def lay_out(
 
 
 def refit(options: Options, contents: Contents) -> Layout:
-    """The layout under which this step runs a state: the state's own, unless its precision was another."""
+    """The layout under which this step runs a state: the state's own, unless its precision or optimizer differ."""
     layout, program, weights = contents.layout, options.program, as_given(contents)
     storage = {name: part.storage for name, part in program.kept.items()}
     if storage != layout.storage:
@@ -66,7 +66,7 @@ def refit(options: Options, contents: Contents) -> Layout:
             )
     fitted = _for_precision(options, replace(layout, members={name: layout.members[name] for name in storage}), weights)
     is_same = (fitted.leaves, fitted.dynamic, [*fitted.members]) == (layout.leaves, layout.dynamic, [*layout.members])
-    return layout if is_same else fitted
+    return layout if is_same and fitted.optimizers == layout.optimizers else fitted
 
 
 def as_given(contents: Contents) -> list[Tensor]:
@@ -89,7 +89,12 @@ def _for_precision(options: Options, layout: Layout, tensors: Sequence[Tensor]) 
     leaves = tuple(
         replace(leaf, half=options.policy.compute if i in low else None) for i, leaf in enumerate(layout.leaves)
     )
-    return replace(layout, leaves=leaves, dynamic=isinstance(options.loss_scale, DynamicScale))
+    optimizers = {
+        name: f"from_torch({rule._kind()})" if rule.scope == "external" else rule._kind()
+        for name, part in options.program.kept.items()
+        if (rule := part.optimizer)
+    }
+    return replace(layout, leaves=leaves, dynamic=isinstance(options.loss_scale, DynamicScale), optimizers=optimizers)
 
 
 def _low_precision_leaves(policy: Policy, layout: Layout, tensors: Sequence[Tensor]) -> set[int]:
