@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from .._messages import describe, listing, unknown
 from .._selectors import Selector, check_selector
 from ._program import Part, Program
+from ._rule import Rule
 from ._spec import Spec, program_of
 
 
@@ -74,7 +75,15 @@ def _amended(first: Program, second: Program, name: str) -> Program:
             f"{name} comes after the stage that moves the weights. What changes gradients goes before the optimizer, "
             "and only a constraint on the weights after it. For two optimizers, use optim.partition(..., overlap=True)."
         )
-    return each_trained(first, lambda part: replace(part, after=part.after + tail.after))
+    return each_trained(first, lambda part: followed_by(part, tail.after))
+
+
+def followed_by(part: Part, rules: tuple[Rule, ...]) -> Part:
+    """With more rules after the optimizer. An average stays last, so that it is of the weights that the step gives."""
+    for rule in rules:
+        if part.optimizer and not rule._only_watches:
+            part.optimizer._check_amendment(rule._kind())
+    return replace(part, after=tuple(sorted(part.after + rules, key=lambda rule: rule._only_watches)))
 
 
 def each_trained(program: Program, change: Callable[[Part], Part]) -> Program:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -55,6 +55,7 @@ def hyperparameter(
     """Declare a field of a rule as a hyperparameter: it takes a number, a tensor or a schedule, and obeys `hyper=`.
 
     It must lie between `low` and `high`, each included if `with_` says so. A tuple as the default makes it a tuple.
+    None as the default makes it optional: while it is None, it is not a hyperparameter.
     """
     return dataclasses.field(default=default, metadata={"range": Range(low, high, with_low, with_high)})
 
@@ -72,7 +73,7 @@ def declared_fields(spec: Any) -> dict[str, Declared]:
             len(field.default) if isinstance(field.default, tuple) else None,
         )
         for field in dataclasses.fields(spec)
-        if "range" in field.metadata
+        if "range" in field.metadata and not (field.default is None and getattr(spec, field.name) is None)
     }
 
 
@@ -83,6 +84,13 @@ def check_hyper(declared: Declared, value: Any) -> None:
     for item in value if declared.length else [value]:
         if not callable(item):
             _check_value(item, declared.bounds, declared.label)
+
+
+def check_whole(spec: Any, name: str, least: int) -> None:
+    """Refuse a field that should be a count or a size."""
+    value = getattr(spec, name)
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{label(type(spec).__name__, name)} must be a whole number, at least {least}, not {value!r}.")
 
 
 def evaluate(

@@ -1,65 +1,206 @@
 """Tries a user's rule on a few numbers, for the mistakes that would otherwise give wrong updates in silence."""
 
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from .. import _torch
+from .. import _torch, tree
 from .._tensors import CPU, own_modes
 from ._controls import Setting, read_hyper
 from ._program import Part, Program
 
+_SHAPES = [(4, 6), (24,), (2, 3, 4), (2, 2, 2, 3), (2, 2, 1, 2, 3)]
+_STEPS = [1.0, 2.0, 720720.0]
+"""The last is past any warm-up, and a multiple of most periods."""
+_VALUE_READS = {"__bool__", "__float__", "__int__", "__index__", "__array__", "item", "tolist", "numpy", "is_nonzero"}
+_SHAPE_READS = {"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__"}
+
 
 def check_rule(rule: Any, part: Part) -> None:
-    name = type(rule).__name__
     if rule.role not in ("gradient", "optimizer", "weights") or rule.scope not in ("elementwise", "leaf"):
         raise TypeError(
-            f'{name} needs the role "gradient", "optimizer" or "weights", and the scope "elementwise" or "leaf".'
+            f'{rule._kind()} needs a role ("gradient", "optimizer" or "weights") and a scope ("elementwise" or "leaf").'
         )
     with _torch.outside_transforms(), own_modes(), torch.no_grad(), torch.random.fork_rng(devices=[]):
-        values = torch.linspace(0.3, 9, 48, device=CPU).sin().view(2, 4, 6) * torch.logspace(-2, 1, 6, device=CPU)
-        whole = _two_updates(rule, part, *values)
+        program = Program((part,))
+        h = Setting.at(program, part.name, read_hyper(program, None), torch.tensor(1, device=CPU)).values[0]
+        h |= {name: _wide(value) for name, value in rule.scalars().items()}
+        by_step = [_coefficients(rule, h | {"step": _wide(step)}) for step in _STEPS]
         if rule.scope == "leaf":
+            _check_on_a_leaf(rule, by_step[0])
             return
-        one_by_one = torch.stack([_two_updates(rule, part, *pair) for pair in values.flatten(1).t()[:, :, None]], -1)
-        if not torch.allclose(whole.flatten(1), one_by_one.flatten(1), rtol=1e-3, atol=1e-6, equal_nan=True):
+        _check_fields(rule)
+        _check_coefficients_by_leaf(rule, h, by_step)
+        # Then with none 0 or tiny, since `hyper=` can turn on what this spec has off.
+        for c in (*by_step, {name: _wide(0.3 + 0.5 / k) for k, name in enumerate(by_step[0], 1)}):
+            _check_elementwise(rule, c)
+
+
+def _check_fields(rule: Any) -> None:
+    """Equal rules share one compiled kernel, so equality must cover all that `apply` can read."""
+    compared = {field.name for field in dataclasses.fields(rule) if field.compare}
+    if extra := [name for name in vars(rule) if name not in compared and not name.startswith("_")]:
+        raise TypeError(
+            f"{rule._kind()} has the attribute {extra[0]!r}, which is not a compared field. Make it a field of a "
+            "@dataclass(frozen=True), or compute it in `coefficients`."
+        )
+    for name in sorted(compared - rule._hyperparameters.keys() - {"no_decay"}):
+        if isinstance(value := getattr(rule, name), Tensor | list | dict | set):
             raise TypeError(
-                f"{name} is not elementwise: its results depend on a leaf's shape, on its other values or on random "
-                'numbers. Fused, it would see many leaves as one. Declare `scope = "leaf"` in the class.'
+                f"{rule._kind()}'s {name} is compiled in, so it can't be a {type(value).__name__}. Use a number or a "
+                "tuple, or declare it with optim.hyperparameter."
             )
 
 
-def _two_updates(rule: Any, part: Part, grad: Tensor, param: Tensor) -> Tensor:
-    """The gradient, the change of the weights and (for an elementwise rule) the slots, stacked."""
-    name, program = type(rule).__name__, Program((part,))
-    setting = Setting.at(program, part.name, read_hyper(program, None), torch.tensor(1, device=CPU))
-    h = {key: value.cpu() if isinstance(value, Tensor) else value for key, value in setting.values[0].items()}
-    scalars = {key: torch.tensor(value, dtype=torch.float64, device=CPU) for key, value in rule.scalars().items()}
-    slots, first = rule.slots(param), param
-    for step in (1.0, 2.0):
-        c = rule.coefficients(h | scalars | {"step": torch.tensor(step, dtype=torch.float64, device=CPU)})
-        if odd := [key for key, value in c.items() if not isinstance(value, Tensor) or value.ndim]:
-            raise TypeError(f"{name}.coefficients must give 0-d tensors, computed from `h`, but {odd[0]!r} is not one.")
-        inputs = [grad, param, *slots.values()]
-        before = [tensor.clone() for tensor in inputs]
-        blank = (part.maths.rules + part.after_maths.rules)[0]
-        try:
-            result = blank.apply(grad, param, dict(slots), {key: value.float() for key, value in c.items()})
-        except TypeError as error:
-            error.add_note(f"In {name}.apply, hyperparameters come from `c`: those on `self` are None there.")
-            raise
-        if not all(torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in zip(inputs, before)):
-            raise TypeError(f"{name}.apply changes its arguments in place. Return new tensors instead.")
-        if not isinstance(result, tuple) or len(result) != 2 or set(result[1]) != set(slots):
-            raise TypeError(f"{name}.apply must return a tensor and a dict with every slot: {list(slots)}.")
-        value, slots = result
-        grad, param = (value, param) if rule.role == "gradient" else (grad.clone(), value)
-    if rule.scope == "leaf":
-        return value
-    if any(tensor.shape != first.shape or tensor.dtype != first.dtype for tensor in (value, *slots.values())):
-        raise TypeError(
-            f"{name} gives tensors of another shape or dtype than the weights'. For a number for each leaf use "
-            '`scalars`. Otherwise declare `scope = "leaf"` in the class.'
-        )
-    return torch.stack([grad, param - first, *slots.values()])
+def _coefficients(rule: Any, h: Mapping[str, Any]) -> dict[str, Tensor]:
+    name = rule._kind()
+    c = _watched(rule, rule.coefficients, dict(h))
+    if odd := [key for key, value in c.items() if not isinstance(value, Tensor) or value.ndim]:
+        raise TypeError(f"{name}.coefficients must give 0-d tensors, computed from `h`, but {odd[0]!r} is not one.")
+    for own, declared in rule._hyperparameters.items():
+        twin = copy.copy(rule)
+        object.__setattr__(twin, own, (math.nan,) * declared.length if declared.length else math.nan)
+        if any(key in c and value.isnan() > c[key].isnan() for key, value in twin.coefficients(dict(h)).items()):
+            raise TypeError(f"{name}.coefficients reads self.{own}, which hyper= doesn't change. Read h[{own!r}].")
+    return c
+
+
+def _check_coefficients_by_leaf(rule: Any, h: Mapping[str, Any], by_step: list[dict[str, Tensor]]) -> None:
+    scalars = {name: h[name].expand(len(_STEPS)) for name in rule.scalars()}
+    together = rule.coefficients({**h, **scalars, "step": _wide(_STEPS)})
+    for name, values in together.items():
+        if not _close(values.double(), torch.stack([c[name].double() for c in by_step])):
+            raise _not_elementwise(rule, f"its coefficient {name!r} mixes the counts of several leaves")
+
+
+def _check_on_a_leaf(rule: Any, c: Mapping[str, Tensor]) -> None:
+    for shape in _SHAPES:
+        grad, param = _numbers(2, 24).view(2, *shape)
+        with suppress(ValueError):
+            rule.check("leaf", param)
+            break
+    else:
+        return
+    _apply(rule, grad, param, rule.slots(param), {name: value.float() for name, value in c.items()})
+
+
+def _check_elementwise(rule: Any, c: Mapping[str, Tensor]) -> None:
+    """A leaf must get the same alone as shuffled among other values, with its coefficients in columns."""
+    firsts = [(param, rule.slots(param)) for param in (torch.ones(shape, device=CPU) for shape in [(), *_SHAPES])]
+    names = list(firsts[0][1])
+    if any(list(slots) != names or not all(_alike(s, param) for s in slots.values()) for param, slots in firsts):
+        raise _not_elementwise(rule, "its slots aren't each like the weights (`scalars` keeps a number for each leaf)")
+
+    def run(values: Tensor, shape: tuple[int, ...]) -> Tensor:
+        grad, param, *slots = values
+        columns = {name: value.float().expand(shape).clone() for name, value in c.items()}
+        value, new = _apply(rule, grad, param, dict(zip(names, slots)), columns)
+        if not all(_alike(tensor, param) for tensor in (value, *new.values())):
+            raise _not_elementwise(rule, "its results have another shape or dtype than the weights")
+        return torch.stack([value, *(new[name] for name in names)]).flatten(1)
+
+    values = _numbers(2 + len(names), 35)
+    values[2:].abs_()  # a slot may be under a root
+    places = torch.arange(35, device=CPU) * 11 % 35
+    alone = run(values[:, places[:24]].view(-1, 4, 6), ())
+    try:
+        packed = run(values.view(-1, 5, 7), (5, 1))
+    except (RuntimeError, TypeError) as error:
+        raise _not_elementwise(rule, "it needs 0-d coefficients, as `alpha=` and `value=` do") from error
+    if not _close(alone, packed[:, places[:24]]):
+        raise _not_elementwise(rule, "a result depends on other values, on its position or on random numbers")
+    if rule.role == "weights":
+        values[0] = 0
+        if not _close(packed, run(values.view(-1, 5, 7), (5, 1))):
+            raise TypeError(f'{rule._kind()} has the role "weights", so it must not read the gradient.')
+
+
+def _apply(
+    rule: Any, grad: Tensor, param: Tensor, slots: Mapping[str, Tensor], c: Mapping[str, Tensor]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    name, inputs = rule._kind(), [grad, param, *slots.values(), *c.values()]
+    before = [tensor.clone() for tensor in inputs]
+    result = _watched(rule, _sealed(rule).apply, grad, param, dict(slots), dict(c))
+    if not all(torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in zip(inputs, before)):
+        raise TypeError(f"{name}.apply changes its arguments in place. Return new tensors instead.")
+    match result:
+        case (Tensor() as value, dict() as new) if new.keys() == slots.keys() and value.shape == param.shape:
+            return value, new
+    raise TypeError(f"{name}.apply must return a tensor like the weights, and a dict with every slot: {list(slots)}.")
+
+
+def _sealed(rule: Any) -> Any:
+    """A twin whose hyperparameters can't be read. In a step they are None, which `if self.decay:` would accept."""
+
+    def refusal(own: str) -> property:
+        def get(self: Any) -> None:
+            raise TypeError(f"{rule._kind()}.apply reads self.{own}, which hyper= doesn't change. Take it from `c`.")
+
+        return property(get)
+
+    twin: Any = object.__new__(type(rule._kind(), (type(rule),), {own: refusal(own) for own in rule._hyperparameters}))
+    vars(twin).update(vars(rule))
+    return twin
+
+
+def _watched(rule: Any, method: Callable[..., Any], *args: Any) -> Any:
+    with _Watch() as watch:
+        result = method(*args)
+    if watch.faults and rule.scope == "elementwise":
+        raise _not_elementwise(rule, f"its `{method.__name__}` {watch.faults[0]}")
+    return result
+
+
+class _Watch(TorchFunctionMode):
+    """Notes what no fused rule may do, even where it makes no difference to these few numbers."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.faults: list[str] = []
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(getattr(func, "__self__", func) if func.__name__ == "__get__" else func, "__name__", "")
+        if name in _VALUE_READS:
+            self.faults.append(f"reads a tensor's value in Python, with {name} (torch.where can choose without)")
+        elif name in _SHAPE_READS:
+            self.faults.append(f"reads a tensor's {name}")
+        result = func(*args, **(kwargs or {}))
+        if not name.startswith("new_") and 0 < _largest(result) < _largest([args, kwargs]):
+            self.faults.append(f"reduces or indexes a tensor, with {name}")
+        return result
+
+
+def _largest(values: Any) -> int:
+    return max((value.numel() for value in tree.leaves(values) if isinstance(value, Tensor)), default=0)
+
+
+def _not_elementwise(rule: Any, cause: str) -> TypeError:
+    return TypeError(
+        f"{rule._kind()} is not elementwise: {cause}. Fused, it would see many leaves as one. Change that, or declare "
+        '`scope = "leaf"` in the class.'
+    )
+
+
+def _numbers(rows: int, length: int) -> Tensor:
+    """Of both signs, and of sizes from 0.01 to 10."""
+    places = torch.arange(1.0, rows * length + 1, dtype=torch.float32, device=CPU).view(rows, length)
+    return places.square().sin() * 10 ** (places % 4 - 2)
+
+
+def _wide(value: Any) -> Tensor:
+    return torch.tensor(value, dtype=torch.float64, device=CPU)
+
+
+def _alike(a: Tensor, b: Tensor) -> bool:
+    return (a.shape, a.dtype) == (b.shape, b.dtype)
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    return torch.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True)

@@ -11,6 +11,7 @@ from .._selectors import check_selector
 from ._probe import check_rule
 from ._program import Part, Program
 from ._spec import Spec
+from ._traits import EXEMPTIONS
 
 Slots: TypeAlias = Mapping[str, Tensor]
 Result: TypeAlias = tuple[Tensor, dict[str, Tensor]]
@@ -24,7 +25,8 @@ class Rule(Spec):
     methods then run per leaf, over packed buffers and compiled. They know nothing of packing, devices, skipping or
     donation, and see a complex leaf as pairs of reals.
 
-    A field `no_decay`, if there is one, is a selector of the leaves for which `weight_decay` is 0.
+    A field `no_decay`, if there is one, is a selector of the leaves for which `weight_decay` is 0, and `no_trust` is
+    one for `trust_coefficient`.
     """
 
     role: ClassVar[Literal["gradient", "optimizer", "weights"]] = "optimizer"
@@ -35,11 +37,16 @@ class Rule(Spec):
     scope: ClassVar[Literal["elementwise", "leaf", "global", "external"]] = "elementwise"
     """`"elementwise"` if each value depends on the same place in the inputs alone, which lets it be fused. `"leaf"`
     if it needs whole leaves, for a norm or a shape."""
+    _only_watches: ClassVar[bool] = False
+    """Whether it is a `"weights"` rule that changes no weight. It then runs after all that do."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (no_decay := getattr(self, "no_decay", None)) is not None:
-            check_selector(no_decay, "no_decay")
+        for field, name in EXEMPTIONS.items():
+            if (selector := getattr(self, field, None)) is not None:
+                check_selector(selector, field)
+                if name not in self._hyperparameters:
+                    raise TypeError(f"{self._kind()} has {field}, but no {name} declared by optim.hyperparameter.")
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         """The first value of each slot. An elementwise rule's are shaped like `param`."""
@@ -66,6 +73,9 @@ class Rule(Spec):
 
     def check(self, path: str, param: Tensor) -> None:
         """At `init`: raise a ValueError for a leaf that this rule can't take."""
+
+    def _check_amendment(self, name: str) -> None:
+        """Refuse a later rule of this name, if this optimizer can't have its weights changed by another."""
 
     def _kind(self) -> str:
         return type(self).__name__

@@ -12,6 +12,9 @@ from .._paths import Index
 from .._selectors import select_some
 from ._program import Part, Program
 
+EXEMPTIONS = {"no_decay": "weight_decay", "no_trust": "trust_coefficient"}
+"""The fields of a rule that are selectors, each with the hyperparameter that is 0 for the leaves that it takes."""
+
 
 @dataclass(frozen=True)
 class Traits:
@@ -39,9 +42,10 @@ def _factors(part: Part, index: Index, leaves: Sequence[Tensor]) -> list[dict[st
     found = []
     for _, rule in part.prefixed:
         own = {}
-        if (no_decay := getattr(rule, "no_decay", None)) is not None:
-            spared = select_some(no_decay, index, leaves, "no_decay")
-            own["weight_decay"] = [float(i not in spared) for i in range(len(leaves))]
+        for field, name in EXEMPTIONS.items():
+            if (selector := getattr(rule, field, None)) is not None:
+                spared = select_some(selector, index, leaves, field)
+                own[name] = [float(i not in spared) for i in range(len(leaves))]
         if part.rates and rule is part.optimizer:
             own["lr"] = list(map(math.prod, zip(*(rates(index, leaves) for rates in part.rates))))
         found.append(own)

@@ -1,0 +1,59 @@
+"""LAMB."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._selectors import Selector
+from ..._tensors import root
+from .._hyper import Hyper, hyperparameter
+from .._rule import Result, Rule, Slots
+from ._trust import trust_ratio
+
+
+@dataclass(frozen=True)
+class lamb(Rule):
+    """LAMB (You et al., 2020): AdamW's direction, scaled to the norm of each leaf, for very large batches.
+
+        m = beta1 * m + (1 - beta1) * grad
+        v = beta2 * v + (1 - beta2) * grad**2
+        u = m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps) + weight_decay * w
+        w = w - lr * trust_coefficient * |w| / |u| * u
+
+    A leaf steps by `lr * u` if either norm is 0, or if the selector `no_trust` takes it.
+
+    >>> spec = optim.lamb(2e-3, no_decay="*.bias", no_trust="*.bias")
+    """
+
+    scope = "leaf"
+    lr: Hyper = hyperparameter(1e-3)
+    betas: tuple[Hyper, Hyper] = hyperparameter((0.9, 0.999), high=1)
+    eps: Hyper = hyperparameter(1e-6)
+    weight_decay: Hyper = hyperparameter(0.01)
+    _: KW_ONLY
+    trust_coefficient: Hyper = hyperparameter(1.0, with_low=False)
+    no_decay: Selector = None
+    no_trust: Selector = None
+
+    def slots(self, param: Tensor) -> dict[str, Tensor]:
+        return {name: torch.zeros_like(param) for name in ("exp_avg", "exp_avg_sq")}
+
+    def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
+        (beta1, beta2), step = h["betas"], h["step"]
+        return {name: h[name] for name in ("lr", "eps", "weight_decay", "trust_coefficient")} | {
+            "intake1": 1 - beta1,
+            "intake2": 1 - beta2,
+            "beta2": beta2,
+            "correction1": 1 / (1 - beta1**step),
+            "correction2": (1 - beta2**step).rsqrt(),
+        }
+
+    def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
+        mean = slots["exp_avg"].lerp(grad, c["intake1"])
+        square = c["beta2"] * slots["exp_avg_sq"] + c["intake2"] * grad * grad
+        direction = c["correction1"] * mean / (root(square) * c["correction2"] + c["eps"]) + c["weight_decay"] * param
+        step_size = c["lr"] * trust_ratio(param, direction, c["trust_coefficient"])
+        return param - step_size * direction, {"exp_avg": mean, "exp_avg_sq": square}

@@ -1,0 +1,43 @@
+"""Lion."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._selectors import Selector
+from .._hyper import Hyper, hyperparameter
+from .._rule import Result, Rule, Slots
+
+
+@dataclass(frozen=True)
+class lion(Rule):
+    """Lion (Chen et al., 2023), which steps by a sign and keeps one slot.
+
+        w = w - lr * (sign(beta1 * m + (1 - beta1) * grad) + weight_decay * w)
+        m = beta2 * m + (1 - beta2) * grad
+
+    Its steps are larger than AdamW's: start from a tenth to a third of that `lr`, and raise the decay to match.
+
+    >>> spec = optim.lion(1e-4, weight_decay=1.0, no_decay="*.bias")
+    """
+
+    lr: Hyper = hyperparameter(1e-4)
+    betas: tuple[Hyper, Hyper] = hyperparameter((0.9, 0.99), high=1)
+    weight_decay: Hyper = hyperparameter(0.0)
+    _: KW_ONLY
+    no_decay: Selector = None
+
+    def slots(self, param: Tensor) -> dict[str, Tensor]:
+        return {"exp_avg": torch.zeros_like(param)}
+
+    def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
+        beta1, beta2 = h["betas"]
+        return {"intake1": 1 - beta1, "intake2": 1 - beta2, "lr": h["lr"], "decay": 1 - h["lr"] * h["weight_decay"]}
+
+    def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
+        mean = slots["exp_avg"]
+        gap = grad - mean
+        return c["decay"] * param - c["lr"] * (mean + c["intake1"] * gap).sign(), {"exp_avg": mean + c["intake2"] * gap}

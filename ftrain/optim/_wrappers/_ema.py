@@ -1,0 +1,36 @@
+"""An exponential moving average of the weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from .._hyper import Hyper, hyperparameter
+from .._rule import Result, Slots
+from ._wrapper import After
+
+
+@dataclass(frozen=True)
+class ema(After):
+    """`spec`, keeping an exponential moving average of the weights. It starts at the first weights.
+
+        average = decay * average + (1 - decay) * w
+
+    It moves with every applied update of its partition, and never on a skip. `bind(state, averaged=True)` and
+    `write_back(state, averaged=True)` give it. For a warm-up, make `decay` a schedule.
+
+    >>> spec = optim.ema(optim.adamw(3e-4), decay=0.999)
+    """
+
+    _only_watches = True
+    decay: Hyper = hyperparameter(0.999, high=1, with_high=True)
+
+    def slots(self, param: Tensor) -> dict[str, Tensor]:
+        return {"average": param}
+
+    def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
+        return {"intake": 1 - h["decay"]}
+
+    def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
+        return param, {"average": slots["average"] + c["intake"] * (param - slots["average"])}

@@ -1,0 +1,56 @@
+"""A factor on the learning rate of each leaf."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+from torch import Tensor
+
+from ..._paths import Index
+from ..._selectors import select_some
+from .._program import Part
+from ._wrapper import Wrapper
+
+
+@dataclass(frozen=True)
+class layerwise(Wrapper):
+    """`spec`, with each leaf's learning rate multiplied by a factor, which is found at `init`.
+
+    Args:
+        spec: An optimizer, a chain or a partition.
+        factors: `{glob: factor}`, where the first glob that takes a leaf counts and the others' factor is 1, or a
+            function `(path, leaf) -> factor`.
+
+    >>> spec = optim.layerwise(optim.adamw(1e-4), {"embeddings.*": 0.1, "head.*": 10})
+    """
+
+    factors: Mapping[str, float] | Callable[[str, Tensor], float]
+
+    def __post_init__(self) -> None:
+        if isinstance(self.factors, Mapping):
+            object.__setattr__(self, "factors", {glob: _factor(glob, value) for glob, value in self.factors.items()})
+        elif not callable(self.factors):
+            raise TypeError("layerwise takes {glob: factor} or a function (path, leaf) -> factor.")
+        super().__post_init__()
+
+    def _rates(self, index: Index, leaves: Sequence[Tensor]) -> list[float]:
+        if not isinstance(self.factors, Mapping):
+            return [_factor(path, self.factors(path, leaf)) for path, leaf in zip(index.paths, leaves)]
+        found: dict[int, float] = {}
+        for glob, factor in self.factors.items():
+            found = dict.fromkeys(select_some(glob, index, leaves, "layerwise's glob"), factor) | found
+        return [found.get(i, 1.0) for i in range(len(leaves))]
+
+    def _change(self, part: Part) -> Part:
+        assert part.optimizer is not None
+        if part.optimizer.scope in ("global", "external") or "lr" not in part.optimizer._hyperparameters:
+            raise ValueError(f"{part.optimizer._kind()} has no learning rate for each leaf. Use optim.partition.")
+        return replace(part, rates=(*part.rates, self._rates))
+
+
+def _factor(where: str, value: Any) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise ValueError(f"layerwise's factor for {where!r} must be a finite number, at least 0, not {value!r}.")
+    return float(value)

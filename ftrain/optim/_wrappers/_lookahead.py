@@ -1,0 +1,39 @@
+"""Lookahead."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._hyper import Hyper, check_whole, hyperparameter
+from .._rule import Result, Slots
+from ._wrapper import After
+
+
+@dataclass(frozen=True)
+class lookahead(After):
+    """`spec`, with slow weights (Zhang et al., 2019). After every `k` applied updates:
+
+        w = slow = slow + alpha * (w - slow)
+
+    >>> spec = optim.lookahead(optim.radam(1e-3), k=5, alpha=0.5)
+    """
+
+    k: int = 5
+    alpha: Hyper = hyperparameter(0.5, high=1, with_high=True)
+
+    def __post_init__(self) -> None:
+        check_whole(self, "k", 1)
+        super().__post_init__()
+
+    def slots(self, param: Tensor) -> dict[str, Tensor]:
+        return {"slow": param}
+
+    def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
+        return {"sync": h["step"] % self.k == 0, "alpha": h["alpha"]}
+
+    def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
+        met = slots["slow"] + c["alpha"] * (param - slots["slow"])
+        return torch.where(c["sync"] > 0, met, param), {"slow": torch.where(c["sync"] > 0, met, slots["slow"])}

@@ -1,0 +1,28 @@
+"""Sharpness-aware minimization. The step takes the second gradient, in `_update/again.py`."""
+
+from dataclasses import dataclass, replace
+
+from .._hyper import Hyper, hyperparameter
+from .._program import Part
+from ._wrapper import Wrapper
+
+
+@dataclass(frozen=True)
+class sam(Wrapper):
+    """Sharpness-aware minimization (Foret et al., 2021): `spec`, on the gradient at the weights
+
+        w + rho * g / |g|          # adaptive (Kwon et al., 2021): w + rho * w**2 * g / |w * g|
+
+    The loss runs twice in a step, on the same random numbers. The buffers, `info.loss` and `info.aux` are the first
+    pass's, and `info.grad_norm` is the second's. An overflow in either is one skip.
+
+    >>> spec = optim.sam(optim.sgd(0.1, momentum=0.9), rho=0.05)
+    """
+
+    rho: Hyper = hyperparameter(0.05)
+    adaptive: bool = False
+
+    def _change(self, part: Part) -> Part:
+        if part.optimizer and part.optimizer._kind().lower() == "lbfgs":
+            raise ValueError("sam can't wrap L-BFGS, whose own evaluations of the loss would not be sharpened.")
+        return replace(part, ascent=self)

@@ -1,0 +1,52 @@
+"""The base of the specs that wrap an optimizer."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from .._compose import each_trained, followed_by
+from .._program import Part, Program
+from .._rule import Rule
+from .._spec import Spec, program_of
+
+
+@dataclass(frozen=True)
+class Wrapper(Spec):
+    """`spec`, with a change to each of its trained partitions."""
+
+    spec: Spec
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._program()
+
+    @abstractmethod
+    def _change(self, part: Part) -> Part: ...
+
+    def _program(self) -> Program:
+        name = type(self).__name__
+        program = program_of(self.spec, f"The first argument of {name}")
+        if not program.trained or any(part.optimizer is None for part in program.trained.values()):
+            raise ValueError(f"{name} wraps an optimizer, as in optim.{name}(optim.adamw(3e-4), ...), but got none.")
+        if any(type(stage) is type(self) for part in program.parts for stage in part.stages):
+            raise ValueError(f"{name} is applied twice to the same optimizer. Keep one.")
+        return each_trained(program, self._change)
+
+    def _check_override(self, name: str, value: Any) -> None:
+        """sam's `rho` is not adadelta's, nor lookahead's `alpha` rmsprop's."""
+        for stage in (stage for part in self.spec._resolved.trained.values() for stage in part.stages):
+            if name in stage._hyperparameters:
+                raise ValueError(
+                    f"hyper= can't tell {type(self).__name__}'s {name} from {type(stage).__name__}'s. Give the one "
+                    "that changes a schedule, or a 0-d tensor that you update in place."
+                )
+
+
+@dataclass(frozen=True)
+class After(Wrapper, Rule):
+    """A wrapper that is itself a rule, which follows the optimizer of each partition that it wraps."""
+
+    role = "weights"
+
+    def _change(self, part: Part) -> Part:
+        return followed_by(part, (self,))
