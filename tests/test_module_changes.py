@@ -112,3 +112,19 @@ def test_binds_that_end_out_of_order_give_the_module_back():
     inner.close()
     assert model[0].weight is weight
     assert model.training
+
+
+def test_hooks_registered_in_a_step_or_in_bind_end_with_it():
+    def loss(m, x):
+        m[0].register_forward_hook(lambda *args: calls.append("loss"), with_kwargs=True)
+        return squared(m, x)
+
+    (model, _, state), calls = pair(), []
+    model[0].register_forward_hook(lambda *args: calls.append("own"))
+    step = make_train_step(loss, optim.adam())
+    step(step(state, X)[0], X)
+    with ftrain.bind(state):
+        model.register_forward_pre_hook(lambda *args: calls.append("bind"))
+        model(X)
+    model(X)
+    assert calls == ["own", "loss", "own", "loss", "bind", "own", "own"]

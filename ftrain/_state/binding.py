@@ -9,12 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .. import _torch
 from .._messages import listing, warn
 from .._paths import join
 from .._tensors import is_readable
 from .model import Model, Site, all_buffers
+
+_HOOK_TABLES = [name for name, table in vars(nn.Module()).items() if "hooks" in name and isinstance(table, dict)]
 
 _active: list["Binding"] = []
 """Oldest first."""
@@ -51,6 +54,7 @@ class Binding:
             self.model.check_buffers(tables)
             self._originals = {id(site.module): vars(site.module) for site in self.model.sites}
             _active.append(self)
+        first_hook = RemovableHandle.next_id
         try:
             for site in self.model.sites:
                 _set_attributes(site.module, self._stand_in(site, self._originals[id(site.module)], tables[site.path]))
@@ -58,6 +62,8 @@ class Binding:
         finally:
             with _lock:
                 self._restore()
+            for site in self.model.sites if RemovableHandle.next_id != first_hook else ():
+                _drop_hooks(site.module, first_hook)
 
     def holds(self, model: Model) -> bool:
         return any(id(site.module) in self._originals for site in model.sites)
@@ -137,6 +143,13 @@ def is_bound(model: Model) -> bool:
 
 def _set_attributes(module: nn.Module, attributes: dict[str, Any]) -> None:
     object.__setattr__(module, "__dict__", attributes)
+
+
+def _drop_hooks(module: nn.Module, first: int) -> None:
+    """Those from this id on. A model that adds its hooks once and sets a flag would add them again at every step."""
+    for table in filter(None, map(vars(module).get, _HOOK_TABLES)):
+        for key in [key for key in table if isinstance(key, int) and key >= first]:
+            del table[key]
 
 
 def _was_edited(old: Tensor, stand_in: Any) -> bool:
