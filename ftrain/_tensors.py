@@ -8,6 +8,7 @@ import types
 from collections import UserDict, UserList, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ def own_modes() -> Iterator[None]:
         for device_type in _autocast_device_types():
             if torch.is_autocast_enabled(device_type):
                 stack.enter_context(torch.autocast(device_type, enabled=False))
-        with torch.set_grad_enabled(_torch.transform_level() > 0):
+        with torch.set_grad_enabled(_torch.is_differentiating()):
             yield
 
 
@@ -40,13 +41,27 @@ def _autocast_device_types() -> tuple[str, ...]:
     return ("cpu", accelerator.type) if accelerator else ("cpu",)
 
 
+_tracing = ContextVar("inside the trace of a whole step", default=False)
+is_tracing = _tracing.get
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    """In here tensors have no values and no memory, and none may be cached."""
+    token = _tracing.set(True)
+    try:
+        yield
+    finally:
+        _tracing.reset(token)
+
+
 def alias(tensor: Tensor) -> Tensor:
     """The same memory as a new, ordinary tensor: no graph, no inference mode. A transform's tensor stays tracked."""
     if _torch.level_of(tensor) > 0:
         return tensor
     if not tensor.is_inference():
         return tensor.detach()
-    if tensor.layout != torch.strided or type(tensor) not in (Tensor, nn.Parameter):
+    if is_tracing() or tensor.layout != torch.strided or type(tensor) not in (Tensor, nn.Parameter):
         return tensor.detach().clone()
     with _torch.outside_transforms():
         ordinary = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
@@ -56,14 +71,15 @@ def alias(tensor: Tensor) -> Tensor:
 def address(tensor: Tensor) -> int:
     """Where a tensor's storage begins, through any transform. 0 if it has none."""
     try:
-        return torch.func.debug_unwrap(tensor).untyped_storage().data_ptr()
+        storage = torch.func.debug_unwrap(tensor).untyped_storage()
+        return id(storage) if is_tracing() else storage.data_ptr()
     except RuntimeError:
         return 0
 
 
 def is_readable(tensor: Tensor) -> bool:
     """Whether Python can look at the value without waiting for a device or breaking a transform."""
-    return tensor.device.type == "cpu" and not _torch.transform_level()
+    return tensor.is_cpu and not _torch.transform_level() and not is_tracing()
 
 
 def widest(device: torch.device) -> torch.dtype:
@@ -71,16 +87,24 @@ def widest(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-@functools.lru_cache(maxsize=1024)
 def constant(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A 0-d tensor, made without a transfer. It is shared: never write to it, or hand it to the user."""
+    return torch.full((), value, dtype=dtype, device=device) if is_tracing() else _constant(value, dtype, device)
+
+
+def constants(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Likewise a vector, which is transferred once."""
+    return torch.tensor(values, dtype=dtype, device=device) if is_tracing() else _constants(values, dtype, device)
+
+
+@functools.lru_cache(maxsize=1024)
+def _constant(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     with _torch.outside_transforms():
         return torch.full((), value, dtype=dtype, device=device)
 
 
 @functools.lru_cache(maxsize=256)
-def constants(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Likewise a vector, which is transferred once."""
+def _constants(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     with _torch.outside_transforms():
         return send(torch.tensor(values, dtype=dtype, device=CPU), device)
 
@@ -89,8 +113,8 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor.to(device)`, without making the host wait for a GPU."""
     if tensor.device == device:
         return tensor
-    if tensor.device.type == "cpu" and device.type == "cuda" and _torch.level_of(tensor) == -1:
-        return tensor.pin_memory().to(device, non_blocking=True)
+    if tensor.device.type == "cpu" and device.type == "cuda" and _torch.level_of(tensor) == -1 and not is_tracing():
+        return torch.empty_like(tensor, pin_memory=True).copy_(tensor).to(device, non_blocking=True)
     return tensor.to(device)
 
 
@@ -138,20 +162,21 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any, *, objects: bo
                 return treespec.unflatten([new.get(i, old) for i, old in enumerate(children)]) if new else node
             items = {}
         is_record = objects or dataclasses.is_dataclass(node) or isinstance(node, UserDict | UserList)
-        attributes = changes(_attributes(node).items()) if is_record else {}
-        if not items and not attributes:
+        fields = changes(attributes(node).items()) if is_record else {}
+        if not items and not fields:
             return node
         twin = copy.copy(node)
         for key, item in items.items():
             twin[key] = item
-        for name, attribute in attributes.items():
+        for name, attribute in fields.items():
             (setattr if isinstance(twin, types.SimpleNamespace) else object.__setattr__)(twin, name, attribute)
         return twin
 
     return visit(value)
 
 
-def _attributes(node: Any) -> dict[str, Any]:
+def attributes(node: Any) -> dict[str, Any]:
+    """Those in an object's `__dict__` and in its slots."""
     slots = [
         name
         for cls in type(node).__mro__

@@ -1,6 +1,6 @@
 """Every private torch API that ftrain relies on. Each has a test in `tests/test_torch_internals.py`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -29,6 +29,11 @@ def own_children(module: nn.Module) -> dict[str, Any]:
 def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Any]]:
     """What was given to `tensor.register_hook`."""
     return list((tensor._backward_hooks or {}).values())
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
+    """What was given to `register_step_pre_hook` and `register_step_post_hook`."""
+    return [*optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values()]
 
 
 def was_written(tensor: Tensor) -> bool:
@@ -60,6 +65,23 @@ def is_differentiating() -> bool:
     """Whether one of the running transforms takes a derivative."""
     kinds = torch._C._functorch.TransformType
     return any(level.key() in (kinds.Grad, kinds.Jvp) for level in torch._C._functorch.get_interpreter_stack() or ())
+
+
+def independent_vmaps() -> list[int]:
+    """The levels of the running vmaps that have `randomness="different"`, outermost first."""
+    functorch = torch._C._functorch
+    vmaps = [level for level in functorch.get_interpreter_stack() or () if level.key() == functorch.TransformType.Vmap]
+    different = functorch.RandomnessType.Different
+    return [level.level() for level in vmaps if functorch.CVmapInterpreterPtr(level).randomness() == different]
+
+
+def vmaps_over(tensor: Tensor) -> list[int]:
+    """The levels of the vmaps for which `tensor` has a value for each member."""
+    functorch, levels = torch._C._functorch, []
+    while functorch.is_functorch_wrapped_tensor(tensor):
+        levels += [level_of(tensor)] * functorch.is_batchedtensor(tensor)
+        tensor = functorch.get_unwrapped(tensor)
+    return levels
 
 
 def level_of(tensor: Tensor) -> int:
@@ -109,6 +131,41 @@ def inductor(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, 
     from torch._inductor.compile_fx import compile_fx
 
     return compile_fx(graph, inputs, config_patches=options)  # type: ignore[return-value]
+
+
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of an operator's call by name, with the defaults."""
+    declared = operator._schema.arguments
+    return {a.name: a.default_value for a in declared} | dict(zip((a.name for a in declared), args)) | dict(kwargs)
+
+
+def trace(function: Callable[..., Any], examples: Sequence[Tensor]) -> torch.fx.GraphModule:
+    """The operators that `function` calls on tensors like `examples`. It gets stand-ins, which have no values."""
+    from torch._dynamo import config
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with FakeTensorMode(allow_non_fake_inputs=True), config.patch(error_on_nested_fx_trace=False):
+        return make_fx(function)(*(_blank(tensor).requires_grad_(tensor.requires_grad) for tensor in examples))
+
+
+def compile_trace(
+    graph: torch.fx.GraphModule, examples: Sequence[Tensor], options: dict[str, Any]
+) -> Callable[..., Any]:
+    """A function for tensors like `examples`, which are neither read nor taken to share memory."""
+    from torch._guards import TracingContext, tracing
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+    with mode:
+        blanks = list(map(_blank, examples))
+    with tracing(TracingContext(mode)):
+        return inductor(graph, blanks, options)
+
+
+def _blank(like: Tensor) -> Tensor:
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
 
 
 def register_pytree(

@@ -75,3 +75,10 @@ def test_inductor_with_dynamic_rows():
     double, example = torch.compile(lambda x: 2 * x, backend=backend, dynamic=False), torch.ones(3)
     _torch.mark_rows_dynamic(example)
     assert (double(example).sum(), double(torch.ones(5)).sum(), len(graphs)) == (6, 10, 1)
+
+
+def test_an_optimizers_step_hooks_can_be_listed():
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    optimizer.register_step_pre_hook(print)
+    optimizer.register_step_post_hook(repr)
+    assert _torch.step_hooks(optimizer) == [print, repr]

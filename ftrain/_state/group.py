@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._tensors import CPU, send
+from .._tensors import CPU, is_tracing, real, send
 from .pool import Pool
 
 BLOCK = 128
@@ -89,6 +89,18 @@ class Group:
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
         """A new buffer that holds a copy of one tensor for each leaf."""
+        if is_tracing():
+            return self.joined(tensors, self.dtype)
         flat = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
         _torch.copy_all(self.views(flat), tensors)
         return flat
+
+    def joined(self, tensors: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
+        """The same out of place, as a compiler wants it, with zeros for None."""
+        pieces = []
+        for tensor, leaf in zip(tensors, self.leaves):
+            if tensor is not None:
+                pieces.append(real(tensor.permute(leaf.order) if leaf.order else tensor).reshape(-1).to(dtype))
+            missing = -leaf.size % BLOCK + (leaf.size if tensor is None else 0)
+            pieces.append(torch.zeros(missing, dtype=dtype, device=self.device))
+        return torch.cat(pieces).view(self.shape)

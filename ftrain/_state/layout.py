@@ -27,6 +27,8 @@ class Layout:
     losses: tuple[LossKey, ...]
     dynamic: bool
     """Whether the loss scales are."""
+    optimizers: dict[str, str] = field(default_factory=dict)
+    """The name of each partition's optimizer, such as "adamw" or "from_torch(LBFGS)"."""
     _groups: dict[tuple[torch.device, ...], tuple[Group, ...]] = field(default_factory=dict, init=False, repr=False)
     _expected: dict[tuple[torch.device, ...], Expected] = field(default_factory=dict, init=False, repr=False)
 
@@ -77,7 +79,8 @@ class Layout:
         return self._expected[devices]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layout, (self.model.emptied(), self.leaves, self.members, self.storage, self.losses, self.dynamic)
+        own = self.leaves, self.members, self.storage, self.losses, self.dynamic, self.optimizers
+        return Layout, (self.model.emptied(), *own)
 
 
 @dataclass(frozen=True)

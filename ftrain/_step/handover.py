@@ -23,12 +23,13 @@ class Handover:
     def begin(self, contents: Contents) -> None:
         self._first = self.contents = contents
 
-    def write(self, update: Callable[[], Contents]) -> None:
+    def write(self, update: Callable[[], Contents]) -> Contents:
         if self.donate:
             self._is_spent, self._is_whole = True, False
             self.state._hold(self.state._layout, None)
         self.contents = update()
         self._is_whole = True
+        return self.contents
 
     def finish(self) -> TrainState:
         self.write(self._close)

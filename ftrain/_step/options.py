@@ -33,14 +33,14 @@ class Options:
     batch_weight: Callable[..., Any] | None
     per_example: ClipPerExample | None
     unused: Literal["skip", "zero"]
-    jit: Literal[False, "update", "auto"]
+    jit: bool | Literal["update", "auto"]
     donate: bool
     autodiff: Autodiff
 
     def __post_init__(self) -> None:
         choices: dict[str, tuple[Any, ...]] = {
             "unused": ("skip", "zero"),
-            "jit": (False, "update", "auto"),
+            "jit": (False, "update", True, "auto"),
             "donate": (False, True),
             "autodiff": ("auto", "func", "autograd"),
         }
@@ -51,14 +51,26 @@ class Options:
             raise TypeError(
                 f"batch_weight must be a function from a batch to a number, not {describe(self.batch_weight)}."
             )
+        if self.per_example is not None and not isinstance(self.per_example, ClipPerExample):
+            raise TypeError(f"per_example must be an ftrain.ClipPerExample or None, not {describe(self.per_example)}.")
+        if self.per_example and self.batch_weight:
+            raise ValueError(
+                "per_example weighs all examples alike, so it can't be combined with batch_weight. Weigh an example "
+                "inside loss_fn, before it is clipped."
+            )
         if not self.program.partitioned and self.program.parts[0].follows:
             raise ValueError("polyak follows another partition, so it belongs in an optim.partition beside that one.")
         if not self.program.trained:
             raise ValueError("The spec freezes every leaf. Give at least one partition an optimizer.")
         for name, part in self.program.trained.items():
+            subject = f"Partition {name!r}" if self.program.partitioned else "The spec"
             if part.optimizer is None:
-                subject = f"Partition {name!r}" if self.program.partitioned else "The spec"
                 raise ValueError(f"{subject} has no optimizer. End its chain with one, such as optim.sgd(0.1).")
+            if self.jit is True and part.optimizer.scope == "external":
+                raise ValueError(
+                    f"{subject} runs a torch.optim optimizer, which reads values on the host, so jit=True can't trace "
+                    'it. Use an optimizer of ftrain\'s own, or jit="auto".'
+                )
 
 
 def read_losses(loss_fn: Any, program: Program) -> tuple[Loss, ...]:

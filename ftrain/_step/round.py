@@ -1,17 +1,19 @@
 """One loss's share of a step, in order: gradients, verdict, plan, scale and buffers."""
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
+from .._autodiff.members import own_draws
 from .._autodiff.objective import Evaluation
 from .._autodiff.rng import derive_seed, seeded
 from .._state.contents import WEIGHTS, Contents
+from .._state.layout import LossKey
 from .._tensors import send
 from .._update.again import Evaluate, LateSkip, closure_for, finite, sharpened
 from .._update.buffers import choose_buffers, stayed_finite
@@ -25,23 +27,47 @@ from .info import Info
 from .options import Loss, Options
 from .sources import Computed, Source
 
+Write: TypeAlias = Callable[[Callable[[], Contents]], Contents]
+
+
+class Controls(NamedTuple):
+    """What steers the partitions in one call."""
+
+    toggles: Mapping[str, Tensor | None]
+    overrides: Mapping[str | None, Mapping[str, Any]]
+    traits: Traits
+
+
+def play_losses(
+    options: Options,
+    contents: Contents,
+    source: Source,
+    controls: Controls,
+    engine: Engine,
+    write: Write,
+) -> tuple[Contents, dict[LossKey, Info]]:
+    """Each loss in turn finds its gradients and plans its update, which `write` carries out."""
+    infos = {}
+    for loss in options.losses:
+        infos[loss.key], update = Round(options, loss, contents, controls).play(source, engine)
+        contents = write(update) if update else contents
+        del update  # and with it the gradients, before the next loss runs
+    return contents, infos
+
 
 class Round:
-    def __init__(
-        self, options: Options, loss: Loss, contents: Contents, traits: Traits, overrides: Mapping[Any, Any]
-    ) -> None:
-        self.options, self.loss, self.contents, self.traits = options, loss, contents, traits
+    def __init__(self, options: Options, loss: Loss, contents: Contents, controls: Controls) -> None:
+        self.options, self.loss, self.contents = options, loss, contents
+        self.toggles, overrides, self.traits = controls
         self.settings = {
-            name: Setting.at(options.program, name, overrides, contents.counts[name], traits)
+            name: Setting.at(options.program, name, overrides, contents.counts[name], self.traits)
             for name, part in options.program.kept.items()
             if (part.follows or name) in loss.parts
         }
 
-    def play(
-        self, source: Source, toggles: Mapping[str, Tensor | None], engine: Engine
-    ) -> tuple[Info, Callable[[], Contents] | None]:
+    def play(self, source: Source, engine: Engine) -> tuple[Info, Callable[[], Contents] | None]:
         """What happened, and unless the loss sits out, the function that writes the next contents."""
-        options, loss, contents = self.options, self.loss, self.contents
+        options, loss, contents, toggles = self.options, self.loss, self.contents, self.toggles
         scale, names = source.scale(contents, loss), [name for name in loss.parts if name in toggles]
         wanted = contents.layout.union(names)
         first = source.evaluate(contents, loss, wanted, {}) if names else Evaluation(None, None, {}, {})
@@ -81,9 +107,11 @@ class Round:
 
     def _plan(self, verdict: Verdict, loss: Tensor | None, again: Evaluate | None) -> Plan:
         contents, parts = self.contents, [setting.part for setting in verdict.request.settings.values()]
-        may_draw = any(part.storage.loose for part in parts)
-        seed = derive_seed(contents.seed, contents.calls, self.loss.key, "update") if may_draw else 0
-        with seeded(seed, set(contents.devices)) if may_draw else nullcontext():
+        with ExitStack() as stack:
+            if any(part.storage.loose for part in parts):  # its rules may draw
+                occasion = contents.seed, contents.calls, self.loss.key, "update"
+                stack.enter_context(seeded(derive_seed(*occasion), set(contents.devices)))
+                stack.enter_context(own_draws(*occasion))
             plan = Plan(verdict, self.traits.sources, again and partial(closure_for, verdict, loss, again))
         is_external = any(part.optimizer and part.optimizer.scope == "external" for part in parts)
         weights = (leaf for columns in plan.done.values() for leaf in columns[WEIGHTS].leaves)

@@ -11,6 +11,7 @@ import torch
 from .. import _torch
 from .._autodiff.objective import Autodiff, Objective
 from .._autodiff.per_example import ClipPerExample
+from .._capture import check_not_capturing
 from .._interrupts import shielded
 from .._loss_scale import DynamicScale, as_loss_scale
 from .._nesting import check_not_nested
@@ -32,9 +33,10 @@ from .gradients import of_batch, of_examples
 from .handover import Handover
 from .init import first_state
 from .options import Options, read_losses
-from .round import Round
+from .round import Controls, play_losses
 from .skips import SkipWatch
 from .sources import Computed, Given, Source
+from .whole import WholeStep
 
 
 def make_train_step(
@@ -46,7 +48,7 @@ def make_train_step(
     unused: Literal["skip", "zero"] = "skip",
     batch_weight: Callable[..., Any] | None = None,
     per_example: ClipPerExample | None = None,
-    jit: Literal[False, "update", "auto"] = "auto",
+    jit: bool | Literal["update", "auto"] = "auto",
     donate: bool = False,
     autodiff: Autodiff = "auto",
 ) -> "TrainStep":
@@ -62,7 +64,8 @@ def make_train_step(
             torch.optim does. `"zero"` steps it on zeros, as optax does.
         batch_weight: Gives a microbatch's weight in the mean, such as its number of target tokens.
         per_example: A `ClipPerExample`, to clip each example's gradient and add noise, as in DP-SGD.
-        jit: `"update"` compiles the update, False doesn't, and `"auto"` does for a model that is large enough.
+        jit: True compiles the whole step, `"update"` the update alone, and False nothing. `"auto"` compiles the update
+            for a model that is large enough.
         donate: Whether the step may overwrite the state that it is given, which is faster and takes less memory.
         autodiff: `"func"` for torch.func, `"autograd"`, or `"auto"`: torch.func, and autograd for what it can't do.
 
@@ -85,7 +88,8 @@ class TrainStep:
             loss.key: Objective(loss.function, options.autodiff, options.policy) for loss in options.losses
         }
         self._watches = {loss.key: SkipWatch(str(loss)) for loss in options.losses}
-        self._packed = PackedEngine(options.jit, options.donate)
+        self._packed = PackedEngine("update" if options.jit is True else options.jit, options.donate)
+        self._whole = WholeStep(options, self._objectives) if options.jit is True else None
         self._fits: weakref.WeakKeyDictionary[Layout, tuple[Layout | None, Traits]] = weakref.WeakKeyDictionary()
         """For each layout seen: the one to convert it to, if any, and what the spec says of its leaves."""
 
@@ -94,7 +98,8 @@ class TrainStep:
 
     def __repr__(self) -> str:
         lines = [f"autodiff{'' if key is None else f' for {key!r}'}: {own}" for key, own in self._objectives.items()]
-        return "\n  ".join([f"TrainStep in {self._options.policy.compute}", *lines, f"update: {self._packed}"])
+        lines.append(f"whole step: {self._whole}" if self._whole else f"update: {self._packed}")
+        return "\n  ".join([f"TrainStep in {self._options.policy.compute}", *lines])
 
     @own_modes()
     def init(self, params: Any, *, seed: int | None = None) -> TrainState:
@@ -121,7 +126,9 @@ class TrainStep:
                 bool or a 0-d bool tensor. The default is all.
             hyper: Overrides for this call, such as `{"lr": x}` or `{"gen": {"lr": x}}`.
         """
-        return self._advance(state, partial(Computed, self._options, self._objectives, args), active, hyper)
+        return self._advance(
+            state, partial(Computed, self._options, self._objectives, args, active=active), active, hyper
+        )
 
     def update(
         self, state: TrainState, grads: Any, *, scale: Any = 1.0, active: Active = None, hyper: Overrides = None
@@ -164,19 +171,16 @@ class TrainStep:
     def _run(
         self, handover: Handover, make_source: Callable[[Contents], Source], active: Active, hyper: Overrides
     ) -> tuple[TrainState, Any]:
-        """Everything is checked first. Then each loss in turn finds its gradients, plans its update and writes it."""
+        """Everything is checked before anything is written."""
         options, contents = self._options, self._open(handover.state)
         toggles, overrides = read_active(options.program, active), read_hyper(options.program, hyper)
-        source, traits, engine = make_source(contents), self._fits[contents.layout][1], self._engine(contents)
+        source, controls = make_source(contents), Controls(toggles, overrides, self._fits[contents.layout][1])
         handover.begin(contents)
-        infos = {}
-        for loss in options.losses:
-            infos[loss.key], update = Round(options, loss, handover.contents, traits, overrides).play(
-                source, toggles, engine
-            )
-            if update:
-                handover.write(update)
-            del update  # and with it the gradients, before the next loss runs
+        infos = None
+        if self._whole and isinstance(source, Computed) and not _torch.transform_level():
+            infos = self._whole.play(contents, source.args, controls, handover.write)
+        if infos is None:
+            _, infos = play_losses(options, contents, source, controls, self._engine(contents), handover.write)
         for key, info in infos.items():
             self._watches[key].observe(info)
         return handover.finish(), infos.get(None, infos)
@@ -185,6 +189,7 @@ class TrainStep:
         """A state's contents, laid out for this step."""
         check_state(state, "A step")
         check_not_nested("A step")
+        check_not_capturing()
         contents = state._current()
         layout = contents.layout
         layout.model.check_unchanged(contents.devices)

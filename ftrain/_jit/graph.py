@@ -1,0 +1,111 @@
+"""Traces a function of tensors into a graph of operators, with no value in sight, and compiles the graph."""
+
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .. import _torch
+from .._autodiff.guard import Refusal
+from .._tensors import tracing
+from .surroundings import is_applied
+
+_READS = {"tolist", "numpy", "__array__", "__dlpack__", "item", "__float__", "__int__", "__index__", "__bool__"}
+_OPTIONS = {
+    "fallback_random": True,  # the draws of the eager step
+    "emulate_precision_casts": True,  # half precision rounds, overflows and underflows where the eager step does
+    "assert_indirect_indexing": True,  # the loss's own indices, such as labels, may be out of range
+    "size_asserts": False,  # the signature has checked
+    "compile_threads": 1,
+}
+
+
+class Graph:
+    """`function(tensors)`, which gives a list of tensors, for tensors like `examples`.
+
+    The other tensors that it reads become further inputs, so that none of their values is fixed.
+    """
+
+    def __init__(self, function: Callable[[Sequence[Tensor]], list[Tensor]], examples: Sequence[Tensor]) -> None:
+        def traced(*tensors: Tensor) -> list[Tensor]:
+            with tracing(), _NoReads():
+                return function(tensors)
+
+        try:
+            with torch.compiler.set_stance("force_eager"):  # a compiled submodule is traced like any other
+                self._module = _torch.trace(traced, examples)
+        except Exception as error:
+            raise _untraceable(error) from error
+        self._graph, self._examples = self._module.graph, list(examples)
+        self._inputs = self._graph.find_nodes(op="placeholder")
+        self._outputs = list(self._graph.output_node().args[0])
+        self._graph.eliminate_dead_code()
+        self.outside: list[Tensor] = []
+        """Those other tensors, which follow the function's own inputs."""
+        self._lift_outside_tensors()
+
+    def write(self, output: int, *, over: int | None, like: Tensor) -> None:
+        """Store an output instead of returning it: over an input, or in a new last input."""
+        target = self._add_input(like) if over is None else self._inputs[over]
+        with self._graph.inserting_before(self._graph.output_node()):
+            self._graph.call_function(torch.ops.aten.copy_.default, (target, self._outputs[output]))
+        self._outputs[output] = None
+
+    def compile(self) -> Callable[..., Sequence[Tensor]]:
+        self._graph.output_node().args = ([node for node in self._outputs if node is not None],)
+        self._module.recompile()
+        is_cpu = all(example.is_cpu for example in self._examples)
+        return _torch.compile_trace(self._module, self._examples, _OPTIONS | {"cpp_wrapper": is_cpu})
+
+    def _lift_outside_tensors(self) -> None:
+        lifted: dict[int, torch.fx.Node] = {}
+        for node in self._graph.find_nodes(op="get_attr"):
+            tensor = getattr(self._module, node.target)
+            is_literal = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
+            if isinstance(tensor, Tensor) and not is_literal:
+                if id(tensor) not in lifted:
+                    lifted[id(tensor)] = self._add_input(tensor)
+                    self.outside.append(tensor)
+                node.replace_all_uses_with(lifted[id(tensor)])
+                self._graph.erase_node(node)
+
+    def _add_input(self, like: Tensor) -> torch.fx.Node:
+        with self._graph.inserting_after(self._inputs[-1]):
+            self._inputs.append(self._graph.placeholder(f"further_{len(self._inputs)}"))
+        self._examples.append(like)
+        return self._inputs[-1]
+
+
+class _NoReads(TorchFunctionMode):
+    """A tensor that the loss closes over is real, so torch would let it be read, and the value would stay."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _READS or (func in (torch.tensor, torch.as_tensor) and args and _is_list_of_tensors(args[0])):
+            raise Refusal(
+                f"Python reads a tensor's value there ({name}), and a trace has no values. Choose with torch.where "
+                'instead of `if`, join with torch.stack, and return tensors as aux. Or use jit="auto".'
+            )
+        return func(*args, **(kwargs or {}))
+
+
+def _is_list_of_tensors(data: Any) -> bool:
+    return isinstance(data, list | tuple) and any(isinstance(x, Tensor) or _is_list_of_tensors(x) for x in data)
+
+
+def _untraceable(error: Exception) -> RuntimeError:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_applied(frame.filename)]
+    where = f" at {frames[-1].filename}:{frames[-1].lineno}: `{frames[-1].line}`" if frames else ""
+    cause = str(error)
+    if not isinstance(error, Refusal):
+        cause = (
+            f"{type(error).__name__}: {cause.strip().partition(chr(10))[0]}. A trace has shapes and no values, so "
+            "nothing may branch on a value or take its shape from one: multiply by a mask or use torch.where instead "
+            'of indexing with it. Or use jit="auto", which compiles the update alone.'
+        )
+    return RuntimeError(f"jit=True can't trace this step{where}. {cause}")

@@ -1,0 +1,69 @@
+"""Runs a compiled step as a CUDA graph, which launches all its kernels in one call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+
+Function: TypeAlias = Callable[..., Sequence[Tensor]]
+
+MOST = 4
+"""The sets of addresses to keep a graph for. A donated state has one, and pure ones take turns among a few."""
+
+
+class _Recording(NamedTuple):
+    launch: Callable[[], None]
+    outputs: Sequence[Tensor]
+
+
+class Replay:
+    """A graph is tied to the addresses of its tensors, and its next launch overwrites its results.
+
+    So the small inputs are copied to fixed places and the results are copied out. The inputs that are `in_place`, the
+    packed buffers and the frozen weights, are too large for that: there is a graph for each set of their addresses,
+    recorded when that set comes up a second time. Any other call runs the function itself.
+    """
+
+    def __init__(self, function: Function, in_place: Sequence[int], device: torch.device) -> None:
+        self.function, self.in_place, self.device = function, set(in_place), device
+        self._fixed: dict[int, Tensor] = {}
+        self._seen: list[tuple[int, ...]] = []
+        self._recordings: dict[tuple[int, ...], _Recording] = {}
+        self._pool: Any = None
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        addresses = tuple(inputs[k].data_ptr() for k in self.in_place)
+        if addresses not in self._recordings:
+            if addresses not in self._seen or len(self._recordings) == MOST:
+                self._seen = [*self._seen[-2 * MOST :], addresses]
+                return self.function(*inputs)
+            self._fixed = self._fixed or {k: _twin(t) for k, t in enumerate(inputs) if k not in self.in_place}
+            placed = [self._fixed.get(k, tensor) for k, tensor in enumerate(inputs)]
+            self._recordings[addresses] = self._record(placed)
+        recording = self._recordings[addresses]
+        _torch.copy_all(list(self._fixed.values()), [inputs[k] for k in self._fixed])
+        recording.launch()
+        results = [torch.empty_like(output) for output in recording.outputs]
+        _torch.copy_all(results, recording.outputs)
+        return results
+
+    def _record(self, inputs: Sequence[Tensor]) -> _Recording:
+        """Recording runs nothing. One launch is over before the next begins, so the graphs share their memory."""
+        with torch.cuda.device(self.device):
+            graph, self._pool = torch.cuda.CUDAGraph(), self._pool or torch.cuda.graph_pool_handle()
+            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+                outputs = self.function(*inputs)
+        return _Recording(graph.replay, outputs)
+
+
+def can_replay(inputs: Sequence[Tensor]) -> bool:
+    """Whether they are all on one GPU, and no two elements of one share an address, so that it can be copied to."""
+    is_expanded = any(size > 1 and not stride for t in inputs for size, stride in zip(t.shape, t.stride()))
+    return inputs[0].is_cuda and len({tensor.device for tensor in inputs}) == 1 and not is_expanded
+
+
+def _twin(tensor: Tensor) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride())

@@ -1,0 +1,131 @@
+"""One compiled step: from a state's contents and some arguments to the next contents and a report."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+from .. import tree
+from .._autodiff.rng import seeded
+from .._interrupts import interruptible
+from .._state.column import Column
+from .._state.contents import HALF, WEIGHTS, Contents, Key
+from .._state.group import Group
+from .._tensors import map_tensors
+from .graph import Graph
+from .randomness import Draws
+from .replay import Function, Replay, can_replay
+from .signature import Signature, of_tensor
+
+Play: TypeAlias = Callable[[Contents, Any], tuple[Contents, Any, Any]]
+"""From contents and arguments to the next contents, a pytree of tensors, and anything else that may hold tensors."""
+
+_FIELDS = ("frozen", "scalars", "loose", "counts", "buffers", "scales")
+
+
+class Inputs:
+    """The tensors of one call, in order: the packed buffers, the state's others, the arguments'."""
+
+    def __init__(self, contents: Contents, arguments: Any, donate: bool) -> None:
+        self.contents, self.arguments, self.signature = contents, arguments, Signature(arguments)
+        self.columns = {
+            (group, key): _ready(own, key, donate)
+            for group, own in contents.columns.items()
+            for key in _keys(group, own)
+        }
+        self.others, self.structure = tree.flatten([getattr(contents, field) for field in _FIELDS])
+        if not contents.calls or not all(map(Tensor.is_contiguous, self.others)):
+            start = len(contents.frozen)
+            self.others[start:] = [tensor.contiguous() for tensor in self.others[start:]]
+        self.tensors: list[Any] = [column.flat for column in self.columns.values()]
+        self.tensors += self.others + self.signature.tensors
+        free = (*contents.frozen.values(), *contents.buffers.values())  # all else follows from the layout
+        shapes = [(t.shape, t.dtype) for t in contents.buffers.values()], [t.stride() for t in contents.frozen.values()]
+        self.key = self.structure, self.signature.key, *map(tuple, shapes), *{tensor.device for tensor in free}
+
+    def rebuilt(self, tensors: Sequence[Tensor]) -> tuple[Contents, Any]:
+        """The contents and the arguments, with other tensors."""
+        stream, columns = iter(tensors), {group: dict[Key, Column]() for group in self.contents.columns}
+        for group, key in self.columns:
+            columns[group][key] = Column(group, next(stream))
+        fields = self.structure.unflatten([next(stream) for _ in self.others])
+        stand_ins = {id(tensor): next(stream) for tensor in self.signature.tensors}
+        arguments = map_tensors(lambda tensor: stand_ins.get(id(tensor), tensor), self.arguments, objects=True)
+        return replace(self.contents, columns=columns, **dict(zip(_FIELDS, fields))), arguments
+
+
+class Trace:
+    """Holds no tensor of any state. `outside` are the tensors that the loss reads from elsewhere."""
+
+    def __init__(self, play: Play, inputs: Inputs, draws: Draws, donate: bool) -> None:
+        self.donate = donate
+
+        def function(tensors: Sequence[Tensor]) -> list[Tensor]:
+            old, arguments = inputs.rebuilt(tensors)
+            with draws:
+                new, report, self._aux = play(old, arguments)
+            changed = {
+                (group, key): _ready(own, key, False).flat
+                for group, own in new.columns.items()
+                for key in _keys(group, own)
+                if own.get(key) is not old.columns[group][key]
+            }
+            self._written = list(changed)
+            leaves, self._structure = tree.flatten(([getattr(new, field) for field in _FIELDS[1:]], report))
+            self._in_aux: list[Tensor] = []
+            map_tensors(lambda tensor: self._in_aux.append(tensor) or tensor, self._aux, objects=True)  # type: ignore[func-returns-value]
+            self._count = len(leaves)
+            results = [leaf.contiguous() for leaf in leaves] + [tensor.clone() for tensor in self._in_aux]
+            return [*changed.values(), *results]  # type: ignore[list-item]
+
+        self._graph = interruptible(Graph, function, inputs.tensors)
+        self.outside, self.draws = self._graph.outside, bool(draws.drawn)
+        self.outside_key = list(map(of_tensor, self.outside))
+        places = list(inputs.columns)
+        for k, place in enumerate(self._written):
+            like: Any = inputs.columns[place].flat
+            self._graph.write(k, over=places.index(place) if donate else None, like=like)
+
+    def compile(self, inputs: Inputs) -> None:
+        self._function: Function = interruptible(self._graph.compile)
+        del self._graph
+        if can_replay(tensors := inputs.tensors + self.outside):
+            last = len(tensors) + (0 if self.donate else len(self._written))
+            in_place = [*range(len(inputs.columns) + len(inputs.contents.frozen)), *range(len(inputs.tensors), last)]
+            self._function = Replay(self._function, in_place, tensors[0].device)
+        self.outside = []
+
+    def run(self, inputs: Inputs, outside: list[Tensor], seed: Callable[[], int]) -> tuple[Contents, Any, Any]:
+        contents = inputs.contents
+        columns = {group: dict(own) for group, own in contents.columns.items()}
+        targets = []
+        for group, key in self._written:
+            column = inputs.columns[group, key]
+            if not self.donate:
+                dtype: Any = group.half if key == HALF else group.dtype
+                targets.append(group.pool.empty(group.shape, dtype, group.device, keep=len(columns[group]) + 1))
+            columns[group][key] = column.overwritten() if self.donate else Column(group, targets[-1])
+        with seeded(seed(), set(contents.devices)) if self.draws else nullcontext():
+            results = self._function(*inputs.tensors, *outside, *targets)
+        (scalars, loose, counts, buffers, scales), report = self._structure.unflatten(results[: self._count])
+        found = dict(zip(map(id, self._in_aux), results[self._count :]))
+        aux = map_tensors(lambda tensor: found[id(tensor)], self._aux, objects=True) if found else self._aux
+        new = replace(
+            contents, columns=columns, scalars=scalars, loose=loose, counts=counts, buffers=buffers, scales=scales
+        )
+        return new, report, aux
+
+
+def _keys(group: Group, columns: dict[Key, Column]) -> list[Key]:
+    return sorted(columns.keys() | {HALF} if group.half else columns)
+
+
+def _ready(columns: dict[Key, Column], key: Key, donate: bool) -> Column:
+    """Packed, and if it is to be overwritten, in memory that nothing else reads."""
+    if key not in columns:
+        weights: Any = _ready(columns, WEIGHTS, False)
+        return Column(weights.group, weights.flat.to(weights.group.half))
+    column = columns[key]
+    return column.copy() if column.flat is None or (donate and (column.shared or column.lent)) else column

@@ -1,0 +1,175 @@
+"""`jit=True`: the whole step compiled, with a trace for each kind of call."""
+
+import copy
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from torch import Tensor
+
+from .. import tree
+from .._autodiff.objective import Objective
+from .._autodiff.rng import derive_seed
+from .._jit.job import TracedJob
+from .._jit.randomness import Draws
+from .._jit.signature import of_tensor
+from .._jit.surroundings import Reads, Surroundings
+from .._jit.trace import Inputs, Trace
+from .._messages import listing, warn
+from .._state.contents import Contents
+from .._state.layout import Layout, LossKey
+from .._tensors import constant, send, widest
+from .._update.compiler import first_line
+from .info import Info
+from .options import Options
+from .round import Controls, Write, play_losses
+from .sources import Computed
+
+MANY = 8
+"""From this many traces on, something is probably changing at every step."""
+KEPT = 64
+
+
+@dataclass
+class _Entry:
+    trace: Trace
+    surroundings: Surroundings
+    sources: list[str | Tensor]
+    """For each tensor that the trace reads from outside, the place where it is found, or if there is none, itself."""
+
+    def outside(self) -> list[Tensor] | None:
+        """Those tensors as they are now, or None if the trace is stale."""
+        if not self.surroundings.is_current():
+            if (now := self.surroundings.again()).facts != self.surroundings.facts:
+                return None
+            self.surroundings = now
+        found = [self.surroundings.tensors[source] if isinstance(source, str) else source for source in self.sources]
+        return found if list(map(of_tensor, found)) == self.trace.outside_key else None
+
+
+class WholeStep:
+    def __init__(self, options: Options, objectives: Mapping[LossKey, Objective]) -> None:
+        self.options, self.objectives = options, objectives
+        self.traces, self.failure = 0, ""
+        self._entries: weakref.WeakKeyDictionary[Layout, dict[Hashable, list[_Entry]]] = weakref.WeakKeyDictionary()
+
+    def __str__(self) -> str:
+        return (
+            f"not compiled ({self.failure})"
+            if self.failure
+            else f"compiled, in {self.traces} trace{'s' * (self.traces != 1)}"
+        )
+
+    def play(
+        self, contents: Contents, args: Sequence[Any], controls: Controls, write: Write
+    ) -> dict[LossKey, Info] | None:
+        """Take the step, after tracing and compiling if need be. None, with nothing written, if there is no compiler."""
+        if self.failure:
+            return None
+        inputs = Inputs(contents, (args, *_as_tensors(controls, contents)), self.options.donate)
+        entries = self._entries.setdefault(contents.layout, {}).setdefault(inputs.key, [])
+        for entry in entries:
+            if (outside := entry.outside()) is not None:
+                break
+        else:
+            self._count(entries)
+            if (made := self._make(inputs, controls)) is None:
+                return None
+            entry, outside = made, made.outside()
+            entries[:] = [entry, *entries[:KEPT]]
+
+        infos: dict[LossKey, Info] = {}
+
+        def seed() -> int:
+            first = next((loss.key for loss in self.options.losses if controls.toggles.keys() & loss.parts), None)
+            return derive_seed(contents.seed, contents.calls, first, 0)
+
+        def update() -> Contents:
+            assert outside is not None
+            new, report, aux = entry.trace.run(inputs, outside, seed)
+            infos.update({key: Info(*fields, aux.get(key)) for key, fields in report.items()})
+            return new
+
+        write(update)
+        return infos
+
+    def _make(self, inputs: Inputs, controls: Controls) -> _Entry | None:
+        """An eager rehearsal comes first. It raises all that the eager step would, and shows what the loss reads."""
+        options, reads = self.options, Reads()
+        draws = Draws(same_weights=not any(part.ascent for part in options.program.parts))
+
+        def play(contents: Contents, arguments: Any, objectives: Any, write: Any) -> tuple[Contents, Any, Any]:
+            args, toggles, overrides = arguments
+            active = {name: name in toggles and (toggles[name] is None or toggles[name]) for name in contents.counts}
+            source = Computed(options, objectives, args, contents, active)
+            own = Controls(toggles, overrides, controls.traits)
+            new, infos = play_losses(options, contents, source, own, TracedJob, write)
+            report = {key: tuple(vars(info).values())[:-1] for key, info in infos.items()}
+            return new, report, {key: info.aux for key, info in infos.items() if info.aux is not None}
+
+        with reads.recording():
+            play(inputs.contents, inputs.arguments, self.objectives, lambda update: inputs.contents)
+        before = self._surroundings(inputs, reads)
+        watched = {key: copy.copy(objective) for key, objective in self.objectives.items()}
+        for objective in watched.values():
+            objective.loss_fn = draws.watching(objective.loss_fn)
+        trace = Trace(lambda *given: play(*given, watched, lambda update: update()), inputs, draws, options.donate)  # type: ignore[call-arg]
+        if changed := before.changes(before.again()):
+            warn(
+                f"The loss changes {listing(changed)}. With jit=True its Python code runs only while it is traced, so "
+                "that will not happen at later steps. Keep running values in buffers, and return what you log as aux."
+            )
+        surroundings = before.again(changed)
+        places = {id(tensor): place for place, tensor in surroundings.tensors.items()}
+        entry = _Entry(trace, surroundings, [places.get(id(tensor), tensor) for tensor in trace.outside])
+        try:
+            trace.compile(inputs)
+        except Exception as error:
+            self.failure = first_line(error)
+            warn(
+                f"The step could not be compiled ({self.failure}). It runs eagerly instead. Compiling needs a C++ "
+                'compiler (on a GPU, Triton). jit="auto" silences this.'
+            )
+            return None
+        return entry
+
+    def _surroundings(self, inputs: Inputs, reads: Reads) -> Surroundings:
+        options, model = self.options, inputs.contents.layout.model
+        roots: dict[str, Any] = {path or "model": own for path, own in zip(model.entry_paths, model.entries)}
+        roots |= {"loss_fn" + ("" if own.key is None else f"[{own.key!r}]"): own.function for own in options.losses}
+        roots |= {"batch_weight": options.batch_weight, "arguments": inputs.signature.objects}
+        stages = [*options.program.clips, *(stage for part in options.program.parts for stage in part.stages)]
+        values = [declared.value for stage in stages for declared in stage._hyperparameters.values()]
+        roots |= {"rules": list(map(type, stages)), "hyperparameters": values}
+        found = Surroundings(roots, reads, {id(site.module) for site in model.sites})
+        if found.streams:
+            raise RuntimeError(
+                f"The loss takes values from {listing(found.streams)}, and with jit=True those of one call would serve "
+                'every step. Pass them to the step as tensors, or use jit="auto".'
+            )
+        return found
+
+    def _count(self, stale: list[_Entry]) -> None:
+        self.traces += 1
+        if self.traces >= MANY and self.traces.bit_count() == 1:
+            old = stale[0].surroundings if stale else None
+            cause = listing(old.changes(old.again())) if old else "the shapes or the Python values of its arguments"
+            warn(
+                f"jit=True is compiling this step for the {self.traces}th time, now because {cause} changed. Pad "
+                'batches to a few shapes, pass changing numbers as tensors, or use jit="auto".'
+            )
+
+
+def _as_tensors(controls: Controls, contents: Contents) -> tuple[Any, Any]:
+    """The toggles and overrides with tensors on the state's device, so that a new value is no new trace."""
+    home = contents.home
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return send(value.detach().reshape(()).to(widest(home)), home)
+        return constant(float(value), widest(home), home).clone() if isinstance(value, Real) else value
+
+    toggles = {name: None if flag is None else send(flag, home).clone() for name, flag in controls.toggles.items()}
+    return toggles, tree.map(convert, controls.overrides) if any(controls.overrides.values()) else controls.overrides
