@@ -7,20 +7,27 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from .. import tree
+from .. import _torch, tree
 from .._tensors import HALF_DTYPES, address, map_tensors
 from .guard import edits_first_argument
 
-_TABLE_POSITIONS = {"embedding": 1, "embedding_bag": 1, "index_select": 0, "__getitem__": 0}
+_EMBEDDINGS = ("embedding", "embedding_bag")
+_SAVING_TABLE = ("gather", "take", "take_along_dim")
+"""These keep the table for the backward pass, so a checkpoint's recomputation must treat it as the first pass did."""
+_LOOK_UPS = {*_EMBEDDINGS, *_SAVING_TABLE, "index_select", "repeat_interleave", "__getitem__"}
+_FLOATS = (*HALF_DTYPES, torch.float32, torch.float64)
+_SHALLOW = 16
+"""A tensor whose whole graph has no more nodes is taken for a table made from weights, as by `cat` or `normalize`."""
 
 
 class Widening(TorchFunctionMode):
-    """Runs two kinds of call in float32.
+    """Runs two kinds of call in a wider dtype.
 
     - A look-up in a table. A much-used row's gradient would be summed in half precision, and stall: at 256 in bf16.
-    - A call that fails on a mix of half and float32 operands, where autocast is off or doesn't know the function.
+    - A call that fails on a mix of floating dtypes, where autocast is off or doesn't know the function or the dtype.
     """
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
@@ -34,28 +41,48 @@ class Widening(TorchFunctionMode):
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
-        if name in _TABLE_POSITIONS and (dtype := self._half_table(func, name, args, kwargs)):
-            return _call_in(torch.float32, func, args, kwargs).to(dtype)
+        if name in _LOOK_UPS and (dtype := self._half_table(func, name, args, kwargs)):
+            return _call_in(torch.float32, func, args, {**kwargs, **_dense(kwargs)}).to(dtype)
+        if func is torch.autograd.backward or func is torch.autograd.grad:
+            return self._differentiate(func, args, kwargs)
         try:
             return func(*args, **kwargs)
         except RuntimeError as error:
-            dtypes = {t.dtype for t in tree.leaves((args, dict(kwargs))) if isinstance(t, Tensor)}
-            is_mixed = torch.float32 in dtypes and not dtypes.isdisjoint(HALF_DTYPES)
+            dtypes = {t.dtype for t in tree.leaves((args, dict(kwargs))) if isinstance(t, Tensor)} & set(_FLOATS)
+            widest = torch.float64 if torch.float64 in dtypes else torch.float32
+            is_mixed = widest in dtypes and len(dtypes) > 1
             if not is_mixed or isinstance(error, torch.OutOfMemoryError) or kwargs.get("out") is not None:
                 raise
             try:
                 if edits_first_argument(name, kwargs):
                     return _call_in(args[0].dtype, func, args, kwargs)
-                return _call_in(torch.float32, func, args, kwargs)
+                return _call_in(widest, func, args, kwargs)
             except RuntimeError:
                 raise error from None
+
+    def _differentiate(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """An inner backward pass may recompute a checkpointed block, so it needs this mode too.
+
+        A mode is off while it handles a call. Given edges instead of tensors, autograd doesn't come back to it.
+        """
+        tensors = [t for t in tree.leaves((args, kwargs.get("inputs"))) if isinstance(t, Tensor)]
+        if kwargs.get("inputs") or kwargs.get("is_grads_batched") or not all(map(_is_recorded, tensors)):
+            return func(*args, **kwargs)
+        edges = [[get_gradient_edge(t) if isinstance(t, Tensor) else t for t in group] for group in args]
+        is_filled = kwargs.get("materialize_grads")
+        with self:
+            grads = func(*edges, **{**kwargs, "materialize_grads": False} if is_filled else kwargs)
+        if not is_filled:
+            return grads
+        pairs, create_graph = zip(grads, args[1]), kwargs["create_graph"]
+        return tuple(torch.zeros_like(x, requires_grad=create_graph) if grad is None else grad for grad, x in pairs)
 
     @cached_property
     def _addresses(self) -> set[int]:
         return {address(weight) for weight in self.weights if weight.dtype in HALF_DTYPES}
 
     def _half_table(self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.dtype | None:
-        position = 0 if func is torch.embedding else _TABLE_POSITIONS[name]
+        position = int(name in _EMBEDDINGS and func is not torch.embedding)
         table = args[position] if len(args) > position else kwargs.get("weight", kwargs.get("input"))
         if not isinstance(table, Tensor) or table.dtype not in HALF_DTYPES or not table.requires_grad:
             return None
@@ -63,13 +90,32 @@ class Widening(TorchFunctionMode):
             indices = args[1] if isinstance(args[1], tuple) else (args[1],)
             if not any(isinstance(index, Tensor | np.ndarray | list) for index in indices):
                 return None
-        is_table = address(table) in self._addresses or func is torch.nn.functional.embedding
-        return table.dtype if is_table and not kwargs.get("sparse") else None
+        is_table = name in _EMBEDDINGS or address(table) in self._addresses
+        return table.dtype if is_table or (name not in _SAVING_TABLE and _is_shallow(table)) else None
+
+
+def _is_recorded(tensor: Tensor) -> bool:
+    """Whether plain autograd tracks it, rather than a transform."""
+    return tensor.requires_grad and not tensor.is_nested and _torch.level_of(tensor) == -1
+
+
+def _is_shallow(tensor: Tensor) -> bool:
+    nodes: list[Any] = [tensor.grad_fn] if tensor.grad_fn else []
+    for node in nodes:
+        nodes += [child for child, _ in node.next_functions if child is not None]
+        if len(nodes) > _SHALLOW:
+            return False
+    return True
+
+
+def _dense(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A sparse gradient would pass the cast uncoalesced, and be summed in half precision when it is made dense."""
+    return {name: False for name in ("sparse", "sparse_grad") if name in kwargs}
 
 
 def _call_in(dtype: torch.dtype, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     def cast(tensor: Tensor) -> Tensor:
-        return tensor.to(dtype) if tensor.dtype in (*HALF_DTYPES, torch.float32) else tensor
+        return tensor.to(dtype) if tensor.dtype in _FLOATS else tensor
 
     args, kwargs = map_tensors(cast, (tuple(args), dict(kwargs)))
     return func(*args, **kwargs)

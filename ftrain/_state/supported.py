@@ -21,6 +21,11 @@ def check_module(path: str, module: nn.Module) -> None:
             f"{subject} is sharded by FSDP, which swaps the module's weights itself. Give init the module as it was "
             "before it was sharded. A step trains in one process."
         )
+    if "DDP" in classes:
+        raise TypeError(
+            f"{subject} is replicated by torch.distributed, which works on the module's own weights and their .grad, "
+            "and a step uses neither. Give init the module as it was before replicate(). A step trains in one process."
+        )
     if "ScriptModule" in classes:
         raise TypeError(f"{subject} is TorchScript, whose weights can't be swapped. Give init the original module.")
     for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):

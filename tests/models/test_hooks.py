@@ -1,0 +1,37 @@
+"""Hooks that a model installs on itself go away with the attributes that record them."""
+
+import pytest
+import torch
+from torch import nn
+
+import ftrain
+from ftrain import make_train_step, optim
+
+from ..cases import ENGINES, assert_trains_like_torch, squared
+
+
+class HooksItself(nn.Module):
+    """As a transformers model does, the first time that it is asked for its hidden states."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.is_hooked = nn.Linear(4, 4), None
+        self.layer.register_forward_pre_hook(lambda module, args: args[0] + 1)
+
+    def forward(self, x):
+        if not self.is_hooked:
+            self.layer.register_forward_hook(lambda module, args, kwargs, y: 0.5 * y, with_kwargs=True)
+            self.is_hooked = True
+        return self.layer(x)
+
+
+@pytest.mark.parametrize("autodiff", ENGINES)
+def test_a_model_that_hooks_itself_trains_like_torch(autodiff):
+    assert_trains_like_torch(HooksItself(), squared, torch.randn(3, 6, 4), autodiff=autodiff)
+
+
+def test_bind_leaves_no_hook_behind():
+    model, x = HooksItself(), torch.randn(6, 4)
+    with ftrain.bind(make_train_step(squared, optim.sgd()).init(model)) as bound:
+        inside = bound(x)
+    assert torch.equal(model(x), inside)

@@ -1,0 +1,94 @@
+"""Half-precision weights in code that was written for float32 ones."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from ftrain import Policy, make_train_step, optim
+
+from ..cases import ENGINES, one_step, squared
+
+HITS = 8192
+LOOK_UPS = {
+    "index": lambda w, i: w[i],
+    "index by list": lambda w, i: w[i.tolist()],
+    "index by array": lambda w, i: w[i.numpy()],
+    "index of a view": lambda w, i: w.T[:, i],
+    "index of a concatenation": lambda w, i: torch.cat([w, w])[i],
+    "index of a product": lambda w, i: (2 * w)[i] / 2,
+    "index_select": lambda w, i: w.index_select(0, i),
+    "index_select by keyword": lambda w, i: torch.index_select(input=w, dim=0, index=i),
+    "gather": lambda w, i: w.gather(0, i[:, None]),
+    "sparse gather": lambda w, i: torch.gather(w, 0, i[:, None], sparse_grad=True),
+    "take": lambda w, i: w.take(i),
+    "take_along_dim": lambda w, i: w.take_along_dim(i[:, None], 0),
+    "repeat_interleave": lambda w, i: w.repeat_interleave(torch.tensor([len(i), 0]), 0),
+    "F.embedding": lambda w, i: F.embedding(i, w),
+    "F.embedding of a product": lambda w, i: F.embedding(i, w @ torch.ones(1, 1)),
+    "sparse F.embedding": lambda w, i: F.embedding(i, w, sparse=True),
+    "torch.embedding": lambda w, i: torch.embedding(w, i),
+    "F.embedding_bag": lambda w, i: F.embedding_bag(i[:, None], w, mode="sum"),
+}
+
+
+@pytest.mark.parametrize("autodiff", ["auto", "autograd"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("look_up", LOOK_UPS.values(), ids=LOOK_UPS)
+def test_a_much_used_row_sums_its_gradient_in_float32(look_up, precision, autodiff):
+    def loss(w):
+        rows = look_up(w, torch.zeros(HITS, dtype=torch.int64))
+        return rows.float().sum(), rows.dtype
+
+    state, info = one_step(loss, torch.zeros(2, 1), precision=precision, loss_scale=None, autodiff=autodiff)
+    assert state.params.tolist() == [[-HITS], [0]]
+    assert info.aux.itemsize == 2
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("kinds", [(False,), (True,), (False, False), (True, False), (True, True), (True, True, True)])
+@pytest.mark.parametrize("look_up", ["index", "gather"])
+def test_it_does_inside_checkpoints_too(look_up, kinds):
+    def block(w, kinds):
+        if kinds:
+            return checkpoint(lambda w: block(w, kinds[1:]), w, use_reentrant=kinds[0])
+        return LOOK_UPS[look_up](w, torch.zeros(HITS, dtype=torch.int64)).float().exp()
+
+    state, _ = one_step(lambda w: block(w, kinds).sum(), torch.zeros(2, 1), precision="bf16")
+    assert state.params.tolist() == [[-HITS], [0]]
+
+
+@pytest.mark.parametrize("materialize", [False, True])
+def test_an_inner_derivative_keeps_its_arguments_meanings(materialize):
+    def loss(w):
+        x, idle = torch.ones(1, 2, requires_grad=True), torch.ones(3, requires_grad=True)
+        options = {"create_graph": True, "allow_unused": True, "materialize_grads": materialize}
+        grads = torch.autograd.grad(x @ w, {"x": x, "idle": idle}, torch.full((1, 1), 2.0), **options)
+        return grads["x"].square().sum(), grads["idle"]
+
+    state, info = one_step(loss, torch.tensor([[1.0], [2.0]]), precision="bf16")
+    assert state.params.tolist() == [[-7], [-14]]
+    assert_close(info.aux, torch.zeros(3) if materialize else None)
+
+
+@pytest.mark.parametrize("autodiff", ENGINES)
+def test_an_error_that_widening_cannot_cure_is_the_first_one(autodiff):
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        one_step(lambda w: (torch.ones(1, 3) @ w).sum(), torch.ones(2, 2), precision="bf16", autodiff=autodiff)
+
+
+@pytest.mark.parametrize("keep_fp32", [["0.*", "2.weight"], ("0.*", "2.weight")])
+def test_keep_fp32_takes_several_globs(keep_fp32):
+    def loss(model, x):
+        return squared(model, x), [layer.weight.dtype for layer in model]
+
+    model, policy = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3))), Policy(torch.bfloat16, keep_fp32)
+    _, info = one_step(loss, model, torch.ones(2), precision=policy)
+    assert info.aux == [torch.float32, torch.bfloat16, torch.float32]
+
+
+def test_a_glob_of_keep_fp32_that_matches_nothing_is_refused():
+    with pytest.raises(ValueError, match="keep_fp32"):
+        make_train_step(squared, optim.sgd(), Policy(keep_fp32=["routr.*"])).init({"router": nn.Linear(2, 2)})
