@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from ._messages import describe
 from ._paths import join, register_node
@@ -85,12 +86,16 @@ def _map_columns(function: Callable[[str, Any], Any], node: Any, path: str) -> A
         twin = copy.copy(node) if isinstance(node, dict) or hasattr(node, "__copy__") else {}
         for key, value in inside(node.items()).items():
             twin[key] = value
+            if key in getattr(twin, "__dict__", ()) and vars(twin)[key] is node[key]:  # its items are attributes too
+                vars(twin)[key] = value
         return twin
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         record = copy.copy(node)
-        for name, value in inside((f.name, getattr(node, f.name)) for f in dataclasses.fields(node)).items():
+        for name, value in inside(_fields(node).items()).items():
             object.__setattr__(record, name, value)
         return record
+    if isinstance(node, PackedSequence):
+        raise _ambiguous(f"{path!r} is a PackedSequence, whose first dimension is not its sequences.")
     if isinstance(node, list | tuple) and hasattr(node, "_fields"):
         return type(node)(*inside(zip(node._fields, node)).values())
     if isinstance(node, list | tuple):
@@ -102,10 +107,20 @@ def _map_columns(function: Callable[[str, Any], Any], node: Any, path: str) -> A
     raise _ambiguous(f"{path!r} is {describe(node)}, whose rows are unknown.")
 
 
+def _fields(record: Any) -> dict[str, Any]:
+    """With the attributes that `__post_init__` added."""
+    names = [field.name for field in dataclasses.fields(record) if hasattr(record, field.name)]
+    return {name: getattr(record, name) for name in names} | getattr(record, "__dict__", {})
+
+
 def _is_row(item: Any) -> bool:
     """Whether the item of a list is one example's plain data, rather than a field of the batch."""
-    if isinstance(item, dict):
+    if isinstance(item, Tensor | np.ndarray):
+        return item.ndim == 0
+    if isinstance(item, Mapping):
         return all(map(_is_row, item.values()))
+    if dataclasses.is_dataclass(item) and not isinstance(item, type):
+        return _is_row(_fields(item))
     return isinstance(item, _SHARED) or (isinstance(item, list | tuple) and all(map(_is_row, item)))
 
 

@@ -34,11 +34,11 @@ def remember(args: Sequence[Any]) -> Callable[[], None]:
             undo.append(partial(node.set_state, node.get_state()))
         elif type(node) is random.Random:
             undo.append(partial(node.setstate, node.getstate()))
-        elif isinstance(node, dict | list | tuple):
+        elif isinstance(node, dict | list | tuple | set | deque):
             if len(node) <= _MOST:
                 pending.extend(node.values() if isinstance(node, dict) else node)
-                if type(node) in (dict, list):
-                    undo.append(partial(_refill, node, node.copy()))  # type: ignore[union-attr]
+                if not isinstance(node, tuple):
+                    undo.append(partial(_refill, node, _items(node)))
         elif hasattr(node, "__dict__"):
             pending.append(vars(node))
 
@@ -49,6 +49,18 @@ def remember(args: Sequence[Any]) -> Callable[[], None]:
     return rewind
 
 
-def _refill(container: Any, items: Any) -> None:
+def _items(container: Any) -> list[tuple[Any, Any]]:
+    return list(container.items()) if isinstance(container, dict) else [(None, item) for item in container]
+
+
+def _refill(container: Any, items: list[tuple[Any, Any]]) -> None:
+    """One that the loss left alone isn't written to: its class may forbid that."""
+    now = _items(container)
+    if len(now) == len(items) and all(a is c and b is d for (a, b), (c, d) in zip(now, items)):
+        return
     container.clear()
-    (container.update if isinstance(container, dict) else container.extend)(items)
+    for key, item in items:
+        if isinstance(container, dict):
+            container[key] = item
+        else:
+            (container.add if isinstance(container, set) else container.append)(item)
