@@ -38,9 +38,9 @@ def by_func(forward: Forward, weights: Sequence[Tensor], wanted: Sequence[int], 
         loss, pull_back, *_ = torch.func.vjp(function, *(alias(weights[i]) for i in wanted))
     if forward.loss is None:
         return {}
-    if loss.grad_fn and not is_nested:  # the loss closes over something that requires grad
-        _refuse_own_parameters(forward, _explore(loss)[0])
     keep = is_nested and _torch.is_differentiating()
+    if not keep and (plain := torch.func.debug_unwrap(loss)).grad_fn:  # it closes over something that requires grad
+        _refuse_own_parameters(forward, _explore(plain)[0])
     grads = interruptible(pull_back, send(scale, loss.device).to(loss.dtype), retain_graph=keep, create_graph=keep)
     return {i: grad for i, grad in zip(wanted, grads) if i in reached}
 

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from .. import _torch
 from .._interrupts import interruptible
-from .._messages import describe
+from .._messages import describe, listing
 from .._precision import Policy, autocast
 from .._state.binding import Binding
 from .._state.contents import Contents
-from .._tensors import HALF_DTYPES, address, alias, map_tensors
+from .._tensors import HALF_DTYPES, address, alias, is_readable, map_tensors
 from .emulation import Emulation, has_matrix_units
-from .guard import Guard
+from .guard import Guard, Refusal
+from .second_order import SecondOrder
 from .widening import Widening
 
 
@@ -42,6 +43,8 @@ class Forward:
         self.loss: Tensor | None = None
         self._borrowed: list[Tensor] = []
         self._stack = ExitStack()
+        self._is_nested = _torch.transform_level() > 0
+        self._second_order = SecondOrder() if self._is_nested and _torch.is_differentiating() else nullcontext()
 
     def __enter__(self) -> Self:
         if self.is_half and any(group.device.type == "cpu" for group in self.contents.columns):
@@ -58,12 +61,13 @@ class Forward:
         self.weights = [
             self._dress(i, wanted[i]) if i in wanted else self._constant(i, w) for i, w in enumerate(weights)
         ]
-        self.binding = Binding(self.model, self.weights, self._private_buffers(), self._attribute)
         args = map_tensors(self._argument, tuple(self.args))
+        self._first_buffers = self._private_buffers()
+        self.binding = Binding(self.model, self.weights, self._first_buffers, self._attribute)
         params = self._stack.enter_context(self.binding.applied())
         self.guard = Guard(self.weights, self.model.index.paths, self._borrowed, self.engine)
         device_types = {device.type for device in set(self.contents.devices)}
-        with autocast(self.policy.compute, device_types), self.widening(), self.guard:
+        with autocast(self.policy.compute, device_types), self.widening(), self._second_order, self.guard:
             result = interruptible(self.loss_fn, params, *args)
         if self.guard.objection:
             raise self.guard.objection
@@ -97,10 +101,23 @@ class Forward:
 
     def _private_buffers(self) -> dict[str, Tensor]:
         buffers = {path: buffer.clone() for path, buffer in self.old_buffers.items()}
+        if self._is_nested and buffers:
+            buffers |= self._statistics_by_member(buffers)
         if not self.is_half and not self.recast:
             return buffers
         norms = {site.path for site in self.model.sites if site.is_norm}
         return {path: self._in_float32(b, path.rpartition(".")[0] in norms) for path, b in buffers.items()}
+
+    def _statistics_by_member(self, buffers: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Where the members of a vmap share a state but not their data, each needs statistics of its own to write."""
+        norms = {site.path for site in self.model.sites if site.is_norm and site.training}
+        running = {path: b for path, b in buffers.items() if path.rpartition(".")[0] in norms and b.is_floating_point()}
+        tensors = [*self.weights, *self._borrowed] if running else []
+        mapped = {level: tensor for tensor in tensors for level in _torch.vmaps_over(tensor)}
+        for level, tensor in mapped.items():
+            zero = tensor.new_zeros((), dtype=torch.bool)
+            running = {p: b if level in _torch.vmaps_over(b) else b + zero.to(b.device) for p, b in running.items()}
+        return running
 
     def _must_follow(self, tensor: Tensor) -> bool:
         """Whether a tensor has the dtype that some masters had before they became float32, and autocast won't help."""
@@ -133,6 +150,23 @@ class Forward:
             is_cast = old is not None and old.is_floating_point() and buffer.is_floating_point()
             buffers[path] = buffer.to(old.dtype) if is_cast and old is not None else buffer
         return buffers
+
+    def check_buffers_are_kept(self) -> None:
+        """After the backward pass. Some kernels write without a trace, so where it can, this compares values too."""
+
+        def is_kept(path: str, new: Tensor) -> bool:
+            if new is not self._first_buffers.get(path) or _torch.was_written(new):
+                return False
+            if not is_readable(new) or new.layout != torch.strided or not new.is_floating_point():
+                return True
+            return torch.allclose(new, self.old_buffers[path].to(new.dtype), rtol=0, atol=0, equal_nan=True)
+
+        if moved := [path for path, new in self.binding.buffers().items() if not is_kept(path, new)]:
+            raise Refusal(
+                f"The forward pass changed the buffer {listing(moved)}. With per_example, each example runs by itself, "
+                "and nothing would clip what it leaves in a buffer. Put that module in eval mode before init, or use "
+                "one that keeps no running values."
+            )
 
     def aux(self) -> Any:
         """After the backward pass: what came beside the loss, with no graph, and sharing no memory with the state."""

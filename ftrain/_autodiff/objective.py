@@ -20,6 +20,8 @@ from .rng import seeded
 
 Autodiff: TypeAlias = Literal["auto", "func", "autograd"]
 
+_NO_AUTOGRAD = "A loss that needs the autograd engine can't run inside a torch.func transform."
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -33,17 +35,24 @@ class Evaluation:
 
 
 class Objective:
-    """It remembers one thing, which changes no result: that torch.func has failed on this loss."""
+    """It remembers one thing, which changes no result: that torch.func, or its vmap, has failed on this loss."""
 
     def __init__(self, loss_fn: Callable[..., Any], autodiff: Autodiff, policy: Policy) -> None:
         self.loss_fn, self.autodiff, self.policy = loss_fn, autodiff, policy
         self.fallback: str | None = None
         """Why `"auto"` left torch.func."""
+        self.unmappable: str | None = None
+        """Why per-example gradients left vmap for a loop."""
+
+    @property
+    def is_mappable(self) -> bool:
+        return self.autodiff != "autograd" and not self.fallback and not self.unmappable
 
     def __str__(self) -> str:
         if self.autodiff != "auto":
             return f"{'torch.func' if self.autodiff == 'func' else 'autograd'}, as asked"
-        return f"autograd, because {self.fallback}" if self.fallback else "torch.func, which has served so far"
+        engine = f"autograd, because {self.fallback}" if self.fallback else "torch.func, which has served so far"
+        return f"{engine}; one example at a time, because {self.unmappable}" if self.unmappable else engine
 
     def evaluate(
         self,
@@ -54,16 +63,21 @@ class Objective:
         wanted: Sequence[int],
         scale: Tensor,
         seed: int,
+        *,
+        keeps_buffers: bool = False,
     ) -> Evaluation:
         """The loss at `weights`, and its gradients for the leaves in `wanted`.
 
         It changes nothing, so it can be called again at other weights, and then draws the same random numbers.
+        With `keeps_buffers`, a pass that changes a buffer is refused.
         """
 
         def run(engine: str) -> Evaluation:
             forward = Forward(self.loss_fn, args, contents, buffers, self.policy, engine)
             with seeded(seed, set(contents.devices)), forward:
                 grads = (by_autograd if engine == "autograd" else by_func)(forward, weights, wanted, scale)
+                if keeps_buffers:
+                    forward.check_buffers_are_kept()
                 dense = {i: grad if grad.layout is torch.strided else grad.to_dense() for i, grad in grads.items()}
                 loss = None if forward.loss is None else forward.loss.clone()
                 return Evaluation(loss, forward.aux(), dense, forward.new_buffers())
@@ -80,9 +94,11 @@ class Objective:
             if not _may_be_funcs_fault(error):
                 raise
             reason = _reason(error)
+            if is_nested and (explanation := _under_a_transform(error)):
+                raise RuntimeError(explanation) from error
             if rewind is None:
                 remedy = (
-                    "A loss that needs the autograd engine can't run inside a torch.func transform."
+                    _NO_AUTOGRAD
                     if is_nested
                     else 'A loss that torch.func can\'t run needs autodiff="auto" or "autograd".'
                 )
@@ -99,7 +115,26 @@ class Objective:
 def _reason(error: Exception) -> str:
     if isinstance(error, NeedsAutograd):
         return f"loss_fn {error}"
-    return f"torch.func raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    return f"torch.func raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200].rstrip('.')}"
+
+
+def _under_a_transform(error: Exception) -> str | None:
+    """What to say of an error that torch blames on a transform. Any other may be an ordinary bug in the loss."""
+    text = str(error)
+    if text.startswith("vmap") and "randomness" in text:
+        return (
+            "The loss draws random numbers, as dropout does, and vmap must be told how. Give it "
+            'randomness="different": each member of a stack then draws what it would by itself.'
+        )
+    if text.startswith("vmap"):
+        return (
+            f"The loss can't run under vmap: {_reason(error)}. It must treat all members alike, so it can't read a "
+            "value, as .item() and `if tensor:` do, or make a shape that depends on one. Use torch.where, or step "
+            "each member by itself."
+        )
+    if any(sign in text for sign in ("functorch", "torch.func", "vmap", "doesn't have storage")):
+        return f"{_NO_AUTOGRAD} This one does: {_reason(error)}. Rewrite that part, or call the step outside."
+    return None
 
 
 def _may_be_funcs_fault(error: BaseException) -> bool:
