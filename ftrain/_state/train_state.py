@@ -137,6 +137,11 @@ class TrainState:
         """The contents, with every edit that the user has made."""
         if not self._named:
             return self._unspent()
+        if isinstance(calls := self._named.get("step"), Tensor) and calls.ndim:
+            raise ValueError(
+                f"This is a stack of {len(calls)} states. Step it inside torch.func.vmap, or take one out with "
+                "ftrain.member(stack, index)."
+            )
         fields = {field: self._flat(field, value) for field, value in self._named.items()}
         return absorb(self._layout, self._contents, fields)
 

@@ -1,0 +1,123 @@
+"""`save`, `load` and `load_extra`."""
+
+import errno
+import os
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from .. import _torch
+from .._messages import describe, warn
+from .._selectors import Selector
+from .._state.contents import Contents
+from .._state.train_state import TrainState, check_state
+from .._tensors import own_modes
+from .atomic import replacing
+from .container import opened, write
+from .description import describe_state
+from .restore import whole_state
+from .values import decode, read_tensor
+from .weights import weights_alone
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+@own_modes()
+def save(path: PathLike, state: TrainState, *, extra: Any = None, frozen: bool = True) -> None:
+    """Write a state to one safetensors file, atomically and durably: whatever happens, an old file there stays whole.
+
+    Args:
+        path: Of the file. `~` is expanded, and missing folders are made.
+        state: It is not changed.
+        extra: Anything else that a run needs, for `load_extra`: tensors, NumPy arrays, numbers, strings, bytes and
+            None, in dicts, lists and tuples.
+        frozen: False leaves the frozen leaves out. `load` then takes them from `like`, and checks them by checksum.
+
+    >>> step = make_train_step(lambda p, x: (p["w"] * x).sum(), optim.sgd(0.5))
+    >>> state, info = step(step.init({"w": torch.ones(2)}), torch.tensor([1.0, 2.0]))
+    >>> ftrain.save("run.safetensors", state, extra={"epoch": 3})
+    >>> ftrain.load("run.safetensors", like=step.init({"w": torch.ones(2)})).params
+    {'w': tensor([0.5000, 0.0000])}
+    >>> ftrain.load_extra("run.safetensors")
+    {'epoch': 3}
+    """
+    file_path = _file(path, "save")
+    if not isinstance(frozen, bool):
+        raise TypeError(f"frozen must be True or False, not {frozen!r}.")
+    description, sources = describe_state(to_save(state), extra, frozen)
+    try:
+        with replacing(file_path) as file:
+            write(file, description, sources)
+    except OSError as error:
+        error.add_note(f"Saving to {file_path} failed. No checkpoint has been damaged, and the state is unchanged.")
+        raise
+    if state._lost_heir():
+        warn(
+            "This state was donated to a step (donate=True) whose result was dropped, perhaps by a Ctrl-C. That result "
+            "has been saved in its place."
+        )
+
+
+@own_modes()
+def load(path: PathLike, like: TrainState, *, only_weights: Selector = False) -> TrainState:
+    """The state that `save` wrote. A run goes on from it exactly as it would have. Loading runs no code from the file.
+
+    Args:
+        path: Of the file.
+        like: A state of the same structure, usually `step.init(model)`. It is not changed. The result has its modules,
+            devices and precision.
+        only_weights: True loads the weights and buffers alone, and a selector only those that it takes. The rest is
+            `like`'s: its other leaves, optimizer state, loss scale, count and seed.
+
+    Raises:
+        ValueError: The file is truncated, altered or of a newer format, or doesn't fit `like`.
+    """
+    if only_weights is None:
+        raise TypeError("only_weights must be True, False or a selector, not None.")
+    file_path, contents = _file(path, "load"), _contents(like, "load")
+    with opened(file_path) as reader:
+        if only_weights is False:
+            return TrainState._of(whole_state(reader, contents))
+        return TrainState._of(weights_alone(reader, contents, only_weights))
+
+
+@own_modes()
+def load_extra(path: PathLike) -> Any:
+    """What `save` was given as `extra`, with its tensors on the CPU. Nothing else is read, and no state is needed."""
+    with opened(_file(path, "load_extra")) as reader:
+        return decode(reader.description["extra"], partial(read_tensor, reader))
+
+
+def to_save(state: TrainState) -> Contents:
+    """A handler of Ctrl-C may hold a donated state whose successor was never assigned. Refusing would lose the run."""
+    check_state(state, "save")
+    return state._lost_heir() or _contents(state, "save")
+
+
+def local_path(path: PathLike, caller: str) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        hint = " Checkpoints.latest() gives None when there is no checkpoint yet." if path is None else ""
+        raise TypeError(f"The first argument of {caller} is a path, not {describe(path)}.{hint}")
+    if re.match(r"[a-zA-Z][a-zA-Z0-9]+://", os.fspath(path)):
+        raise ValueError(f"{caller} takes a path on this machine, not {path!r}. Copy the file, or mount the store.")
+    return Path(path).expanduser()
+
+
+def _file(path: PathLike, caller: str) -> Path:
+    file = local_path(path, caller)
+    if file.is_dir() or os.fspath(path).endswith(("/", os.sep)):
+        raise IsADirectoryError(
+            errno.EISDIR, f"{caller} takes a file's path. For a folder of them, use ftrain.Checkpoints", str(file)
+        )
+    return file
+
+
+def _contents(state: TrainState, caller: str) -> Contents:
+    check_state(state, caller)
+    if _torch.transform_level():
+        raise RuntimeError(f"{caller} can't run inside a torch.func transform. Call it on what the transform returns.")
+    contents = state._current()
+    if any(device.type == "meta" for device in contents.devices):
+        raise ValueError(f"{caller} needs a state with values, and this one is on the meta device. Use a real device.")
+    return contents

@@ -1,0 +1,208 @@
+"""Pairs what a checkpoint describes with the leaves of `like`, from the header alone, or says why it can't."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from math import prod
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .. import tree
+from .._messages import listing, warn
+from .._paths import by_path
+from .._state.contents import Contents
+from .._state.layout import Layout
+from ..optim._stateful import EXTRA
+from .container import Reader, named_dtype
+from .description import buffer_names, fingerprint, slots_of
+from .values import decode, outline
+
+Entry: TypeAlias = dict[str, Any]
+
+
+def is_external(layout: Layout, name: str) -> bool:
+    """Whether a partition's optimizer is torch's, and so keeps whatever it likes from its first step on."""
+    return layout.optimizers.get(name, "").startswith("from_torch(")
+
+
+def loss_key(entry: Entry) -> Any:
+    return tuple(entry["key"]) if isinstance(entry["key"], list) else entry["key"]
+
+
+class Match:
+    """`chosen` is None for a whole state. For weights alone, it has the first paths of the leaves and the buffers."""
+
+    def __init__(self, reader: Reader, like: Contents, chosen: tuple[Collection[str], Collection[str]] | None) -> None:
+        self.reader, self.like, self.layout, self.is_whole = reader, like, like.layout, chosen is None
+        self._faults: dict[str, list[str]] = defaultdict(list)
+        self._doubts: list[str] = []
+        self.weights = self._weights(self.layout.paths if chosen is None else set(chosen[0]))
+        """The saved entry for each leaf to load, by number."""
+        self.buffers = self._buffers(None if chosen is None else chosen[1])
+        self.numbers = {entry["names"][0]: i for i, entry in self.weights.items()}
+        """By the path that the checkpoint's slots use. For a tied leaf, which name is first depends on dict order."""
+        if self.is_whole:
+            self._refuse("Build `like` from the model that was saved, or select what fits with only_weights=.")
+            self._check_optimizers()
+            self._refuse(
+                "Load it with the step that saved it, then call step.init(state) on the new step, which carries over "
+                "all that still fits. Or pass only_weights=True."
+            )
+        self._refuse("Select only the leaves that fit, with only_weights=.")
+        self._check_left_out()
+        for doubt in self._doubts:
+            warn(doubt)
+
+    def _refuse(self, remedy: str) -> None:
+        if self._faults:
+            lines = [f"  {label}: {_some(items)}\n" for label, items in self._faults.items()]
+            raise ValueError(f"The structure of {self.reader.path} does not fit `like`.\n{''.join(lines)}{remedy}")
+
+    def _compare(self, kind: str, saved: Collection[Any], own: Collection[Any]) -> bool:
+        """Notes the names that one side lacks. Gives whether there are none."""
+        both = set(saved) & set(own)
+        for label, names in (("missing from the checkpoint", own), ("only in the checkpoint", saved)):
+            if alone := [repr(name) for name in names if name not in both]:
+                self._faults[f"{kind} {label}"] += alone
+        return len(both) == len(saved) == len(own)
+
+    def _found(self, kind: str, names: Sequence[str], saved: Mapping[str, Entry]) -> Entry | None:
+        """The entry under a leaf's names. For weights alone, a leaf that was tied may be parted now."""
+        entries = list({id(saved[name]): saved[name] for name in names if name in saved}.values())
+        if not entries:
+            self._faults[f"{kind} missing from the checkpoint"].append(repr(names[0]))
+        elif len(entries) > 1 or (self.is_whole and set(entries[0]["names"]) != set(names)):
+            before = " and ".join(" = ".join(map(repr, entry["names"])) for entry in entries)
+            self._faults[f"{kind} tied otherwise"].append(f"{' = '.join(map(repr, names))} (saved: {before})")
+        else:
+            return entries[0]
+        return None
+
+    def _weights(self, paths: Collection[str]) -> dict[int, Entry]:
+        index, found = self.layout.model.index, {}
+        saved = {name: entry for entry in self.reader.description["weights"] for name in entry["names"]}
+        for i, (names, leaf) in enumerate(zip(index.names, self.layout.leaves)):
+            if (self.is_whole or names[0] in paths) and (entry := self._found("weights", names, saved)):
+                found[i], dtype = entry, named_dtype(entry["dtype"])
+                may_cast = not self.is_whole or named_dtype(entry["given"]) == leaf.given
+                self._check_tensor("weights", names[0], (entry["shape"], dtype), (leaf.shape, leaf.dtype), may_cast)
+        if self.is_whole:
+            own = {name for names in index.names for name in names}
+            self._compare("weights", [name for name in saved if name not in own], [])
+        return found
+
+    def _check_tensor(self, kind: str, name: str, saved: Any, own: Any, may_cast: bool) -> None:
+        """Each side is a shape and a dtype."""
+        if tuple(saved[0]) != tuple(own[0]):
+            self._faults[f"{kind} of another shape"].append(f"{name!r} (saved {tuple(saved[0])}, now {tuple(own[0])})")
+        elif saved[1] != own[1] and not (may_cast and _castable(saved[1], own[1])):
+            self._faults[f"{kind} of another dtype"].append(f"{name!r} (saved {saved[1]}, now {own[1]})")
+
+    def _buffers(self, paths: Collection[str] | None) -> dict[str, Entry]:
+        """A forward pass may make, drop, part or reshape a buffer, so `like` is not the last word on them."""
+        entries, model = self.reader.description["buffers"], self.layout.model
+        saved = {name: entry for entry in entries for name in entry["names"]}
+        sites, found, unlike = {site.path for site in model.sites}, {}, []
+        known = {name: path for path, names in buffer_names(self.like).items() for name in names}
+        for name, path in (known | {name: name for name in saved if name not in known}).items():
+            if paths is not None and path not in paths:
+                continue
+            entry, own = saved.get(name), self.like.buffers.get(path)
+            if name != path and entry is saved.get(path):
+                continue
+            if entry is None or name.rpartition(".")[0] not in sites:
+                self._compare("buffers", [name] if entry else [], [] if entry else [name])
+                continue
+            found[name] = entry
+            if not entry["changed"]:
+                value = outline(self.reader, entry["value"])
+                if own is not None and paths is not None:
+                    self._check_tensor("buffers", name, (value.shape, value.dtype), (own.shape, own.dtype), True)
+                elif own is None or (value.shape, value.dtype) != (own.shape, own.dtype):
+                    unlike.append(name)
+        if unlike:
+            self._doubts.append(
+                f"The buffers {listing(unlike)} of {self.reader.path} are missing from `like`, or have another shape "
+                "or dtype there. They are loaded as they were saved, which is right if forward passes made them so. "
+                "If the model has changed instead, select what to load with only_weights=."
+            )
+        return found
+
+    def _check_optimizers(self) -> None:
+        description, layout = self.reader.description, self.layout
+        self._compare("losses", [loss_key(entry) for entry in description["losses"]], layout.losses)
+        self._compare("partitions", description["partitions"], layout.members)
+        for name, saved in description["partitions"].items():
+            if name not in layout.members:
+                continue
+            where, optimizer = f"of partition {name!r}", layout.optimizers.get(name)
+            members = [self.numbers[path] for path in saved["leaves"]]
+            paths = [[layout.paths[i] for i in own] for own in (members, layout.members[name])]
+            has_same_leaves = self._compare(f"leaves {where}", *paths)
+            has_same_rules = tuple(saved["rules"]) == layout.storage[name].loose
+            if saved["optimizer"] != optimizer:
+                self._doubts.append(
+                    f"Partition {name!r} of {self.reader.path} was trained by {saved['optimizer']}, and `like` has "
+                    f"{optimizer}. Their slots have the same names, so they are loaded, but may mean something else. "
+                    "To start the optimizer afresh, pass only_weights=True."
+                )
+            if has_same_leaves and has_same_rules:
+                self._check_slots(name, saved, members == list(layout.members[name]))
+            if not has_same_rules or (saved["optimizer"] != optimizer and self._faults):
+                before, now = saved["rules"] or saved["optimizer"], [*layout.storage[name].loose] or optimizer
+                self._faults[f"the optimizer {where}"].append(f"saved {before}, now {now}")
+
+    def _check_slots(self, name: str, saved: Entry, is_in_order: bool) -> None:
+        def outlined(node: Any) -> Any:
+            return decode(node, lambda own: outline(self.reader, own))
+
+        paths, where = self.layout.paths, f"of partition {name!r}"
+        slots = {
+            slot: {paths[self.numbers[path]]: outlined(node) for path, node in entry["leaves"].items()}
+            if "leaves" in entry
+            else outlined(entry["value"])
+            for slot, entry in saved["slots"].items()
+        }
+        own = slots_of(self.like, name)
+        if is_external(self.layout, name):
+            if not is_in_order and _is_flat(
+                slots, [prod(self.layout.leaves[i].shape) for i in self.layout.members[name]]
+            ):
+                fault = f"{saved['optimizer']} keeps them end to end, as {listing(saved['leaves'])}"
+                self._faults[f"the order of the leaves {where}"].append(fault)
+            slots, own = ({slot: side[slot] for slot in side if "." in slot} for side in (slots, own))  # the wrappers'
+        if self._compare(f"slots {where}", slots, own):
+            before, now = by_path(slots), by_path(own)
+            if self._compare(f"slots {where}", before, now):
+                for path, tensor in now.items():
+                    sides = [(side.shape, side.dtype) for side in (before[path], tensor)]
+                    self._check_tensor(f"slots {where}", path, sides[0], sides[1], True)
+
+    def _check_left_out(self) -> None:
+        weights = self.like.weights()
+
+        def differs(entry: Entry, weight: Tensor) -> bool:
+            return entry["crc32"] is not None and entry["crc32"] != fingerprint(weight.to(named_dtype(entry["dtype"])))
+
+        left_out = {i: entry for i, entry in self.weights.items() if entry["value"] is None}
+        if other := [self.layout.paths[i] for i, entry in left_out.items() if differs(entry, weights[i])]:
+            raise ValueError(
+                f"{self.reader.path} was saved without its frozen leaves, and {listing(other)} in `like` differ from "
+                "those that it was trained with. Load the same base into the model before step.init. To put the "
+                "trained weights on another base, select them with only_weights=."
+            )
+
+
+def _is_flat(slots: dict[str, Any], sizes: list[int]) -> bool:
+    """Whether an optimizer seems to keep values by their leaf's position, as L-BFGS does, and not by leaf."""
+    spans_all = sum(sizes) > max(sizes) and any(tensor.numel() == sum(sizes) for tensor in tree.leaves(slots))
+    return spans_all or any(tensor.ndim for tensor in tree.leaves(slots.get(EXTRA)))
+
+
+def _castable(saved: torch.dtype, own: torch.dtype) -> bool:
+    return (saved.is_floating_point and own.is_floating_point) or (saved.is_complex and own.is_complex)
+
+
+def _some(items: Sequence[str], most: int = 8) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")

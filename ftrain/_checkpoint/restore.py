@@ -1,0 +1,167 @@
+"""Builds a state's contents from a checkpoint, one tensor at a time, straight into new packed buffers."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._loss_scale import ScaleState
+from .._precision import check_weight
+from .._state.column import Column
+from .._state.contents import WEIGHTS, Contents
+from .._state.group import Group
+from .container import Reader, dtype_name, named_dtype
+from .match import Entry, Match, is_external, loss_key
+from .pieces import chunks
+from .values import Node, decode, outline, parts, read_tensor
+
+
+def whole_state(reader: Reader, like: Contents) -> Contents:
+    match, layout, description = Match(reader, like, None), like.layout, reader.description
+    columns = {group: {WEIGHTS: read_weights(match, group)} for group in like.columns}
+    scalars: dict[Group, dict[Any, Tensor]] = {group: {} for group in like.columns}
+    counts, loose = {}, {}
+    for name, storage in layout.storage.items():
+        saved = description["partitions"][name]
+        counts[name] = read_tensor(reader, saved["count"], like.home)
+        if storage.loose:
+            loose[name] = _loose(match, name, saved)
+        for slot in (*storage.scalars, *storage.slots):
+            keys = {match.numbers[path]: node["key"] for path, node in saved["slots"][slot]["leaves"].items()}
+            for group in (group for group in like.columns if name in group.parts):
+                if slot in storage.slots:
+                    columns[group][name, slot] = column = _empty(group)
+                    targets = column.leaves
+                else:
+                    scalars[group][name, slot] = like.scalars[group][name, slot].new_empty(len(group.numbers))
+                    targets = list(scalars[group][name, slot].unbind())
+                for i, target in zip(group.numbers, targets):
+                    reader.read(keys[i], target)
+    new = replace(
+        like,
+        columns=columns,
+        scalars=scalars,
+        loose=loose,
+        counts=counts,
+        frozen=read_frozen(match),
+        buffers=read_buffers(match),
+        scales=_scales(reader, like),
+        calls=int(read_tensor(reader, description["step"])),
+        seed=int(read_tensor(reader, description["seed"])),
+    )
+    return checked(match, new)
+
+
+def _empty(group: Group) -> Column:
+    """Only the padding is cleared, since the rest is about to be written."""
+    flat = torch.empty(group.shape, dtype=group.dtype, device=group.device)
+    for leaf, start, end in zip(group.leaves, group.offsets, group.offsets[1:]):
+        if start + leaf.size < end:
+            flat.view(-1)[start + leaf.size : end].zero_()
+    return Column(group, flat)
+
+
+def read_weights(match: Match, group: Group) -> Column:
+    column = _empty(group)
+    for i, target, old in zip(group.numbers, column.leaves, match.like.columns[group][WEIGHTS].leaves):
+        if (node := match.weights.get(i, {}).get("value")) is None:
+            target.copy_(old)
+        elif node["type"] == "tensor":
+            match.reader.read(node["key"], target)
+        else:
+            target.copy_(read_tensor(match.reader, node).to_dense())
+    return column
+
+
+def read_frozen(match: Match) -> dict[int, Tensor]:
+    nodes = {i: match.weights.get(i, {}).get("value") for i in match.like.frozen}
+    return {i: _in_place_of(match, nodes[i], old) if nodes[i] else old for i, old in match.like.frozen.items()}
+
+
+def read_buffers(match: Match) -> dict[str, Tensor]:
+    like, found = match.like, dict(match.like.buffers)
+    for path, entry in match.buffers.items():
+        node, old = entry["value"], like.buffers.get(path)
+        if node is None:
+            found.pop(path, None)
+        elif old is None:
+            found[path] = read_tensor(match.reader, node, like.home)
+        elif (new := outline(match.reader, node)).shape == old.shape and (
+            new.dtype == old.dtype or not (match.is_whole or entry["changed"])
+        ):
+            found[path] = _in_place_of(match, node, old)
+        else:
+            found[path] = read_tensor(match.reader, node, old.device)
+    return found
+
+
+def _in_place_of(match: Match, node: Node, old: Tensor) -> Tensor:
+    """The saved tensor, laid out as `old` is. If the two are the same it is `old`, so a base is in memory once."""
+    if node["type"] == "tensor" and old.layout == torch.strided and parts(old):
+        new = match.reader.read(node["key"], torch.empty_like(old))
+    else:
+        new = read_tensor(match.reader, node, old.device, old.dtype)
+    before, after = parts(old) or {}, parts(new) or {}
+    is_same = [part.shape for part in before.values()] == [part.shape for part in after.values()] and all(
+        bytes(a) == bytes(b) for pair in zip(before.values(), after.values()) for a, b in zip(*map(chunks, pair))
+    )
+    return old if is_same and old.layout == new.layout else new
+
+
+def _loose(match: Match, name: str, saved: Entry) -> dict[str, Any]:
+    """The slots of a partition that is not packed. `like` may lack some of them, if its optimizer is torch's."""
+    like, layout, reader = match.like, match.layout, match.reader
+
+    def value(node: Node, old: Any, i: int | None) -> Any:
+        def tensor(own: Node) -> Tensor:
+            shell = outline(reader, own)
+            if own is node and isinstance(old, Tensor) and not is_external(layout, name):
+                return read_tensor(reader, own | {"host": False}, old.device, old.dtype)
+            if own is node and isinstance(old, Tensor) and (old.shape, old.dtype) == (shell.shape, shell.dtype):
+                return read_tensor(reader, own | {"host": False}, old.device)
+            if i is None:
+                return read_tensor(reader, own, like.home)
+            leaf, before = layout.leaves[i], named_dtype(match.weights[i]["dtype"])
+            follows = shell.dtype == before and bool(shell.ndim or not leaf.shape)
+            return read_tensor(reader, own, like.devices[i], leaf.dtype if follows else None)
+
+        return decode(node, tensor)
+
+    slots = {}
+    is_in_order = [match.numbers[path] for path in saved["leaves"]] == list(layout.members[name])
+    for slot, entry in saved["slots"].items():
+        old = like.loose[name].get(slot, {})
+        if "value" in entry:
+            slots[slot] = value(entry["value"], old, None)
+            continue
+        nodes = {match.numbers[path]: node for path, node in entry["leaves"].items()}
+        numbers = nodes if is_in_order else sorted(nodes)
+        slots[slot] = {layout.paths[i]: value(nodes[i], old.get(layout.paths[i]), i) for i in numbers}
+    return slots
+
+
+def _scales(reader: Reader, like: Contents) -> dict[Any, ScaleState]:
+    """A static scale belongs to the step. So it is never loaded, and a dynamic one doesn't start from it."""
+    if like.layout.dynamic and not reader.description["dynamic"]:
+        return like.scales
+    saved = {loss_key(entry): entry for entry in reader.description["losses"]}
+    scales = {
+        key: ScaleState(*(read_tensor(reader, saved[key][name], like.home) for name in ScaleState._fields))
+        for key in like.layout.losses
+    }
+    if like.layout.dynamic:
+        return scales
+    return {key: own._replace(scale=like.scales[key].scale) for key, own in scales.items()}
+
+
+def checked(match: Match, contents: Contents) -> Contents:
+    """A weight that was saved in another precision may be too large for this one."""
+    match.reader.verify()
+    layout, weights = contents.layout, contents.weights()
+    for i, entry in match.weights.items():
+        leaf = layout.leaves[i]
+        precision = [dtype_name(leaf.dtype), leaf.half and dtype_name(leaf.half)]
+        if i in layout.parts_of and precision != [entry["dtype"], entry["half"]]:
+            check_weight(layout.paths[i], weights[i], leaf.half)
+    return contents

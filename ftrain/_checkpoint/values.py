@@ -1,0 +1,167 @@
+"""Python values as JSON nodes, with their tensors beside them. Decoding builds only the types that are listed here."""
+
+import base64
+import math
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from itertools import count
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._messages import describe
+from .._tensors import CPU
+from ..optim._stateful import Plain
+from .container import METADATA, Reader, Source, dtype_name, named_dtype
+
+Node: TypeAlias = Any
+"""None, a bool, a string, a number or a list for itself. A dict for anything else, with its kind under "type"."""
+
+_SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
+_MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+_FACTORIES: dict[str | None, Any] = {None: None} | {cls.__name__: cls for cls in (int, float, list, dict, set)}
+_SPARSE = {
+    "sparse_coo": ("indices", "values"),
+    "sparse_csr": ("crow_indices", "col_indices", "values"),
+    "sparse_bsr": ("crow_indices", "col_indices", "values"),
+    "sparse_csc": ("ccol_indices", "row_indices", "values"),
+    "sparse_bsc": ("ccol_indices", "row_indices", "values"),
+}
+
+
+def parts(tensor: Tensor) -> dict[str, Tensor] | None:
+    """The dense tensors that make up a tensor, or None if it is of a kind that can't be stored."""
+    tensor, layout = tensor.detach(), str(tensor.layout).removeprefix("torch.")
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
+        return None
+    if layout not in _SPARSE:
+        return {"": tensor} if layout == "strided" else None
+    tensor = tensor.coalesce() if tensor.is_sparse else tensor
+    return {name: getattr(tensor, name)() for name in _SPARSE[layout]}
+
+
+class Encoder:
+    """Gathers the tensors of one checkpoint. Each gets the key that is asked for, unless that is taken."""
+
+    def __init__(self) -> None:
+        self.sources: dict[str, Source] = {}
+
+    def add(self, source: Source, key: str) -> Node:
+        key = key.encode(errors="backslashreplace").decode()
+        keys = (f"{key}~{k}" if k > 1 else key for k in count(1))
+        key = next(own for own in keys if own not in self.sources and own != METADATA)
+        self.sources[key] = source
+        return {"type": "tensor", "key": key}
+
+    def tensor(self, tensor: Tensor, key: str, remedy: str = "Convert it to a plain tensor.") -> Node:
+        if (dense := parts(tensor)) is None:
+            kind = "on the meta device" if tensor.is_meta else f"a {type(tensor).__name__} of {tensor.dtype}"
+            raise TypeError(f"A checkpoint can't hold {key!r}, which is {kind}. {remedy}")
+        if "" not in dense:
+            nodes = [self.tensor(part, f"{key}/{name}") for name, part in dense.items()]
+            return {"type": str(tensor.layout).removeprefix("torch."), "shape": [*tensor.shape], "parts": nodes}
+        node = self.add(Source(tensor.dtype, tuple(tensor.shape), lambda: tensor), key)
+        if not tensor.is_contiguous():
+            order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+            node |= {"order": order} if tensor.permute(order).is_contiguous() else {}
+        return node
+
+    def value(self, value: Any, key: str, device: torch.device = CPU) -> Node:
+        """A tensor is marked if it is on the host although it belongs with something on `device`."""
+        kind = type(value)
+
+        def each(items: Any) -> list[Node]:
+            return [self.value(item, f"{key}/{k}", device) for k, item in enumerate(items)]
+
+        def pairs() -> list[list[Node]]:
+            return [[self.value(k, key), self.value(item, f"{key}/{k}", device)] for k, item in value.items()]
+
+        if isinstance(value, Tensor):
+            return self.tensor(value, key) | ({"host": True} if value.device == CPU != device else {})
+        if value is None or kind in (bool, str):
+            return value
+        if kind is int:
+            return value if abs(value) <= 2**53 else {"type": "int", "value": hex(value)}
+        if kind is float:
+            return value if math.isfinite(value) else {"type": "float", "value": repr(value)}
+        if kind is list:
+            return each(value)
+        if kind in _SEQUENCES.values():
+            return {"type": kind.__name__, "items": each(value)}
+        if kind in _MAPPINGS.values():
+            return {"type": kind.__name__, "items": pairs()}
+        if kind is defaultdict and value.default_factory in _FACTORIES.values():
+            factory = value.default_factory and value.default_factory.__name__
+            return {"type": "defaultdict", "items": pairs(), "factory": factory}
+        if kind is deque:
+            return {"type": "deque", "items": each(value), "maxlen": value.maxlen}
+        if kind is complex:
+            return {"type": "complex", "items": each((value.real, value.imag))}
+        if kind is bytes:
+            return {"type": "bytes", "value": base64.b64encode(value).decode()}
+        if kind is Plain:
+            return {"type": "static", "value": self.value(value.value, key)}
+        if kind in (torch.dtype, torch.device):
+            return {"type": kind.__name__, "value": dtype_name(value) if kind is torch.dtype else str(value)}
+        if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.name in vars(torch):
+            array = torch.from_numpy(np.array(value, value.dtype.name, order="C"))
+            return {"type": "ndarray" if kind is np.ndarray else "numpy_scalar", "value": self.tensor(array, key)}
+        raise TypeError(
+            f"A checkpoint can't hold {key.removeprefix('ftrain/')!r}, which is {describe(value)}. It takes tensors, "
+            "NumPy arrays, numbers, strings, bytes and None, in plain dicts, lists and tuples. Convert the object: to "
+            "its state_dict(), with dataclasses.asdict, or with str."
+        )
+
+
+def decode(node: Node, tensor: Callable[[Node], Tensor]) -> Any:
+    """The inverse of `Encoder.value`. `tensor` makes a tensor of its node."""
+    if isinstance(node, list):
+        return [decode(item, tensor) for item in node]
+    if not isinstance(node, dict):
+        return node
+    kind = node["type"]
+    if kind == "tensor" or kind in _SPARSE:
+        return tensor(node)
+    value = decode(node["items" if "items" in node else "value"], tensor)
+    if kind in _SEQUENCES:
+        return _SEQUENCES[kind](value)
+    if kind in _MAPPINGS:
+        return _MAPPINGS[kind](dict(value))
+    makers: dict[str, Callable[[], Any]] = {
+        "int": lambda: int(value, 16),
+        "float": lambda: float(value),
+        "defaultdict": lambda: defaultdict(_FACTORIES[node["factory"]], value),
+        "deque": lambda: deque(value, node["maxlen"]),
+        "complex": lambda: complex(*value),
+        "bytes": lambda: base64.b64decode(value),
+        "static": lambda: Plain(value),
+        "dtype": lambda: named_dtype(value),
+        "device": lambda: torch.device(value),
+        "ndarray": lambda: value.cpu().numpy(),
+        "numpy_scalar": lambda: value.cpu().numpy()[()],
+    }
+    return makers[kind]()
+
+
+def outline(reader: Reader, node: Node) -> Tensor:
+    """A meta tensor with the shape, dtype and strides of the one that a node stands for."""
+    if node["type"] != "tensor":
+        return torch.empty(node["shape"], dtype=outline(reader, node["parts"][-1]).dtype, device="meta")
+    stored = reader.tensors[node["key"]]
+    order = node.get("order", range(len(stored.shape)))
+    return torch.empty_permuted(stored.shape, tuple(order), dtype=stored.dtype, device="meta")
+
+
+def read_tensor(reader: Reader, node: Node, device: torch.device = CPU, dtype: torch.dtype | None = None) -> Tensor:
+    """A new tensor. The default dtype is the saved one."""
+    if node["type"] == "tensor":
+        target = torch.empty_like(outline(reader, node), dtype=dtype, device=CPU if node.get("host") else device)
+        return reader.read(node["key"], target)
+    dense = [read_tensor(reader, part) for part in node["parts"]]
+    reader.verify()  # before anything follows the indices
+    options: dict[str, Any] = {"size": node["shape"], "dtype": dtype, "device": device, "check_invariants": True}
+    if node["type"] == "sparse_coo":
+        return torch.sparse_coo_tensor(dense[0], dense[1], is_coalesced=True, **options)
+    return torch.sparse_compressed_tensor(dense[0], dense[1], dense[2], layout=getattr(torch, node["type"]), **options)
