@@ -34,6 +34,9 @@ class chain(Spec):
         for position, spec in enumerate(self.specs, 1):
             following, name = program_of(spec, f"Stage {position} of the chain"), type(spec).__name__
             program = _amended(program, following, name) if _moves_weights(program) else _fed(program, following, name)
+        for part in program.parts:
+            for k, rule in enumerate(part.rules, 1):
+                rule._check_followers(part.rules[k:])
         return program
 
 
@@ -47,7 +50,7 @@ def _fed(first: Program, second: Program, name: str) -> Program:
     if not head.stages:
         return second
     if not second.partitioned and any(part.after and not part.optimizer for part in second.parts):
-        raise ValueError(f"{name} amends the weights that an optimizer has moved. Put it after the optimizer.")
+        raise _too_early(name)
     if not second.trained:
         raise ValueError(f"{name} takes no gradients, so nothing can come before it in a chain.")
     if second.partitioned and ((head.rules and second.clips) or any(rule.scope == "global" for rule in head.rules)):
@@ -70,12 +73,18 @@ def _amended(first: Program, second: Program, name: str) -> Program:
     tail = second.parts[0]
     if not first.trained:
         raise ValueError(f"Nothing can follow frozen or polyak in a chain, but {name} does.")
+    if not first.partitioned and not (head := first.parts[0]).optimizer and second.trained and tail.rules:
+        raise _too_early(head.after[0]._kind())
     if second.partitioned or tail.rules or tail.clips or not tail.after:
         raise ValueError(
             f"{name} comes after the stage that moves the weights. What changes gradients goes before the optimizer, "
             "and only a constraint on the weights after it. For two optimizers, use optim.partition(..., overlap=True)."
         )
     return each_trained(first, lambda part: followed_by(part, tail.after))
+
+
+def _too_early(name: str) -> ValueError:
+    return ValueError(f"{name} amends the weights that an optimizer has moved. Put it after the optimizer.")
 
 
 def followed_by(part: Part, rules: tuple[Rule, ...]) -> Part:

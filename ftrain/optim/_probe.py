@@ -31,7 +31,9 @@ def check_rule(rule: Any, part: Part) -> None:
     with _torch.outside_transforms(), own_modes(), torch.no_grad(), torch.random.fork_rng(devices=[]):
         program = Program((part,))
         h = Setting.at(program, part.name, read_hyper(program, None), torch.tensor(1, device=CPU)).values[0]
-        h |= {name: _wide(value) for name, value in rule.scalars().items()}
+        h |= {name: _wide(value) for name, value in rule.scalars().items()} | (
+            {"leaf": _wide(0)} if rule._reads_leaf else {}
+        )
         by_step = [_coefficients(rule, h | {"step": _wide(step)}) for step in _STEPS]
         if rule.scope == "leaf":
             _check_on_a_leaf(rule, by_step[0])

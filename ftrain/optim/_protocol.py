@@ -61,10 +61,9 @@ def update(
         )
         gain = setting.gain(one, *norms)
         # An update is the difference of two weights, which float32 would round to the precision of the weight.
-        is_external = part.optimizer is not None and part.optimizer.scope == "external"
+        as_is = (rule := part.optimizer) is not None and (rule.scope == "external" or rule._reads_dtype)
         before = {
-            i: (_at_least(leaves[i], torch.float32) if is_external else _wide(leaves[i])) + updates[i]
-            for i in members[name]
+            i: (_at_least(leaves[i], torch.float32) if as_is else _wide(leaves[i])) + updates[i] for i in members[name]
         }
         clipped = {i: _wide(given[i]) * send(gain, given[i].device) for i in before if i in given}
         run = Pass(setting, index.paths, new_state[name], count, None)

@@ -39,6 +39,10 @@ class Rule(Spec):
     if it needs whole leaves, for a norm or a shape."""
     _only_watches: ClassVar[bool] = False
     """Whether it is a `"weights"` rule that changes no weight. It then runs after all that do."""
+    _reads_leaf: ClassVar[bool] = False
+    """Whether `h` also has `"leaf"`, the leaf's number in the tree. Only with the scope `"leaf"`."""
+    _reads_dtype: ClassVar[bool] = False
+    """Whether its numbers depend on the dtype of the weights, which must then not be widened."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -73,6 +77,9 @@ class Rule(Spec):
 
     def check(self, path: str, param: Tensor) -> None:
         """At `init`: raise a ValueError for a leaf that this rule can't take."""
+
+    def _check_followers(self, rules: Sequence["Rule"]) -> None:
+        """Refuse the stages that get this one's gradient in a chain, if they would make nonsense of it."""
 
     def _check_amendment(self, name: str) -> None:
         """Refuse a later rule of this name, if this optimizer can't have its weights changed by another."""

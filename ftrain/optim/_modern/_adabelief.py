@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..._selectors import Selector
 from ..._tensors import root
 from .._hyper import Hyper, hyperparameter
 from .._rule import Result, Rule, Slots
+from .._terms import moment_coefficients, zeros
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,12 @@ class adabelief(Rule):
     no_decay: Selector = None
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
-        return {name: torch.zeros_like(param) for name in ("exp_avg", "exp_avg_var")}
+        return zeros(param, "exp_avg", "exp_avg_var")
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         (beta1, beta2), step = h["betas"], h["step"]
         return {
-            "intake1": 1 - beta1,
-            "intake2": 1 - beta2,
-            "beta2": beta2,
+            **moment_coefficients(beta1, beta2),
             "step_size": h["lr"] / (1 - beta1**step),
             "correction": (1 - beta2**step).rsqrt(),
             "eps": h["eps"],

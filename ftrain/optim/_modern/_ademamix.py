@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..._selectors import Selector
 from ..._tensors import root
 from .._hyper import Hyper, check_whole, hyperparameter
 from .._rule import Result, Rule, Slots
+from .._terms import moment_coefficients, moments, zeros
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class ademamix(Rule):
         check_whole(self, "slow_warmup_steps", 0)
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
-        return {name: torch.zeros_like(param) for name in ("exp_avg", "exp_avg_sq", "exp_avg_slow")}
+        return zeros(param, "exp_avg", "exp_avg_sq", "exp_avg_slow")
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         (beta1, beta2, beta3), step, alpha = h["betas"], h["step"], h["alpha"]
@@ -50,10 +50,8 @@ class ademamix(Rule):
             done = (step / self.slow_warmup_steps).clamp(max=1)
             alpha, beta3 = alpha * done, ((1 - done) / beta1.log() + done / beta3.log()).reciprocal().exp()
         return {
-            "intake1": 1 - beta1,
-            "intake2": 1 - beta2,
+            **moment_coefficients(beta1, beta2),
             "intake3": 1 - beta3,
-            "beta2": beta2,
             "step_size": h["lr"] / (1 - beta1**step),
             "slow_step_size": h["lr"] * alpha,
             "correction": (1 - beta2**step).rsqrt(),
@@ -62,9 +60,7 @@ class ademamix(Rule):
         }
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
-        mean = slots["exp_avg"] + c["intake1"] * (grad - slots["exp_avg"])
-        square = c["beta2"] * slots["exp_avg_sq"] + c["intake2"] * grad * grad
-        slow = slots["exp_avg_slow"] + c["intake3"] * (grad - slots["exp_avg_slow"])
-        mix = c["step_size"] * mean + c["slow_step_size"] * slow
-        param = c["decay"] * param - mix / (root(square) * c["correction"] + c["eps"])
-        return param, {"exp_avg": mean, "exp_avg_sq": square, "exp_avg_slow": slow}
+        new = moments(grad, slots, c)
+        slow = new["exp_avg_slow"] = slots["exp_avg_slow"] + c["intake3"] * (grad - slots["exp_avg_slow"])
+        mix = c["step_size"] * new["exp_avg"] + c["slow_step_size"] * slow
+        return c["decay"] * param - mix / (root(new["exp_avg_sq"]) * c["correction"] + c["eps"]), new

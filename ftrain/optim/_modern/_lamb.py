@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..._selectors import Selector
 from ..._tensors import root
 from .._hyper import Hyper, hyperparameter
 from .._rule import Result, Rule, Slots
-from ._trust import trust_ratio
+from .._terms import moment_coefficients, moments, norm, trust_ratio, zeros
 
 
 @dataclass(frozen=True)
@@ -39,21 +38,19 @@ class lamb(Rule):
     no_trust: Selector = None
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
-        return {name: torch.zeros_like(param) for name in ("exp_avg", "exp_avg_sq")}
+        return zeros(param, "exp_avg", "exp_avg_sq")
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         (beta1, beta2), step = h["betas"], h["step"]
-        return {name: h[name] for name in ("lr", "eps", "weight_decay", "trust_coefficient")} | {
-            "intake1": 1 - beta1,
-            "intake2": 1 - beta2,
-            "beta2": beta2,
+        return {
+            **moment_coefficients(beta1, beta2),
+            **{name: h[name] for name in ("lr", "eps", "weight_decay", "trust_coefficient")},
             "correction1": 1 / (1 - beta1**step),
             "correction2": (1 - beta2**step).rsqrt(),
         }
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
-        mean = slots["exp_avg"].lerp(grad, c["intake1"])
-        square = c["beta2"] * slots["exp_avg_sq"] + c["intake2"] * grad * grad
-        direction = c["correction1"] * mean / (root(square) * c["correction2"] + c["eps"]) + c["weight_decay"] * param
-        step_size = c["lr"] * trust_ratio(param, direction, c["trust_coefficient"])
-        return param - step_size * direction, {"exp_avg": mean, "exp_avg_sq": square}
+        new = moments(grad, slots, c)
+        direction = c["correction1"] * new["exp_avg"] / (root(new["exp_avg_sq"]) * c["correction2"] + c["eps"])
+        direction = direction + c["weight_decay"] * param
+        return param - c["lr"] * trust_ratio(norm(param), norm(direction), c["trust_coefficient"]) * direction, new

@@ -2,13 +2,12 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-import torch
 from torch import Tensor
 
 from ..._selectors import Selector
 from .._hyper import Hyper, hyperparameter
 from .._rule import Result, Rule, Slots
-from ._trust import trust_ratio
+from .._terms import norm, trust_ratio, zeros
 
 
 @dataclass(frozen=True)
@@ -39,10 +38,10 @@ class lars(Rule):
     no_trust: Selector = None
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
-        return {"velocity": torch.zeros_like(param)}
+        return zeros(param, "velocity")
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
         grad = grad + c["weight_decay"] * param
-        push = c["lr"] * trust_ratio(param, grad, c["trust_coefficient"], c["eps"]) * grad
+        push = c["lr"] * trust_ratio(norm(param), norm(grad), c["trust_coefficient"], c["eps"]) * grad
         velocity = c["momentum"] * slots["velocity"] + push
         return param - (push + c["momentum"] * velocity if self.nesterov else velocity), {"velocity": velocity}

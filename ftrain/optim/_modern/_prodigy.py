@@ -13,6 +13,7 @@ from ..._selectors import Selector
 from ..._tensors import root, send
 from .._hyper import Hyper, hyperparameter
 from .._rule import GlobalRule, Result, Slots
+from .._terms import zeros
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class prodigy(GlobalRule):
             raise ValueError(f"prodigy's d0 must be a finite, positive number, not {self.d0!r}.")
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
-        return {name: torch.zeros_like(param) for name in ("exp_avg", "exp_avg_sq", "s")} | {"p0": param}
+        return zeros(param, "exp_avg", "exp_avg_sq", "s") | {"p0": param}
 
     def shared(self) -> dict[str, float]:
         return {"d": self.d0, "d_max": self.d0, "d_numerator": 0.0, "estimates": 0.0}

@@ -12,6 +12,7 @@ from ..._selectors import Selector
 from ..._tensors import root, widest
 from .._hyper import Hyper, check_whole, hyperparameter
 from .._rule import Result, Rule, Slots
+from .._terms import zeros
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class soap(Rule):
         check_whole(self, "max_precond_dim", 0)
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
-        slots = {name: torch.zeros_like(param) for name in ("exp_avg", "exp_avg_sq")}
+        slots = zeros(param, "exp_avg", "exp_avg_sq")
         for axis in self._axes(param):
             identity = torch.eye(param.shape[axis], dtype=param.dtype, device=param.device)
             slots |= {f"gram{axis}": torch.zeros_like(identity), f"basis{axis}": identity}
