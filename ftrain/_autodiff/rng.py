@@ -33,7 +33,7 @@ def seeded(seed: int, devices: Iterable[torch.device]) -> Iterator[None]:
     with _torch.outside_transforms():
         cpu_state = torch.get_rng_state()
         device_states = [module.get_rng_state(device) for module, device in accelerators]
-    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+    python_state, numpy_state = random.getstate(), _numpy_state()
     try:
         torch.default_generator.manual_seed(seed)
         for module, device in accelerators:
@@ -49,3 +49,11 @@ def seeded(seed: int, devices: Iterable[torch.device]) -> Iterator[None]:
                 module.set_rng_state(state, device)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def _numpy_state() -> Any:
+    """NumPy restores its 624 words one by one, which is several times quicker from a list than from an array."""
+    state: Any = np.random.get_state(legacy=False)
+    if state["bit_generator"] == "MT19937":
+        state["state"]["key"] = state["state"]["key"].tolist()
+    return state

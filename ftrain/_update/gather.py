@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Sequence
-from typing import TypeAlias
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -17,8 +17,41 @@ _KEPT = 1 << 20
 
 That is for a CPU only. A GPU may still be reading the buffer when an update on another stream takes it.
 """
+_SHORTEST_RUN = 8
+"""From this many neighbours of one shape, joining their gradients is quicker than copying each."""
 
-_Tray: TypeAlias = tuple[Tensor, list[Tensor]]
+
+class _Tray:
+    """A buffer for the first window, and the views through which it is filled. Its padding stays zero."""
+
+    def __init__(self, group: Group, dtype: torch.dtype) -> None:
+        self.flat = torch.zeros(group.window_rows[0], BLOCK, dtype=dtype, device=group.device)
+        self.views = group.views(self.flat, len(group.windows[0]))
+        self.singles: list[int] = []
+        self.runs: list[tuple[slice, Tensor]] = []
+        """The positions of alike leaves, and a view of them all, stacked."""
+        for _, alike in groupby(group.windows[0], lambda k: (group.leaves[k].shape, group.leaves[k].strides)):
+            run = list(alike)
+            first = self.views[run[0]]
+            if len(run) < _SHORTEST_RUN or not first.ndim or not first.numel():
+                self.singles += run
+            else:
+                stride = self.views[run[1]].storage_offset() - first.storage_offset()
+                stacked = first.as_strided((len(run), *first.shape), (stride, *first.stride()))
+                self.runs.append((slice(run[0], run[-1] + 1), stacked))
+
+    def fill(self, grads: Sequence[Tensor | None], zero: Tensor) -> Tensor:
+        dense = [zero.expand_as(view) if grad is None else grad for view, grad in zip(self.views, grads)]
+        if self.singles:
+            _torch.copy_all([self.views[k] for k in self.singles], [dense[k] for k in self.singles])
+        for run, stacked in self.runs:
+            if stacked.is_contiguous():
+                torch.cat(dense[run], out=stacked.flatten(0, 1))
+            else:
+                stacked.copy_(torch.cat(dense[run]).unflatten(0, stacked.shape[:2]))
+        return self.flat
+
+
 _trays: weakref.WeakKeyDictionary[Group, dict[torch.dtype, _Tray]] = weakref.WeakKeyDictionary()
 
 
@@ -27,8 +60,8 @@ class Rows:
 
     def __init__(self, group: Group, grads: Sequence[Tensor | None]) -> None:
         self.group, self.grads = group, grads
-        dtypes = {grad.dtype for grad in grads if grad is not None}
-        self.dtype = group.half if group.half and dtypes <= {group.half} else group.dtype
+        half = group.half
+        self.dtype = half if half and {grad.dtype for grad in grads if grad is not None} <= {half} else group.dtype
         self._zero = constant(0.0, self.dtype, group.device)
         self._tray: _Tray | None = None
         is_kept = group.device.type == "cpu" and group.window_rows[0] * BLOCK <= _KEPT
@@ -44,14 +77,9 @@ class Rows:
             _trays.setdefault(self.group, {})[self.dtype] = self._tray
 
     def _on_tray(self) -> Tensor:
-        group = self.group
-        self._tray = _trays.get(group, {}).pop(self.dtype, None)  # taken, so that no other thread has it
-        if self._tray is None:
-            flat = torch.zeros(group.window_rows[0], BLOCK, dtype=self.dtype, device=group.device)
-            self._tray = flat, group.views(flat, len(group.windows[0]))
-        flat, views = self._tray
-        _torch.copy_all(views, [self._zero.expand_as(v) if g is None else g for v, g in zip(views, self.grads)])
-        return flat
+        taken = _trays.get(self.group, {}).pop(self.dtype, None)  # so that no other thread has it
+        self._tray = taken or _Tray(self.group, self.dtype)
+        return self._tray.fill(self.grads, self._zero)
 
     def _gathered(self, window: int) -> Tensor:
         pieces, paddings = [], _paddings(self.dtype, self.group.device)

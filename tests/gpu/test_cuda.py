@@ -170,3 +170,18 @@ def test_the_compiled_update_equals_the_eager_one_on_a_gpu(donate):
             with never_waiting(own[0].device):
                 results.append(step.update(state, own))
         assert_close(*map(tree.leaves, results), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["fp16", "dropout", "two losses", "microbatches", "overflow"])
+def test_the_compiled_step_replays_its_graphs_and_equals_the_eager_step(name, monkeypatch, device_type="cuda"):
+    """A replay with stale counts or masks would fall behind the eager run."""
+    case, replays, replay = CASES[name], [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    (step, state), (eager, expected) = case.start(device_type, jit=True, donate=True), case.start(device_type)
+    for k, batch in enumerate(batches(device_type, 8)):
+        with never_waiting(batch.device) if k >= 5 else nullcontext():
+            state, _ = case.call(step, state, batch)
+        expected, _ = case.call(eager, expected, batch)
+    assert_close(tree.leaves(state), tree.leaves(expected), rtol=3e-3, atol=1e-3)
+    assert bool(replays) == (device_type == "cuda")
