@@ -1,6 +1,6 @@
 """Checks on the arguments of built-in rules that `hyperparameter` doesn't cover."""
 
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
@@ -18,14 +18,6 @@ def fixed_number(spec: Any, name: str, value: Any, bounds: Range = NON_NEGATIVE)
     if not bounds.holds(value):
         raise ValueError(f"{type(spec).__name__}'s {name} must be {bounds}, not {value}.")
     return float(value)
-
-
-def check_whole(spec: Any, name: str, bounds: Range = NON_NEGATIVE) -> None:
-    value = getattr(spec, name)
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{type(spec).__name__}'s {name} must be an integer, not {value!r}.")
-    fixed_number(spec, name, value, bounds)
-    object.__setattr__(spec, name, int(value))
 
 
 def check_length(spec: Any, name: str, length: int) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._tensors import root
 from ._rule import Slots
 
 
@@ -40,7 +41,12 @@ def moments(grad: Tensor, slots: Slots, c: Slots) -> dict[str, Tensor]:
     }
 
 
-def quotient(numerator: Tensor, denominator: Tensor, otherwise: float) -> Tensor:
-    """`numerator / denominator`, or `otherwise` where that divides by 0. No NaN reaches a derivative."""
-    zero = denominator == 0
-    return torch.where(zero, otherwise, numerator / torch.where(zero, 1.0, denominator))
+def norm(tensor: Tensor) -> Tensor:
+    """Of all its values, with the derivative 0 at 0."""
+    return root(tensor.square().sum())
+
+
+def trust_ratio(size: Tensor, length: Tensor, coefficient: Tensor, eps: Tensor | float = 0.0) -> Tensor:
+    """`coefficient * size / (length + eps)` from the norms of weights and of a direction, or 1 if any of them is 0."""
+    adapts = (size > 0) & (length > 0) & (coefficient > 0)
+    return torch.where(adapts, coefficient * size / torch.where(adapts, length + eps, 1.0), 1.0)

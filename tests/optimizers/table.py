@@ -1,5 +1,7 @@
 """What a row of the conformance table is, and the problem that every row is run on."""
 
+import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -74,7 +76,12 @@ def loss(params, i, with_late=True):
     for k, (name, param) in enumerate(params.items()):
         if with_late or name != "late":
             param = param.to(torch.promote_types(param.dtype, torch.float32))
-            place = torch.arange(param.numel(), dtype=param.dtype, device=param.device).view(param.shape)
-            target = (place.square() + k).sin() + 0.3 * (1.7 * i + place * (i % 7)).cos()
-            total = total + 0.5**k * ((param - target).square() * (1 + place % 3) + param.sin()).sum()
+            target, weight = (torch.tensor(array).to(param) for array in _terms(tuple(param.shape), k, i))
+            total = total + 0.5**k * ((param - target).square() * weight + param.sin()).sum()
     return total
+
+
+@functools.cache
+def _terms(shape, k, i):
+    place = np.arange(math.prod(shape), dtype=float).reshape(shape)
+    return np.sin(place**2 + k) + 0.3 * np.cos(1.7 * i + place * (i % 7)), 1 + place % 3

@@ -1,5 +1,6 @@
 """What every optimizer must do. The rows are in the `rows_*` files."""
 
+import functools
 import pickle
 
 import pytest
@@ -29,6 +30,12 @@ def run(step, case, steps, dtype=torch.float32):
 
 
 def by_oracle(case):
+    return _by_oracle(next(k for k, row in enumerate(CASES) if row is case))
+
+
+@functools.cache
+def _by_oracle(row):
+    case = CASES[row]
     params = {name: weight.requires_grad_() for name, weight in first_weights(case, torch.float64).items()}
     optimizer = case.oracle(params)
     for i in range(50):
@@ -58,8 +65,9 @@ def test_the_protocol_matches_the_oracle_or_refuses(case):
     def train(params):
         opt_state = case.spec.init(params)
         for i in range(50):
-            grads = torch.func.grad(loss)(params, i) | ({} if reaches_late(case, i) else {"late": None})
-            updates, opt_state = case.spec.update(grads, opt_state, params)
+            leaves = {name: param.detach().requires_grad_() for name, param in params.items()}
+            grads = torch.autograd.grad(loss(leaves, i, reaches_late(case, i)), [*leaves.values()], allow_unused=True)
+            updates, opt_state = case.spec.update(dict(zip(leaves, grads)), opt_state, params)
             params = optim.apply_updates(params, updates)
         return params
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..._messages import unknown
 from ..._selectors import Selector
-from .._arguments import check_length, check_real, check_whole, fixed_number
-from .._hyper import Hyper, Range, hyperparameter
+from .._arguments import check_length, check_real, fixed_number
+from .._hyper import Hyper, Range, check_whole, hyperparameter
 from .._rule import Result, Rule, Slots
 from .._terms import decay_coefficient, zeros
 
@@ -51,7 +51,8 @@ class muon(Rule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_whole(self, "ns_steps", Range(0, 100))
+        check_whole(self, "ns_steps", 0)
+        fixed_number(self, "ns_steps", self.ns_steps, Range(0, 100))
         check_length(self, "ns_coefficients", 3)
         finite = Range(-math.inf, with_low=False)
         checked = tuple(fixed_number(self, "ns_coefficients", value, finite) for value in self.ns_coefficients)

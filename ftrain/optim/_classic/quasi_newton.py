@@ -6,9 +6,8 @@ from typing import Literal
 import torch
 
 from ..._messages import unknown
-from .._arguments import check_whole
 from .._from_torch import from_torch
-from .._hyper import Hyper, Range, hyperparameter
+from .._hyper import Hyper, check_whole, hyperparameter
 from .._program import Program
 from .._spec import Spec
 
@@ -36,7 +35,7 @@ class lbfgs(Spec):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("max_iter", "history_size", *["max_eval"] * (self.max_eval is not None)):
-            check_whole(self, name, Range(with_low=False))
+            check_whole(self, name, 1)
         if self.line_search_fn not in (None, "strong_wolfe"):
             raise unknown("line_search_fn", self.line_search_fn, ["strong_wolfe"])
 

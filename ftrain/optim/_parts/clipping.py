@@ -9,6 +9,7 @@ from ..._tensors import root
 from .._arguments import check_real
 from .._hyper import Hyper, hyperparameter
 from .._rule import Result, Rule, Slots
+from .._terms import norm
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,8 @@ class clip_by_leaf_norm(Rule):
     max_norm: Hyper = hyperparameter(with_high=True)
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
-        norm = root(grad.square().sum()) + 1e-6
-        return grad * (torch.minimum(c["max_norm"], norm) / norm), {}
+        length = norm(grad) + 1e-6
+        return grad * (torch.minimum(c["max_norm"], length) / length), {}
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,11 @@ class adaptive_grad_clip(Rule):
         check_real(self, path, param)
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
-        norm, limit = _unit_norms(grad), c["clipping"] * _unit_norms(param).clamp(min=c["eps"])
-        return grad * torch.where(norm < limit, 1.0, limit / norm.clamp(min=1e-6)), {}
+        length, limit = _unit_norms(grad), c["clipping"] * _unit_norms(param).clamp(min=c["eps"])
+        return grad * torch.where(length < limit, 1.0, limit / length.clamp(min=1e-6)), {}
 
 
 def _unit_norms(tensor: Tensor) -> Tensor:
     if tensor.squeeze().ndim <= 1:
-        return root(tensor.square().sum())
+        return norm(tensor)
     return root(tensor.square().sum(tuple(range(1, tensor.ndim)), keepdim=True))

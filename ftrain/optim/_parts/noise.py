@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import check_whole
-from .._hyper import Hyper, Range, hyperparameter
+from .._arguments import fixed_number
+from .._hyper import Hyper, Range, check_whole, hyperparameter
 from .._rule import Result, Rule, Slots
 
 _WORD = (1 << 32) - 1
@@ -41,11 +41,12 @@ class add_noise(Rule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_whole(self, "seed", Range(0, 2**64))
+        check_whole(self, "seed", 0)
+        fixed_number(self, "seed", self.seed, Range(0, 2**64))
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
-        step = h["step"]
-        words = (0, self.seed & _WORD, h["leaf"].long(), step.long() & _WORD, self.seed >> 32, 0)
+        step, seed = h["step"], int(self.seed)
+        words = (0, seed & _WORD, h["leaf"].long(), step.long() & _WORD, seed >> 32, 0)
         keys = _hash(torch.arange(len(_KEYS), device=step.device), words).to(step.dtype)
         return {"deviation": h["eta"].sqrt() * step ** (-h["gamma"] / 2), **dict(zip(_KEYS, keys))}
 

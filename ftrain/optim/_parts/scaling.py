@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._selectors import Selector
 from ..._tensors import root
 from .._arguments import fixed_number
 from .._hyper import Hyper, hyperparameter
 from .._rule import Result, Rule, Slots
-from .._terms import moment_coefficients, moments, quotient, zeros
+from .._terms import moment_coefficients, moments, norm, trust_ratio, zeros
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,8 @@ class scale_by_trust_ratio(Rule):
 
         g = g * trust_coefficient * norm(w) / (norm(g) + eps)
 
-    Both norms count as at least `min_norm`. If either is still 0, the gradient passes unchanged.
+    Both norms count as at least `min_norm`. If either is still 0, or `no_trust` selects the leaf, the gradient passes
+    unchanged.
 
     >>> spec = optim.chain(optim.scale_by_adam(), optim.scale_by_trust_ratio(), optim.sgd(1e-3))
     """
@@ -105,8 +107,9 @@ class scale_by_trust_ratio(Rule):
     min_norm: Hyper = hyperparameter(0.0)
     trust_coefficient: Hyper = hyperparameter(1.0, with_low=False)
     eps: Hyper = hyperparameter(0.0)
+    _: KW_ONLY
+    no_trust: Selector = None
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
-        size, slope = (root(tensor.square().sum()).clamp(min=c["min_norm"]) for tensor in (param, grad))
-        ratio = quotient(c["trust_coefficient"] * size, slope + c["eps"], 1.0)
-        return grad * torch.where((size == 0) | (slope == 0), 1.0, ratio), {}
+        size, length = (norm(tensor).clamp(min=c["min_norm"]) for tensor in (param, grad))
+        return grad * trust_ratio(size, length, c["trust_coefficient"], c["eps"]), {}
