@@ -19,6 +19,9 @@ from .model import Model, Site, all_buffers
 
 _HOOK_TABLES = [name for name, table in vars(nn.Module()).items() if "hooks" in name and isinstance(table, dict)]
 
+_MOST_ITEMS = 256
+"""A longer list or dict is data, such as a vocabulary, and isn't worth a copy at every step."""
+
 _active: list["Binding"] = []
 """Oldest first."""
 _lock = threading.RLock()
@@ -40,6 +43,8 @@ class Binding:
         self._originals: dict[int, dict[str, Any]] = {}
         """The `__dict__` to give back to each module, by its id."""
         self._stand_ins: dict[int, Tensor] = {}
+        self._containers: list[tuple[nn.Module, str, Any, Any]] = []
+        """Each list or dict that is a plain attribute: its module, its name, itself, and a copy."""
 
     @contextmanager
     def applied(self) -> Iterator[Any]:
@@ -59,6 +64,11 @@ class Binding:
             for site in self.model.sites:
                 _set_attributes(site.module, self._stand_in(site, self._originals[id(site.module)], tables[site.path]))
             yield self.model.given(self.weights)
+        except BaseException:
+            self._refill(replaced_only=False)
+            raise
+        else:
+            self._refill(replaced_only=True)
         finally:
             with _lock:
                 self._restore()
@@ -67,6 +77,13 @@ class Binding:
 
     def holds(self, model: Model) -> bool:
         return any(id(site.module) in self._originals for site in model.sites)
+
+    def _refill(self, replaced_only: bool) -> None:
+        """Undo edits of lists and dicts. One that a pass filled and then replaced would come back with stale items."""
+        for module, name, container, items in self._containers:
+            if not replaced_only or vars(module).get(name) is not container:
+                container.clear()
+                (container.extend if type(container) is list else container.update)(items)
 
     def _restore(self) -> None:
         """A later binding may outlive this one, as in a generator. It then gives the module its own attributes back."""
@@ -86,6 +103,8 @@ class Binding:
                 if id(value) not in self._stand_ins:
                     self._stand_ins[id(value)] = self._attribute(value)
                 attributes[name] = self._stand_ins[id(value)]
+            elif type(value) in (list, dict) and name not in _torch.MODULE_TABLES and len(value) <= _MOST_ITEMS:
+                self._containers.append((site.module, name, value, value.copy()))
         for table in _torch.MODULE_TABLES:
             attributes[table] = copy.copy(original[table])
         parameters, own_buffers = (attributes[table] for table in _torch.MODULE_TABLES[:2])
