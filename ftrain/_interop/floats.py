@@ -1,0 +1,87 @@
+"""What a step reports, as the flat dict of floats that loggers take."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Real
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._messages import describe
+from .._step.info import Info
+from .._tensors import own_modes, widest
+
+Scalar: TypeAlias = Tensor | float
+
+
+def to_floats(info: Info | Mapping[Any, Info], prefix: str = "") -> dict[str, float]:
+    """Every scalar in an `Info`, or in a dict of them, by name. It waits for the device once.
+
+    Names are joined by `/`: the loss's key, the field, then a partition's name or the place in `aux`. A flag is 0.0 or
+    1.0. Left out are a `loss` that is None, and whatever in `aux` is not a real number or a 0-d tensor of one.
+
+    Args:
+        info: What a step returned beside the state.
+        prefix: Goes before every name as it is, such as `"train/"`.
+
+    >>> step = make_train_step(lambda p, x: ((p * x).sum(), {"rows": len(x)}), optim.sgd(0.5))
+    >>> state, info = step(step.init(torch.ones(2)), torch.tensor([3.0, 4.0]))
+    >>> floats = ftrain.to_floats(info)
+    >>> floats["loss"], floats["grad_norm"], floats["lr"], floats["aux/rows"]
+    (7.0, 5.0, 0.5, 2.0)
+    """
+    found = scalars_of(info)
+    return {prefix + name: value for name, value in zip(found, fetch(list(found.values())))}
+
+
+def scalars_of(info: Info | Mapping[Any, Info]) -> dict[str, Scalar]:
+    """The scalars by name, still on their devices."""
+    found: dict[str, Scalar] = {}
+    for key, own in info.items() if isinstance(info, Mapping) else [((), info)]:
+        if not isinstance(own, Info):
+            remedy = " A step returns a pair: state, info = step(...)." if isinstance(own, tuple) else ""
+            raise TypeError(f"Expected an Info or a dict of them, as a step gives, not {describe(own)}.{remedy}")
+        if own.applied.ndim:
+            raise ValueError("This Info is a stack of several. Take one: ftrain.tree.map(lambda x: x[k], info).")
+        loss = "+".join(key) if isinstance(key, tuple) else str(key)
+        for name, value in _walk((loss,) if loss else (), own):
+            if name in found:
+                raise ValueError(f"Two scalars would both be named {name!r}. Rename a key of the aux.")
+            found[name] = value
+    return found
+
+
+@own_modes()
+def fetch(values: Sequence[Scalar]) -> list[float]:
+    """The values as floats, in one transfer from each device."""
+    by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
+    for k, value in enumerate(values):
+        if isinstance(value, Tensor):
+            by_device[value.device][k] = value.to(widest(value.device))
+    fetched: dict[int, float] = {}
+    for tensors in by_device.values():
+        fetched.update(zip(tensors, torch.stack(list(tensors.values())).tolist()))
+    return [fetched[k] if k in fetched else float(value) for k, value in enumerate(values)]
+
+
+def _walk(path: tuple[str, ...], node: Any) -> Iterator[tuple[str, Scalar]]:
+    if isinstance(node, Tensor):
+        if node.ndim == 0 and not node.is_complex():
+            yield "/".join(path), node
+    elif isinstance(node, Real | np.bool_):
+        yield "/".join(path), float(node)
+    for key, child in _children(node):
+        yield from _walk((*path, str(key)), child)
+
+
+def _children(node: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(node, Mapping):
+        return node.items()
+    if isinstance(node, list | tuple):
+        return zip(getattr(node, "_fields", range(len(node))), node)
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return [(field.name, getattr(node, field.name, None)) for field in dataclasses.fields(node)]
+    return ()

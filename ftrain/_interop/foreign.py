@@ -1,0 +1,113 @@
+"""Any other optimizer class, which goes on running as itself under `optim.from_torch`."""
+
+import inspect
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import optim, tree
+from .._messages import listing, unknown
+from ..optim._maths import COUNT, STEP, in_rule, in_state
+from ..optim._stateful import EXTRA, Capture, Plain
+from .groups import LABEL_KEYS, OTHER_STAGES, SCHEDULER_KEYS, Group, Slots
+
+_SETTINGS = (bool, int, float, str, types.NoneType, torch.dtype, types.FunctionType, types.BuiltinFunctionType)
+
+
+def spec_of(group: Group, hyper: Mapping[str, Any]) -> optim.from_torch:
+    """Arguments that the group lacks are looked for among the attributes. `read` carries over whatever is missed."""
+    optimizer, cls = group.optimizer, type(group.optimizer)
+    _check_alone(group)
+    attributes = {name: value for name, value in vars(optimizer).items() if isinstance(value, _SETTINGS)}
+    known, accepted = attributes | group.settings, _constructor_arguments(cls)
+    for name in hyper.keys() - set(accepted):
+        raise unknown("hyperparameter", name, accepted)
+    arguments = {name: known[name] for name in accepted if name in known}
+    arguments = tree.map(lambda value: value.clone() if isinstance(value, Tensor) else value, arguments)
+    try:
+        return optim.from_torch(cls, **arguments | dict(hyper))
+    except TypeError as error:
+        raise _refusal(group, f"it can't be built again from {listing(arguments, 12)} ({error})") from error
+
+
+def read(group: Group, paths: list[str], slots: Slots, spec: optim.from_torch, overridden: list[str]) -> None:
+    """Replace fresh slots with all that a new instance, built as `spec` says, would lack."""
+    live = Capture(group.optimizer, group.params)
+    rebuilt, fresh = spec._build({path: group.params[path].detach() for path in paths})
+    if list(live.optimizers) != list(fresh.optimizers):
+        raise _refusal(group, "it holds other optimizers, which its arguments don't make again")
+    for name, value in (vars(group.optimizer) | group.settings).items():
+        twin = (vars(rebuilt) | rebuilt.param_groups[0]).get(name)
+        if name != "step" and callable(value) and getattr(value, "__func__", value) != getattr(twin, "__func__", twin):
+            raise _refusal(group, f"its arguments don't make its function {name!r} again")
+    live.built = fresh.built
+    taken = live.take()
+    _check_order(group, paths, taken)
+
+    dropped = {f"param_groups.0/{key}" for key in (*LABEL_KEYS, *SCHEDULER_KEYS, *overridden)}
+    for name in [name for name in slots if name not in (COUNT, STEP)]:
+        del slots[name]
+    for name, values in taken.items():
+        kept = {key: v for key, v in values.items() if (key not in dropped if name == EXTRA else key in paths)}
+        if kept:
+            slots[in_state("", name)] = tree.map(torch.clone, kept)
+    for path in paths:
+        steps = taken.get(STEP, {}).get(path, group.settings.get(STEP, 0))
+        slots[STEP][path].fill_(int(steps.value if isinstance(steps, Plain) else steps))
+
+
+def entries(group: Group, partition: str, paths: list[str], slots: Slots) -> dict[str, Any]:
+    """What `Capture.restore` takes. Leaves that are not in `paths` keep the state that the optimizer has."""
+    _check_alone(group)
+    if list(slots[STEP]) != paths:
+        raise ValueError(
+            f"The partition {partition!r} has other leaves than {group}, whose state may not come apart by leaf. "
+            f"Build the optimizer on exactly {listing(slots[STEP])}."
+        )
+    if others := [name for name in slots if name not in (COUNT, STEP) and not in_rule("", name)]:
+        raise ValueError(f"The partition {partition!r} keeps {listing(others)}, and {group} doesn't. {OTHER_STAGES}")
+    found = {own: dict(values) for name, values in slots.items() if (own := in_rule("", name))}
+    _check_order(group, paths, found)
+    for name, values in Capture(group.optimizer, group.params).take().items():
+        for path in values.keys() - set(paths) if name != EXTRA else ():
+            found.setdefault(name, {})[path] = values[path]
+    return found
+
+
+def _check_alone(group: Group) -> None:
+    """torch's own classes treat each group by itself. Another may pool statistics over them, as Prodigy does."""
+    cls = type(group.optimizer)
+    if len(group.optimizer.param_groups) > 1 and not cls.__module__.startswith("torch.optim."):
+        raise _refusal(group, "it has several parameter groups, and may not work the same with an instance for each")
+
+
+def _check_order(group: Group, paths: list[str], slots: Mapping[str, Any]) -> None:
+    """A step gives an optimizer only its trainable leaves, in the model's order. It may be sensitive to both."""
+    trained = set(paths)
+    if [path for path in group.params if path in trained] != paths:
+        raise _refusal(group, f"it has its parameters in another order than the model's, {listing(paths)}")
+    sizes = {sum(group.params[path].numel() for path in own) for own in (paths, group.params) if len(own) > 1}
+    if len(paths) < len(group.params) and any(leaf.numel() in sizes for leaf in tree.leaves(dict(slots))):
+        raise _refusal(group, "its state spans all its parameters, and some of them are frozen")
+
+
+def _constructor_arguments(cls: type) -> list[str]:
+    names: list[str] = []
+    for base in cls.__mro__[: cls.__mro__.index(torch.optim.Optimizer)]:
+        if "__init__" in vars(base):
+            parameters = list(inspect.signature(vars(base)["__init__"]).parameters.values())[1:]
+            named = [p for p in parameters[1:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+            names += [p.name for p in named if p.name not in names]
+            if not any(p.kind == p.VAR_KEYWORD for p in parameters):
+                break
+    return names
+
+
+def _refusal(group: Group, cause: str) -> ValueError:
+    return ValueError(
+        f"{group} has no rule in ftrain, and its state can't pass through optim.from_torch: {cause}. Start it anew, "
+        f"with optim.from_torch({type(group.optimizer).__name__}, ...) or in torch, from the weights alone."
+    )

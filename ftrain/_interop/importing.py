@@ -1,0 +1,175 @@
+"""`import_torch`: a run in plain PyTorch as a spec and a state."""
+
+import glob
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from .. import _torch, optim
+from .._loss_scale import DynamicScale
+from .._messages import describe, listing, unknown
+from .._state.model import read_model
+from .._state.named import absorb, export
+from .._state.train_state import TrainState
+from .._step.step import make_train_step
+from .._tensors import own_modes
+from ..optim import Spec
+from ..optim._maths import COUNT, STEP
+from ..optim._program import DEFAULT
+from . import foreign, native, scalers, schedulers
+from .groups import Group, Optimizers, Slots, read_groups
+from .scalers import Scalers
+
+
+@own_modes()
+def import_torch(
+    model: Any,
+    optimizer: Optimizers,
+    scaler: Scalers = None,
+    *,
+    hyper: Mapping[str, Any] | None = None,
+    count: int | None = None,
+    seed: int | None = None,
+) -> tuple[Spec, TrainState, DynamicScale | Literal["auto"] | None]:
+    """Take over a run between two of its steps. Gives a spec, a state, and the `loss_scale` for `make_train_step`.
+
+    Each parameter group becomes a partition, and parameters in no optimizer are frozen. Nothing that is given changes.
+    What would be lost, such as a scheduler or a hook, is an error that says what to do.
+
+    Args:
+        model: What `step.init` takes. It must hold every tensor that the optimizers train.
+        optimizer: A `torch.optim.Optimizer`, or a list or dict of them in the order in which they step.
+        scaler: A `GradScaler`. For a step with a dict of losses, a dict of scalers with the same keys.
+        hyper: Values or schedules in place of the groups' own: `{"lr": x}`, or `{"gen": {"lr": x}}` for one optimizer
+            or partition. It must cover whatever a scheduler has been setting.
+        count: The updates so far, from which schedules go on. The default is the highest `step` in each optimizer.
+        seed: As in `step.init`.
+
+    >>> model = torch.nn.Linear(3, 2)
+    >>> optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    >>> model(torch.ones(3)).sum().backward()
+    >>> optimizer.step()
+    >>> spec, state, loss_scale = ftrain.import_torch(model, optimizer)
+    >>> step = make_train_step(lambda model, x: model(x).sum(), spec, loss_scale=loss_scale)
+    >>> state, info = step(state, torch.ones(3))
+    >>> state.opt_state["default"]["count"]
+    tensor(2)
+    """
+    if count is not None and (isinstance(count, bool) or not isinstance(count, int) or count < 0):
+        raise ValueError(f"count must be a whole number, at least 0, not {count!r}.")
+    if isinstance(model, TrainState):
+        raise TypeError("import_torch takes the model itself, not a TrainState.")
+    read, tensors, _ = read_model(model)
+    leaves = dict(zip(read.index.paths, tensors))
+    groups = _trained(read_groups(optimizer, {id(tensor): path for path, tensor in leaves.items()}))
+    overrides, live = _overrides(groups, hyper), schedulers.attached(groups)
+    specs: dict[str, Any] = {}
+    for group in groups:
+        _check_no_hooks(group)
+        schedulers.check_replaced(group, live[group.name], overrides[group.name])
+        specs[group.name] = (native if native.takes(group) else foreign).spec_of(group, overrides[group.name])
+
+    spec, by_loss = _composed(groups, specs, leaves), scalers.by_loss(scaler)
+    loss_scale = scalers.rule_of(by_loss)
+    losses: Any = dict.fromkeys(by_loss, _sit_out) if isinstance(scaler, Mapping) else _sit_out
+    fresh = make_train_step(losses, spec, loss_scale=loss_scale).init(model, seed=seed)._unspent()
+    opt_state = export(fresh, "opt_state")
+    for group in groups:
+        slots = opt_state[group.name]
+        if native.takes(group):
+            native.read(group, list(slots[STEP]), slots)
+        else:
+            foreign.read(group, list(slots[STEP]), slots, specs[group.name], list(overrides[group.name]))
+    for group in groups:
+        own = _count([other for other in groups if other.owner == group.owner], opt_state) if count is None else count
+        _check_counted(group, overrides[group.name], count)
+        schedulers.check_continues(group, overrides[group.name], own)
+        opt_state[group.name][COUNT].fill_(own)
+
+    contents = absorb(fresh.layout, replace(fresh, loose={}), {"opt_state": opt_state}).separated(fresh, spent=True)
+    calls = max(int(slots[COUNT]) for slots in opt_state.values())  # so that no step's random numbers come twice
+    return spec, TrainState._of(replace(scalers.read(by_loss, contents), calls=calls)), loss_scale
+
+
+def _sit_out(*args: Any) -> None:
+    """A state depends on the keys of the losses, but not on the functions."""
+
+
+def _trained(groups: Sequence[Group]) -> list[Group]:
+    """Without the groups that are wholly frozen."""
+    kept = [group for group in groups if any(param.requires_grad for param in group.params.values())]
+    for group in groups:
+        if not any(other.owner == group.owner for other in kept):
+            raise ValueError(
+                f"{group} has nothing to train: {listing(group.params)} have requires_grad=False. If they are toggled "
+                "off for another optimizer's turn, turn them on again. Otherwise leave this optimizer out."
+            )
+    if not kept:
+        raise ValueError("The optimizer has no parameters.")
+    return kept
+
+
+def _overrides(groups: Sequence[Group], hyper: Mapping[str, Any] | None) -> dict[str, dict[str, Any]]:
+    """For each partition. Its own entry wins over its optimizer's, and that over one for all."""
+    hyper = {} if hyper is None else hyper
+    if not isinstance(hyper, Mapping):
+        raise TypeError(f"hyper must be a dict such as {{'lr': schedule}}, not {describe(hyper)}.")
+    names = dict.fromkeys(name for group in groups for name in (group.owner, group.name) if name)
+    specific = {name: own for name, own in hyper.items() if isinstance(own, Mapping)}
+    for name in specific.keys() - names.keys():
+        raise unknown("optimizer or partition", name, names)
+    shared = {name: value for name, value in hyper.items() if name not in specific}
+    return {group.name: {**shared, **specific.get(group.owner, {}), **specific.get(group.name, {})} for group in groups}
+
+
+def _check_no_hooks(group: Group) -> None:
+    hooks = _torch.step_hooks(group.optimizer)
+    patched = vars(group.optimizer).get("step")
+    if patched is not None and "initial_lr" not in group.settings:  # a scheduler wraps it, only to watch
+        hooks.append(patched)
+    if hooks:
+        raise ValueError(
+            f"{group} runs {listing(getattr(hook, '__qualname__', hook) for hook in hooks)} with each step, and a spec "
+            "wouldn't. Remove the hook, and do its work in the spec, as with optim.chain, or in your loop."
+        )
+
+
+def _composed(groups: Sequence[Group], specs: Mapping[str, Spec], leaves: Mapping[str, Tensor]) -> Spec:
+    """A frozen parameter stays in its group's selector, for when it is unfrozen. A plain tensor has no such flag."""
+    taken = {
+        group.name: [path for path, own in group.params.items() if own.requires_grad or isinstance(own, nn.Parameter)]
+        for group in groups
+    }
+    listed = [path for paths in taken.values() for path in paths]
+    rest = leaves.keys() - set(listed)
+    if list(specs) == [DEFAULT] and not rest:
+        return specs[DEFAULT]
+    parts: dict[str, Any] = {name: ([glob.escape(path) for path in taken[name]], specs[name]) for name in specs}
+    if rest:
+        name = "frozen"
+        while name in parts:
+            name += "_"
+        parts[name] = (..., optim.frozen())
+    return optim.partition(parts, overlap=len(set(listed)) < len(listed))
+
+
+def _count(groups: Sequence[Group], opt_state: Mapping[str, Slots]) -> int:
+    return max(int(step) for group in groups for step in opt_state[group.name][STEP].values())
+
+
+def _check_counted(group: Group, hyper: Mapping[str, Any], count: int | None) -> None:
+    values = [item for value in hyper.values() for item in (value if isinstance(value, tuple | list) else [value])]
+    if count is None and any(map(callable, values)) and not _counts(group):
+        raise ValueError(
+            f"{group} keeps no count of its updates, from which a schedule could go on. Pass count=, such as "
+            "count=scheduler.last_epoch."
+        )
+
+
+def _counts(group: Group) -> bool:
+    if native.takes(group):
+        return native.counts(group)
+    entries = [entry for entry in group.optimizer.state.values() if isinstance(entry, Mapping)]
+    return any(STEP in entry for entry in (group.settings, *entries))

@@ -1,0 +1,146 @@
+"""The optimizers of torch.optim that ftrain has as rules, under the same names for arguments and state."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import optim
+from .._messages import describe, listing, unknown
+from .._tensors import real
+from ..optim import Rule
+from ..optim._leafwise import like
+from ..optim._maths import COUNT, STEP
+from .groups import LABEL_KEYS, OTHER_STAGES, SCHEDULER_KEYS, Group, Slots
+
+RULES: dict[type, Any] = {
+    torch.optim.Adadelta: optim.adadelta,
+    torch.optim.Adafactor: optim.adafactor,
+    torch.optim.Adagrad: optim.adagrad,
+    torch.optim.Adam: optim.adam,
+    torch.optim.Adamax: optim.adamax,
+    torch.optim.AdamW: optim.adamw,
+    torch.optim.ASGD: optim.asgd,
+    torch.optim.Muon: optim.muon,
+    torch.optim.NAdam: optim.nadam,
+    torch.optim.RAdam: optim.radam,
+    torch.optim.RMSprop: optim.rmsprop,
+    torch.optim.Rprop: optim.rprop,
+    torch.optim.SGD: optim.sgd,
+    torch.optim.SparseAdam: optim.sparse_adam,
+}
+_EXECUTION_KEYS = frozenset({"foreach", "fused", "capturable", "differentiable"})
+"""They choose a kernel, and leave the maths alone."""
+_COUNTLESS = (torch.optim.SGD, torch.optim.Muon)
+_EAGER = (torch.optim.Adagrad,)
+"""Its constructor makes the state, and some versions of its step rely on that."""
+
+
+def takes(group: Group) -> bool:
+    """A subclass may step in any way, so only the very class counts."""
+    return type(group.optimizer) in RULES
+
+
+def stands_for(group: Group, kind: str) -> bool:
+    """Whether the optimizer can go on from the state of a rule with this name."""
+    return takes(group) and (kind == _rule(group).__name__ or {kind, _rule(group).__name__} == {"adam", "adamw"})
+
+
+def counts(group: Group) -> bool:
+    """Whether the optimizer's state says how many updates there have been."""
+    return not isinstance(group.optimizer, _COUNTLESS)
+
+
+def spec_of(group: Group, hyper: Mapping[str, Any]) -> Rule:
+    settings = _arguments(group)
+    rule = _rule(group)
+    accepted = _accepted(rule)
+    if strange := [key for key in settings if key not in accepted]:
+        raise ValueError(
+            f"{group} has {listing(strange)} in its parameter group, which optim.{rule.__name__} doesn't take. Delete "
+            "the key from the group, and if your loop acts on it, give the effect with hyper=."
+        )
+    for name in hyper.keys() - set(accepted):
+        raise unknown("hyperparameter", name, accepted)
+    return rule(**settings | dict(hyper))
+
+
+def read(group: Group, paths: list[str], slots: Slots) -> None:
+    """Overwrite fresh slots with the optimizer's state for these leaves."""
+    for path in paths:
+        entry = {key: v for key, v in group.optimizer.state.get(group.params[path], {}).items() if v is not None}
+        if not entry:
+            continue
+        if not counts(group):
+            entry.setdefault(STEP, 1)
+        targets = _of_leaf(slots, path)
+        if entry.keys() != targets.keys():
+            raise ValueError(
+                f"{group} keeps {listing(entry)} for {path!r}, but with its settings it should keep "
+                f"{listing(targets)}. Delete what is left over from `optimizer.state[param]`, or all of it to restart."
+            )
+        for key, target in targets.items():
+            value = entry[key] if isinstance(entry[key], Tensor) else torch.tensor(entry[key], dtype=torch.float64)
+            if real(value).shape != real(target).shape:
+                raise ValueError(
+                    f"{group}'s {key!r} for {path!r} is {describe(value)}, but must have the shape "
+                    f"{tuple(target.shape)}. Delete `optimizer.state[param]` for a parameter that was resized."
+                )
+            real(target).copy_(real(value))
+
+
+def entries(group: Group, partition: str, weights: Mapping[str, Tensor], slots: Slots) -> dict[str, dict[str, Any]]:
+    """Copies of a partition's slots for these leaves, as the optimizer keeps them: none before a first update."""
+    rule = _rule(group)
+    accepted = _accepted(rule)
+    spec = rule(**{key: value for key, value in _arguments(group).items() if key in accepted})
+    found = {}
+    for path, weight in weights.items():
+        entry = _of_leaf(slots, path)
+        shaped, scalars = spec.slots(torch.empty(weight.shape, device="meta")), [STEP, *spec.scalars()]
+        if entry.keys() != {*shaped, *scalars}:
+            raise ValueError(
+                f"The partition {partition!r} keeps {listing(entry, 12)} for {path!r}, but {group} keeps "
+                f"{listing([*scalars, *shaped], 12)}. Build the optimizer with the spec's arguments. {OTHER_STAGES}"
+            )
+        is_started = bool(entry[STEP]) or isinstance(group.optimizer, _EAGER)
+        own: dict[str, Any] = {key: entry[key].to("cpu", _scalar_dtype(), copy=True) for key in scalars}
+        own |= {key: (entry[key] if entry[key].is_complex() else like(entry[key], weight)).clone() for key in shaped}
+        if not counts(group):
+            del own[STEP]
+        elif isinstance(group.optimizer, torch.optim.SparseAdam):
+            own[STEP] = int(entry[STEP])
+        found[path] = own if is_started else {}
+    return found
+
+
+def _rule(group: Group) -> Any:
+    rule = RULES[type(group.optimizer)]
+    return optim.adam if rule is optim.adamw and not group.settings.get("decoupled_weight_decay", True) else rule
+
+
+def _accepted(rule: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(rule) if field.init]
+
+
+def _arguments(group: Group) -> dict[str, Any]:
+    """As numbers: a scheduler writes into a tensor, and the spec must not follow."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return tuple(map(plain, value))
+        return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+
+    ignored = LABEL_KEYS | SCHEDULER_KEYS | _EXECUTION_KEYS
+    ignored |= {"decoupled_weight_decay"} if _rule(group) is optim.adamw else set()
+    return {key: plain(value) for key, value in group.settings.items() if key not in ignored}
+
+
+def _of_leaf(slots: Slots, path: str) -> dict[str, Tensor]:
+    return {key: own[path] for key, own in slots.items() if key != COUNT and isinstance(own, dict) and path in own}
+
+
+def _scalar_dtype() -> torch.dtype:
+    return torch.promote_types(torch.get_default_dtype(), torch.float32)

@@ -1,0 +1,88 @@
+"""Between `GradScaler`s and a state's loss scales."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal, TypeAlias
+
+from torch.amp.grad_scaler import GradScaler
+
+from .._loss_scale import DynamicScale
+from .._messages import describe, listing
+from .._state.contents import Contents
+from .._state.layout import LossKey
+
+Scalers: TypeAlias = GradScaler | Mapping[Any, GradScaler] | None
+_SETTINGS = ("growth_factor", "backoff_factor", "growth_interval")
+_TRACKER = "_growth_tracker"
+
+
+def by_loss(scalers: Scalers) -> dict[LossKey, GradScaler]:
+    found = {} if scalers is None else dict(scalers) if isinstance(scalers, Mapping) else {None: scalers}
+    for scaler in found.values():
+        if not isinstance(scaler, GradScaler):
+            raise TypeError(
+                f"Expected a GradScaler, or a dict of them with the keys of the losses, not {describe(scaler)}."
+            )
+        if type(scaler).update is not GradScaler.update:
+            raise TypeError(
+                f"{type(scaler).__name__} changes its scale by a rule of its own. Leave it out, and give "
+                "make_train_step loss_scale=ftrain.DynamicScale(scaler.get_scale(), ...)."
+            )
+        try:
+            copy.copy(scaler)
+        except AssertionError:
+            raise ValueError("The GradScaler is in the middle of a step. Call scaler.update() first.") from None
+    return found
+
+
+def rule_of(scalers: Mapping[LossKey, GradScaler]) -> DynamicScale | Literal["auto"] | None:
+    """The `loss_scale` for `make_train_step`."""
+    saved = [scaler.state_dict() for scaler in scalers.values()]
+    if not saved:
+        return "auto"
+    if differing := [name for name in _SETTINGS if len({own.get(name) for own in saved}) > 1]:
+        raise ValueError(
+            f"The scalers differ in {listing(differing)}, but a step has one rule for all its losses. Give them the "
+            "same settings, and enable all or none."
+        )
+    if not saved[0]:
+        return None
+    scales = [own["scale"] for own in saved]
+    return DynamicScale(
+        scales[0],
+        **{name: saved[0][name] for name in _SETTINGS},
+        min_scale=min(DynamicScale.min_scale, *scales),
+        max_scale=max(DynamicScale.max_scale, *scales),
+    )
+
+
+def read(scalers: Mapping[LossKey, GradScaler], fresh: Contents) -> Contents:
+    """Fresh contents with each scaler's scale, and its progress towards the next growth."""
+    scales = dict(fresh.scales)
+    for key, scaler in scalers.items():
+        if saved := scaler.state_dict():
+            scale, good_steps = scales[key][:2]
+            scales[key] = scales[key]._replace(
+                scale=scale.new_full((), saved["scale"]), good_steps=good_steps.new_full((), saved[_TRACKER])
+            )
+    return replace(fresh, scales=scales)
+
+
+def state_dicts(scalers: Mapping[LossKey, GradScaler], contents: Contents) -> dict[GradScaler, dict[str, Any]]:
+    """For each enabled scaler. One that serves several losses takes the lowest of their scales, which suits all."""
+    losses = contents.layout.losses
+    if scalers and None not in scalers and set(scalers) != set(losses):
+        raise ValueError(
+            f"The scalers are for the losses {listing(scalers)}, but the state has {listing(losses)}. Give one for "
+            "each, or a single GradScaler."
+        )
+    found = {}
+    for scaler in filter(GradScaler.is_enabled, scalers.values()):
+        if not contents.layout.dynamic:
+            raise ValueError("The state's loss scale is static, and a GradScaler's is not. Leave the scaler out.")
+        served = [contents.scales[key] for key in losses if scalers.get(key, scalers.get(None)) is scaler]
+        scale, good_steps = min((float(own.scale), int(own.good_steps)) for own in served)
+        tracker = min(good_steps, scaler.get_growth_interval() - 1)  # it grows on equality alone
+        found[scaler] = scaler.state_dict() | {"scale": scale, _TRACKER: tracker}
+    return found

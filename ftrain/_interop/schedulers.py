@@ -1,0 +1,58 @@
+"""Makes sure that a learning-rate scheduler isn't forgotten. It is no part of an optimizer's state, nor of a step's."""
+
+import gc
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from .._messages import listing, warn
+from .groups import SCHEDULER_KEYS, Group
+
+
+def attached(groups: Sequence[Group]) -> dict[str, list[LRScheduler]]:
+    """The live schedulers of each group. An optimizer doesn't know them, and ReduceLROnPlateau leaves no mark on it."""
+    holders = gc.get_referrers(*(group.optimizer for group in groups))
+    if tables := [own for own in holders if type(own) is dict and "optimizer" in own]:  # an object's __dict__
+        holders += gc.get_referrers(*tables)
+    alive = [own for own in holders if LRScheduler in type(own).__mro__]
+    return {g.name: [own for own in alive if getattr(own, "optimizer", None) is g.optimizer] for g in groups}
+
+
+def check_replaced(group: Group, schedulers: Sequence[LRScheduler], hyper: Mapping[str, Any]) -> None:
+    """Refuse to go on at a constant value where a scheduler has been changing it, unless `hyper` says so."""
+    driven = ["lr"] if schedulers or SCHEDULER_KEYS & group.settings.keys() else []
+    driven += ["betas" if "betas" in group.settings else "momentum"] if "max_momentum" in group.settings else []
+    if missing := [name for name in driven if name not in hyper]:
+        which = ", ".join(sorted({type(own).__name__ for own in schedulers})) or "a scheduler"
+        example = {name: group.settings[name] for name in missing}
+        raise ValueError(
+            f"{group} has its {listing(missing)} set by {which}, which a step would never call. Pass "
+            f"hyper={{{missing[0]!r}: schedule}}, with its counterpart from ftrain.schedules. Or pass hyper={example}, "
+            "to stay at the present value or to give each step its own."
+        )
+
+
+def check_continues(group: Group, hyper: Mapping[str, Any], count: int) -> None:
+    """A jump in the rate means a schedule, or a count, that differs from the scheduler's."""
+    if callable(schedule := hyper.get("lr")) and SCHEDULER_KEYS & group.settings.keys():
+        new, old = float(schedule(torch.tensor(count, device="cpu"))), float(group.settings["lr"])
+        if not math.isclose(new, old, rel_tol=1e-5, abs_tol=1e-15):
+            warn(
+                f"The rate of {group} jumps from {old:g} to {new:g}, which its schedule gives at the count {count}. "
+                "Schedules count updates, not epochs. If the scheduler has also counted skipped steps, pass "
+                "count=scheduler.last_epoch."
+            )
+
+
+def check_caught_up(group: Group, schedulers: Sequence[LRScheduler], count: int) -> None:
+    """The parts of a composite scheduler lag behind it, so one at the right count is enough."""
+    counted = [own for own in schedulers if not isinstance(own, ReduceLROnPlateau)]
+    counts = [own.last_epoch for own in counted if hasattr(own, "last_epoch")]
+    if counts and count not in counts:
+        warn(
+            f"{group} has had {count} updates, but its scheduler stands at {max(counts)} and is not moved. If it is "
+            "stepped after every update, step it up to that count before export_torch."
+        )
