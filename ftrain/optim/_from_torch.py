@@ -110,7 +110,9 @@ class from_torch(Rule):
         return optimizer, Capture(optimizer, private)
 
     def _first_state(self, params: Named) -> dict[str, Any]:
-        return self._build(params)[1].take()
+        capture = self._build(params)[1]
+        capture.keep_differences(self._build({path: 2 * param + 1 for path, param in params.items()})[1])
+        return capture.take()
 
     def _step(
         self,
