@@ -17,8 +17,8 @@ _KEPT = 1 << 20
 
 That is for a CPU only. A GPU may still be reading the buffer when an update on another stream takes it.
 """
-_SHORTEST_RUN = 8
-"""From this many neighbours of one shape, joining their gradients is quicker than copying each."""
+_SHORTEST_RUN = 3
+"""From this many neighbours of one shape, joining their gradients costs no more than copying each."""
 
 
 class _Tray:
@@ -28,27 +28,31 @@ class _Tray:
         self.flat = torch.zeros(group.window_rows[0], BLOCK, dtype=dtype, device=group.device)
         self.views = group.views(self.flat, len(group.windows[0]))
         self.singles: list[int] = []
-        self.runs: list[tuple[slice, Tensor]] = []
-        """The positions of alike leaves, and a view of them all, stacked."""
+        self.joins: list[tuple[slice, Tensor]] = []
+        """Runs of alike leaves, each with the tensor that their gradients are joined in."""
+        self.targets: list[Tensor] = []
+        self.staged: list[Tensor] = []
+        """A run that is padded or permuted is joined outside the buffer, and then copied to its target."""
         for _, alike in groupby(group.windows[0], lambda k: (group.leaves[k].shape, group.leaves[k].strides)):
             run = list(alike)
             first = self.views[run[0]]
             if len(run) < _SHORTEST_RUN or not first.ndim or not first.numel():
                 self.singles += run
-            else:
-                stride = self.views[run[1]].storage_offset() - first.storage_offset()
-                stacked = first.as_strided((len(run), *first.shape), (stride, *first.stride()))
-                self.runs.append((slice(run[0], run[-1] + 1), stacked))
+                continue
+            stride = self.views[run[1]].storage_offset() - first.storage_offset()
+            stacked = first.as_strided((len(run), *first.shape), (stride, *first.stride()))
+            if not stacked.is_contiguous():
+                self.targets.append(stacked)
+                self.staged.append(stacked := stacked.new_empty(stacked.shape))
+            self.joins.append((slice(run[0], run[-1] + 1), stacked.flatten(0, 1)))
+        self.targets += [self.views[k] for k in self.singles]
 
     def fill(self, grads: Sequence[Tensor | None], zero: Tensor) -> Tensor:
         dense = [zero.expand_as(view) if grad is None else grad for view, grad in zip(self.views, grads)]
-        if self.singles:
-            _torch.copy_all([self.views[k] for k in self.singles], [dense[k] for k in self.singles])
-        for run, stacked in self.runs:
-            if stacked.is_contiguous():
-                torch.cat(dense[run], out=stacked.flatten(0, 1))
-            else:
-                stacked.copy_(torch.cat(dense[run]).unflatten(0, stacked.shape[:2]))
+        for run, joined in self.joins:
+            torch.cat(dense[run], out=joined)
+        if self.targets:
+            _torch.copy_all(self.targets, self.staged + [dense[k] for k in self.singles])
         return self.flat
 
 

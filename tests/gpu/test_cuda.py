@@ -173,8 +173,9 @@ def test_the_compiled_update_equals_the_eager_one_on_a_gpu(donate):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("device_type", ["cuda"])  # it runs on "cpu" too, but compiling there is slow
 @pytest.mark.parametrize("name", ["fp16", "dropout", "two losses", "microbatches", "overflow"])
-def test_the_compiled_step_replays_its_graphs_and_equals_the_eager_step(name, monkeypatch, device_type="cuda"):
+def test_the_compiled_step_replays_its_graphs_and_equals_the_eager_step(name, device_type, monkeypatch):
     """A replay with stale counts or masks would fall behind the eager run."""
     case, replays, replay = CASES[name], [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
