@@ -103,7 +103,8 @@ def _module_differences(a: Site, b: Site) -> Iterator[str]:
     if a.training != b.training:
         yield f"whether {subject} is in eval mode"
     for name, value in vars(a.module).items():
-        if name != "training" and not _agree(value, vars(b.module).get(name, value)):
+        is_derived = f"{name}_orig" in a.params  # by spectral_norm or prune, at each call
+        if name != "training" and not is_derived and not _agree(value, vars(b.module).get(name, value)):
             yield f"the attribute {join(a.path, name)!r}, which only a buffer could hold for each member"
 
 

@@ -126,11 +126,11 @@ def _under_a_transform(error: Exception) -> str | None:
             "The loss draws random numbers, as dropout does, and vmap must be told how. Give it "
             'randomness="different": each member of a stack then draws what it would by itself.'
         )
-    if text.startswith("vmap"):
+    if text.startswith(("vmap", "Batching rule")):
         return (
-            f"The loss can't run under vmap: {_reason(error)}. It must treat all members alike, so it can't read a "
-            "value, as .item() and `if tensor:` do, or make a shape that depends on one. Use torch.where, or step "
-            "each member by itself."
+            "The loss can't run under vmap, for the reason above. It can't read a value (as .item(), `if tensor:` and "
+            "BatchNorm's momentum=None do), make a shape that depends on one, or call an operation that vmap has no "
+            "rule for. Use torch.where for a choice, or step each member by itself."
         )
     if any(sign in text for sign in ("functorch", "torch.func", "vmap", "doesn't have storage")):
         return f"{_NO_AUTOGRAD} This one does: {_reason(error)}. Rewrite that part, or call the step outside."

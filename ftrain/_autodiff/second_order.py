@@ -49,11 +49,11 @@ def _normalized_then_scaled(func: Callable[..., Tensor], args: Sequence[Any], kw
         else:
             value, kwargs[name] = kwargs.get(name), None
         affine.append(value)
-    result = plain = func(*args, **kwargs)
+    plain = func(*args, **kwargs)
     trailing = () if func.__name__ == "layer_norm" else (1,) * (plain.ndim - 2)
-    for combine, value in zip((torch.mul, torch.add), affine):
-        result = result if value is None else combine(result, value.view(*value.shape, *trailing))
-    return result.to(plain.dtype)
+    weight, bias = (None if value is None else value.view(*value.shape, *trailing) for value in affine)
+    scaled = plain if weight is None else plain * weight
+    return (scaled if bias is None else scaled + bias).to(plain.dtype)
 
 
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:

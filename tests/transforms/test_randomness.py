@@ -48,8 +48,8 @@ def test_dropout_follows_each_members_seed_count_and_microbatch(precision):
 
 @pytest.mark.parametrize("randomness", ["same", "different"])
 def test_members_of_one_seed_draw_alike(randomness):
-    step = make_train_step(lambda w: (w * torch.rand(3)).sum(), optim.sgd(1.0))
-    stack, _ = assert_members_equal_solo_runs(step, [step.init(torch.ones(3))] * 2, randomness=randomness)
+    step = make_train_step(lambda w: (F.dropout(w) * torch.rand(9)).sum(), optim.sgd(1.0))
+    stack, _ = assert_members_equal_solo_runs(step, [step.init(torch.ones(9))] * 2, randomness=randomness)
     assert torch.equal(*stack.params)
 
 
