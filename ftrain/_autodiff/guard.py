@@ -1,5 +1,6 @@
 """Watches the torch calls of a loss for those that would give a wrong gradient, or change the state, in silence."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -49,6 +50,14 @@ class Guard(TorchFunctionMode):
         self.unrecorded: dict[int, Tensor] = {}
         """Leaves that require grad and were used with grad mode off, as a reentrant checkpoint does at first."""
         self._region: object = None
+        self._arrays: list[tuple[Tensor, Tensor]] = []
+        """Weights that NumPy was given a copy of, each with that copy."""
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)
+        for weight, lent in self._arrays if error is None else ():
+            if not torch.equal(weight, lent):
+                self._refuse_if_weight(weight, "writing to its NumPy array")
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -61,13 +70,17 @@ class Guard(TorchFunctionMode):
             self._watch_recomputation(args)
         elif name in ("grad", "backward", "custom_function_call"):
             self._check_derivative(func, name, args)
+        if name in ("numpy", "__array__") and self.level is None and address(args[0]) in self._addresses:
+            self._arrays.append((args[0], args[0].clone()))  # a write through NumPy is out of this guard's sight
+            args = (self._arrays[-1][1], *args[1:])
         if name[-1:] == "_" or kwargs:
             self._check_edit(func, name, args, kwargs)
         return func(*args, **kwargs)
 
     def _object(self, error: RuntimeError) -> NoReturn:
+        """Raises a copy: its traceback holds this frame and this guard, and a cycle would hold the whole pass."""
         self.objection = self.objection or error
-        raise error
+        raise copy.copy(error)
 
     def _check_derivative(self, func: Any, name: str, args: Sequence[Any]) -> None:
         if name == "custom_function_call" and self.engine == "auto":

@@ -1,5 +1,6 @@
 """Lets a model that was written for float32 weights under autocast run on half-precision weights."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -18,6 +19,7 @@ _EMBEDDINGS = ("embedding", "embedding_bag")
 _SAVING_TABLE = ("gather", "take", "take_along_dim")
 """These keep the table for the backward pass, so a checkpoint's recomputation must treat it as the first pass did."""
 _LOOK_UPS = {*_EMBEDDINGS, *_SAVING_TABLE, "index_select", "repeat_interleave", "__getitem__"}
+_SILENTLY_NAN = ("matrix_exp", "linalg_matrix_exp")
 _FLOATS = (*HALF_DTYPES, torch.float32, torch.float64)
 _SHALLOW = 16
 """A tensor whose whole graph has no more nodes is taken for a table made from weights, as by `cat` or `normalize`."""
@@ -27,7 +29,8 @@ class Widening(TorchFunctionMode):
     """Runs two kinds of call in a wider dtype.
 
     - A look-up in a table. A much-used row's gradient would be summed in half precision, and stall: at 256 in bf16.
-    - A call that fails on a mix of floating dtypes, where autocast is off or doesn't know the function or the dtype.
+    - A call that fails on a mix of floating dtypes, where autocast is off or doesn't know the function, or that has no
+      half-precision form, like `slogdet` and `numpy`.
     """
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
@@ -43,21 +46,23 @@ class Widening(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in _LOOK_UPS and (dtype := self._half_table(func, name, args, kwargs)):
             return _call_in(torch.float32, func, args, {**kwargs, **_dense(kwargs)}).to(dtype)
+        if name in _SILENTLY_NAN and args and args[0].dtype in HALF_DTYPES:
+            return _call_in(torch.float32, func, args, kwargs)
         if func is torch.autograd.backward or func is torch.autograd.grad:
             return self._differentiate(func, args, kwargs)
         try:
             return func(*args, **kwargs)
-        except RuntimeError as error:
+        except (RuntimeError, TypeError) as error:
             dtypes = {t.dtype for t in tree.leaves((args, dict(kwargs))) if isinstance(t, Tensor)} & set(_FLOATS)
             widest = torch.float64 if torch.float64 in dtypes else torch.float32
-            is_mixed = widest in dtypes and len(dtypes) > 1
-            if not is_mixed or isinstance(error, torch.OutOfMemoryError) or kwargs.get("out") is not None:
+            may_help = len(dtypes) > 1 or (dtypes - {widest} and re.search("Half|BFloat16", str(error)))
+            if not may_help or isinstance(error, torch.OutOfMemoryError) or kwargs.get("out") is not None:
                 raise
             try:
                 if edits_first_argument(name, kwargs):
                     return _call_in(args[0].dtype, func, args, kwargs)
                 return _call_in(widest, func, args, kwargs)
-            except RuntimeError:
+            except (RuntimeError, TypeError):
                 raise error from None
 
     def _differentiate(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """A frozen base is never copied, and `release` frees a module's own copy of what is trained."""
 
 import copy
+import gc
 import weakref
 
 import pytest
@@ -75,3 +76,22 @@ def test_a_released_model_needs_its_state():
     with pytest.raises(ValueError, match=r"'0.weight' is empty.*write_back"):
         step.init(model)
     assert_identical(step.init(state).params, state.params)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("kind", ["experts", "reentrant checkpoint", "gradient penalty"])
+def test_a_step_leaves_no_tensor_for_the_cycle_collector(kind, precision):
+    """Such garbage holds old states and gradients for as long as the collector happens not to run."""
+    step = make_train_step(lambda m, x: (squared(m, x), [x]), optim.adamw(), precision)
+    state, x = step.init(zoo.MODELS[kind]()), torch.randn(6, 4)
+    gc.freeze()  # so that only what the steps make is looked at
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        for _ in range(2):
+            state, _ = step(state, x)
+        gc.collect()
+        assert not [found.shape for found in gc.garbage if issubclass(type(found), torch.Tensor)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+        gc.unfreeze()

@@ -1,5 +1,6 @@
 """Half-precision weights in code that was written for float32 ones."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -9,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ftrain import Policy, make_train_step, optim
 
-from ..cases import ENGINES, one_step, squared
+from ..cases import ENGINES, PRECISIONS, one_step, squared
 
 HITS = 8192
 LOOK_UPS = {
@@ -92,3 +93,21 @@ def test_keep_fp32_takes_several_globs(keep_fp32):
 def test_a_glob_of_keep_fp32_that_matches_nothing_is_refused():
     with pytest.raises(ValueError, match="keep_fp32"):
         make_train_step(squared, optim.sgd(), Policy(keep_fp32=["routr.*"])).init({"router": nn.Linear(2, 2)})
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("read", [torch.Tensor.numpy, np.asarray])
+def test_numpy_can_read_a_weight(read, precision):
+    loss = lambda w: w.float().sum() * float(read(w.detach()).sum())
+    assert one_step(loss, torch.ones(1, 2), precision=precision, loss_scale=None)[0].params.tolist() == [[-1, -1]]
+
+
+def test_numpy_cannot_write_to_a_weight():
+    def loss(w):
+        w.detach().numpy()[0] = 5
+        return w.sum()
+
+    step = make_train_step(lambda p: loss(p["w"]), optim.sgd())
+    with pytest.raises(RuntimeError, match="'w' in place, by writing to its NumPy array"):
+        step(state := step.init({"w": torch.ones(2)}))
+    assert state.params["w"].tolist() == [1, 1]

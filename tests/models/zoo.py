@@ -149,6 +149,11 @@ def in_float64(body, x):
     return body(x.double()).float()
 
 
+def flow(layer, x):
+    """These have no half-precision kernels, and autocast expects their operand to be a float32 weight."""
+    return x @ torch.matrix_exp(layer.weight) + 0.02 * torch.linalg.slogdet(2 * layer.weight).logabsdet
+
+
 def attention(layer, x):
     return layer(x[None])[..., 0]
 
@@ -172,6 +177,7 @@ ON_FUNC = {
     "experts": Experts,
     "mask token": MaskToken,
     "float64 part": lambda: Around(in_float64, mlp().double()),
+    "linear algebra on a weight": lambda: Around(flow, nn.Linear(4, 4, bias=False)),
     "attention": lambda: Around(attention, nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True)),
     "convolution": lambda: Around(convolution, nn.Sequential(nn.Conv1d(4, 3, 2), nn.Tanh())),
 }
