@@ -28,9 +28,9 @@ def check_rule(rule: Any, part: Part) -> None:
         raise TypeError(
             f'{rule._kind()} needs a role ("gradient", "optimizer" or "weights") and a scope ("elementwise" or "leaf").'
         )
-    with _torch.outside_transforms(), own_modes(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with _torch.outside_transforms(), own_modes(), CPU, torch.no_grad(), torch.random.fork_rng(devices=[]):
         program = Program((part,))
-        h = Setting.at(program, part.name, read_hyper(program, None), torch.tensor(1, device=CPU)).values[0]
+        h = Setting.at(program, part.name, read_hyper(program, None), torch.tensor(1)).values[0]
         h |= {name: _wide(value) for name, value in rule.scalars().items()} | (
             {"leaf": _wide(0)} if rule._reads_leaf else {}
         )
@@ -95,7 +95,7 @@ def _check_on_a_leaf(rule: Any, c: Mapping[str, Tensor]) -> None:
 
 def _check_elementwise(rule: Any, c: Mapping[str, Tensor]) -> None:
     """A leaf must get the same alone as shuffled among other values, with its coefficients in columns."""
-    firsts = [(param, rule.slots(param)) for param in (torch.ones(shape, device=CPU) for shape in [(), *_SHAPES])]
+    firsts = [(param, rule.slots(param)) for param in (torch.ones(shape) for shape in [(), *_SHAPES])]
     names = list(firsts[0][1])
     if any(list(slots) != names or not all(_alike(s, param) for s in slots.values()) for param, slots in firsts):
         raise _not_elementwise(rule, "its slots aren't each like the weights (`scalars` keeps a number for each leaf)")
@@ -110,7 +110,7 @@ def _check_elementwise(rule: Any, c: Mapping[str, Tensor]) -> None:
 
     values = _numbers(2 + len(names), 35)
     values[2:].abs_()  # a slot may be under a root
-    places = torch.arange(35, device=CPU) * 11 % 35
+    places = torch.arange(35) * 11 % 35
     alone = run(values[:, places[:24]].view(-1, 4, 6), ())
     try:
         packed = run(values.view(-1, 5, 7), (5, 1))
@@ -128,6 +128,8 @@ def _apply(
     rule: Any, grad: Tensor, param: Tensor, slots: Mapping[str, Tensor], c: Mapping[str, Tensor]
 ) -> tuple[Tensor, dict[str, Tensor]]:
     name, inputs = rule._kind(), [grad, param, *slots.values(), *c.values()]
+    if odd := [own for own in (*slots, *rule.scalars()) if not isinstance(own, str) or not own.isidentifier()]:
+        raise TypeError(f"{name}'s slots and scalars must be named like variables, but one is {odd[0]!r}.")
     before = [tensor.clone() for tensor in inputs]
     result = _watched(rule, _sealed(rule).apply, grad, param, dict(slots), dict(c))
     if not all(torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in zip(inputs, before)):
@@ -192,12 +194,12 @@ def _not_elementwise(rule: Any, cause: str) -> TypeError:
 
 def _numbers(rows: int, length: int) -> Tensor:
     """Of both signs, and of sizes from 0.01 to 10."""
-    places = torch.arange(1.0, rows * length + 1, dtype=torch.float32, device=CPU).view(rows, length)
+    places = torch.arange(1.0, rows * length + 1, dtype=torch.float32).view(rows, length)
     return places.square().sin() * 10 ** (places % 4 - 2)
 
 
 def _wide(value: Any) -> Tensor:
-    return torch.tensor(value, dtype=torch.float64, device=CPU)
+    return torch.tensor(value, dtype=torch.float64)
 
 
 def _alike(a: Tensor, b: Tensor) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import permutations
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
@@ -88,7 +89,10 @@ class Part:
     @cached_property
     def storage(self) -> Storage:
         if any(rule.scope != "elementwise" for _, rule in self.prefixed):
-            return Storage((), (), tuple(rule._kind() for _, rule in self.prefixed))
+            # With the slots that are known, since an sgd with momentum can't take the state of one without.
+            slots = [f"({', '.join(own for own, _ in names)})" * bool(names) for names in self.maths.slots]
+            kinds = [rule._kind() + own for rule, own in zip(self.rules, slots)]
+            return Storage((), (), (*kinds, *(rule._kind() for rule in self.after)))
         return Storage(self.maths.slot_names + self.after_maths.slot_names, (STEP, *self.first_scalars))
 
 
@@ -136,6 +140,10 @@ class Program:
                 f"({listing(owners[shared[0]])}). Narrow the selectors, use `...` for the rest, or pass overlap=True "
                 "to apply each in turn."
             )
+        for i in set(shared) - frozen:
+            for name, other in permutations(owners[i], 2):
+                if optimizer := self.kept[name].optimizer:
+                    optimizer._check_amendment(f"Partition {other!r}, which also takes {index.paths[i]!r},")
         for part in self.parts:
             if not (taken[part.name] or part.selector is ... if part.frozen else members[part.name]):
                 raise self._empty(part, index, taken[part.name])

@@ -82,7 +82,7 @@ class Rule(Spec):
         """Refuse the stages that get this one's gradient in a chain, if they would make nonsense of it."""
 
     def _check_amendment(self, name: str) -> None:
-        """Refuse a later rule of this name, if this optimizer can't have its weights changed by another."""
+        """Refuse a later rule or an overlapping partition, if nothing else may move this optimizer's weights."""
 
     def _kind(self) -> str:
         return type(self).__name__

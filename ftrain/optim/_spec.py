@@ -30,6 +30,9 @@ class Spec(ABC):
             check_hyper(declared, declared.value)
             if declared.length:
                 object.__setattr__(self, name, tuple(declared.value))
+        for field in dataclasses.fields(self):
+            if field.type in (bool, "bool") and (flag := getattr(self, field.name)) not in (True, False):
+                raise TypeError(f"{type(self).__name__}'s {field.name} must be True or False, not {flag!r}.")
 
     def __getstate__(self) -> dict[str, Any]:
         """Without what is cached."""

@@ -182,3 +182,23 @@ def test_lamb_steps_by_a_share_of_each_norm_but_for_no_trust():
     state = train(optim.lamb(0.1, eps=0, weight_decay=0, no_trust="bias"), params, 1)
     expected = {"w": params["w"] - 0.5 / 2**0.5, "bias": params["bias"] - 0.1, "zero": torch.full((2,), 0.1)}
     assert_close(state.params, expected)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (optim.soap(max_precond_dim=2), optim.soap()),
+        tuple(optim.chain(optim.clip_by_leaf_norm(9.0), optim.sgd(0.1, momentum)) for momentum in (0.0, 0.9)),
+    ],
+)
+def test_whole_leaf_rules_with_other_slots_refuse_a_state_and_start_afresh_from_it(old, new):
+    state, step = train(old, {"w": torch.randn(3, 3)}, 2), make_train_step(bowl, new)
+    with pytest.raises(ValueError, match="init"):
+        step(state)
+    assert_identical(step(step(step.init(state))[0])[0].params, train(new, state.params, 2).params)
+
+
+def test_schedule_free_shares_no_leaf_with_another_optimizer():
+    spec = optim.partition({"a": ("w", optim.sgd()), "b": ("*", optim.schedule_free_adamw())}, overlap=True)
+    with pytest.raises(ValueError, match="Partition 'a', which also takes 'w', can't be combined with schedule_free"):
+        train(spec, {"w": torch.ones(2)}, 0)

@@ -107,6 +107,7 @@ MISTAKES = {
     "0-d coefficients": {"direction": lambda self, g, w, c: g.add(w, alpha=c["decay"])},
     "another shape or dtype": {"direction": lambda self, g, w, c: g.double()},
     "slots aren't each like": {"slots": lambda self, w: {"m": w} if w.ndim > 2 else {}},
+    "named like variables": {"slots": lambda self, w: {"a.b": w}},
     "every slot": {"slots": lambda self, w: {"m": w}, "apply": lambda self, g, w, slots, c: (w, {})},
     "a tensor like the weights": {"scope": "leaf", "apply": lambda self, g, w, slots, c: (w.sum(0), {})},
     "must not read the gradient": {"role": "weights"},

@@ -57,7 +57,7 @@ class prodigy(GlobalRule):
         return zeros(param, "exp_avg", "exp_avg_sq", "s") | {"p0": param}
 
     def shared(self) -> dict[str, float]:
-        return {"d": self.d0, "d_max": self.d0, "d_numerator": 0.0, "estimates": 0.0}
+        return {"d0": self.d0, "d": self.d0, "d_max": self.d0, "d_numerator": 0.0, "estimates": 0.0}
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         (beta1, beta2), moves = h["betas"], h["lr"] > 0  # at a rate of 0, nothing is learned from the gradient
@@ -77,13 +77,13 @@ class prodigy(GlobalRule):
         c: Sequence[Slots],
         shared: Slots,
     ) -> tuple[list[Result], dict[str, Tensor]]:
-        d = shared["d"]
+        d, d0 = shared["d"], shared["d0"]
         h = {name: _beside(value, d) for name, value in c[0].items()}
         rate = d * h["lr"]
         if self.use_bias_correction:
             filled1, filled2 = (1 - (1 - h[f"intake{k}"]) ** (shared["estimates"] + 1) for k in (1, 2))
             rate = rate * root(filled2) / torch.where(filled1 > 0, filled1, 1.0)
-        weight = d / self.d0 * (d * h["moves"] if self.safeguard_warmup else rate)  # over d0, to stay in range
+        weight = d / d0 * (d * h["moves"] if self.safeguard_warmup else rate)  # over d0, to stay in range
 
         new, progress, length = [], torch.zeros_like(d), torch.zeros_like(d)
         for grad, param, old, own in zip(grads, params, slots, c):
@@ -97,7 +97,7 @@ class prodigy(GlobalRule):
             progress = progress + _beside((grad * (origin - param)).sum(), d)
             length = length + _beside(s.abs().sum(), d)
 
-        estimated = self._estimate(shared, h, d / self.d0 * rate * progress, length)
+        estimated = self._estimate(shared, h, d / d0 * rate * progress, length)
         rate, results = rate * (length > 0), []
         for param, written, own in zip(params, new, c):
             direction = written["exp_avg"] / (root(written["exp_avg_sq"]) + _beside(estimated["d"], param) * own["eps"])
@@ -111,7 +111,7 @@ class prodigy(GlobalRule):
         numerator = (1 - h["intake3"]) * shared["d_numerator"] + progress
         guess = h["d_coef"] * numerator / torch.where(known, length, 1.0)
         d_max = torch.maximum(shared["d_max"], guess)
-        free = (d == self.d0) | h["growth_rate"].isinf()
+        free = (d == shared["d0"]) | h["growth_rate"].isinf()
         d = torch.where(free, d_max, torch.minimum(d_max, d * torch.where(free, 1.0, h["growth_rate"])))
         new = {"d": d, "d_max": d_max, "d_numerator": numerator, "estimates": shared["estimates"] + 1}
         return {name: torch.where(known, value, shared[name]) for name, value in new.items()}

@@ -44,8 +44,8 @@ class schedule_free_adamw(Rule):
 
     def _check_amendment(self, name: str) -> None:
         raise ValueError(
-            f"{name} can't follow schedule_free_adamw: it would move the weights that take the gradient, and corrupt "
-            "the average that is derived from them. Use optim.adamw with a schedule."
+            f"{name} can't be combined with schedule_free_adamw: it would move the weights, and so corrupt the "
+            "average that is derived from them. Use optim.adamw with a schedule."
         )
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:

@@ -91,6 +91,12 @@ class soap(Rule):
             new |= _if(flag > 0, change, new, axes)
         return c["decay"] * (param - c["step_size"] * direction), new
 
+    def _kind(self) -> str:
+        """With the options that decide its slots, so that a state made with others is not taken for its own."""
+        names = [name for name in ("max_precond_dim", "precondition_1d") if getattr(self, name) != getattr(soap, name)]
+        options = ", ".join(f"{name}={getattr(self, name)}" for name in names)
+        return super()._kind() + f"({options})" * bool(options)
+
     def _axes(self, param: Tensor) -> list[int]:
         if param.numel() == 0 or (param.ndim == 1 and not self.precondition_1d):
             return []
