@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -83,6 +83,21 @@ def runs(draw):
     }
 
 
+_HALF = (torch.float16, "as the leaf")
+EVERYTHING = {
+    "kinds": ["ragged", "vector", "empty", "channels last", "transposed"],
+    "in_first": [True, False, True, True, False],
+    "steps": [
+        {"forms": (_HALF, _HALF, _HALF, Zero(), _HALF), "fault": None, "toggles": (True, False), "lr": 0.05},
+        {"forms": (_HALF,) * 5, "fault": INF, "toggles": (True, True), "lr": 0.05},
+        {"forms": (_HALF,) * 5, "fault": NAN, "toggles": (False, True), "lr": 0.05},
+        {"forms": (_HALF, None, None, _HALF, _HALF), "fault": None, "toggles": (True, True), "lr": 0.3},
+    ],
+    "unused": "skip",
+    "seed": 0,
+}
+
+
 def play(run, precision, make_step):
     torch.manual_seed(run["seed"])
     other = optim.adam(0.1, (0.5, 0.9), 1e-2, 0.2, maximize=True, bias_correction=False)
@@ -104,8 +119,9 @@ def play(run, precision, make_step):
 
 
 @pytest.mark.parametrize(("precision", "donate"), [("fp16", False), ("fp16", True), ("bf16", False), ("fp32", True)])
-@settings(max_examples=6 if INTERPRETED else 50)
+@settings(max_examples=3 if INTERPRETED else 50)
 @given(runs())
+@example(EVERYTHING)
 def test_triton_equals_the_reference(precision, donate, run):
     path, found = play(run, precision, lambda *args, **options: make_train_step(*args, donate=donate, **options))
     _, expected = play(run, precision, lambda *args, **options: step_on("reference", *args, **options))
@@ -172,7 +188,7 @@ def test_tritons_norm_does_not_depend_on_where_a_gradient_lies():
 def test_tritons_half_copy_rounds_as_torch_does(dtype):
     ulp = torch.finfo(dtype).eps
     ties = [1 + ulp / 2, 1 + 3 * ulp / 2, -2 + ulp / 2, 1 + ulp / 2 + 2**-23, 2**-25, 3 * 2**-25, 1e-40, 65504, -0.0]
-    step = make_train_step(linear, ADAMW, "fp16" if dtype == torch.float16 else "bf16")
+    step = make_train_step(linear, ADAMW, "fp16" if dtype == torch.float16 else "bf16", donate=True)
     state = step.init({"w": ones(1, len(ties) + 3), "other": ones(1, 1)})
     state.params["w"].copy_(weights := torch.tensor([[*ties, 3.4e38, -INF, NAN]], device=DEVICE))
     state, _ = step.update(state, {"w": None, "other": ones(1, 1)})
