@@ -80,7 +80,9 @@ class Examples:
 
         def one(*row: Tensor) -> tuple[list[Tensor], dict[int, Tensor], list[Tensor]]:
             nonlocal shape
-            evaluation = self._evaluate((with_columns(batch, [value[None] for value in row]), *shared), first)
+            evaluation = self._evaluate(
+                (with_columns(batch, [value[None] for value in row]), *shared), first, is_mapped=True
+            )
             shape = evaluation.aux
             return [] if evaluation.loss is None else [evaluation.loss], evaluation.grads, _tensors_in(shape)
 
@@ -92,7 +94,7 @@ class Examples:
         aux = [_filled(shape, iter(own)) for own in by_row] if found else [shape] * rows
         return Chunk(aux, alias(losses[0]) if losses else None, grads)
 
-    def _evaluate(self, args: Sequence[Any], first: int) -> Evaluation:
+    def _evaluate(self, args: Sequence[Any], first: int, is_mapped: bool = False) -> Evaluation:
         contents = self.contents
         parts = (contents.seed, contents.calls, self.key, "example", first)
         with own_draws(*parts):
@@ -105,6 +107,7 @@ class Examples:
                 self.scale,
                 derive_seed(*parts),
                 keeps_buffers=self.keeps_buffers,
+                can_retry=is_mapped,
             )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -54,7 +55,7 @@ class Forward:
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        self._stack.close()
+        self._stack.__exit__(*exception)  # the binding undoes more of a pass that failed
 
     def __call__(self, weights: Sequence[Tensor], wanted: dict[int, Tensor]) -> Tensor | None:
         """The loss, at least float32, on `weights` with the tensors in `wanted` for the leaves to differentiate."""
@@ -63,7 +64,8 @@ class Forward:
         ]
         args = map_tensors(self._argument, tuple(self.args))
         self._first_buffers = self._private_buffers()
-        self.binding = Binding(self.model, self.weights, self._first_buffers, self._attribute)
+        attribute = partial(_attribute, self.engine, self._borrowed)  # a method would make a cycle that holds the state
+        self.binding = Binding(self.model, self.weights, self._first_buffers, attribute)
         params = self._stack.enter_context(self.binding.applied())
         self.guard = Guard(self.weights, self.model.index.paths, self._borrowed, self.engine)
         device_types = {device.type for device in set(self.contents.devices)}
@@ -135,13 +137,6 @@ class Forward:
         self._borrowed.append(tensor)
         return alias(tensor).float() if self._must_follow(tensor) else alias(tensor)
 
-    def _attribute(self, tensor: Tensor) -> Tensor:
-        """What a module's plain tensor attribute is during the pass."""
-        if self.engine == "autograd" and not tensor.requires_grad:
-            return tensor.clone()
-        self._borrowed.append(tensor)
-        return alias(tensor) if tensor.is_inference() else tensor  # a cache that an evaluation left behind
-
     def new_buffers(self) -> dict[str, Tensor]:
         """After the backward pass: the buffers as the modules left them, in the dtypes that they had."""
         buffers = {}
@@ -176,6 +171,14 @@ class Forward:
             return map_tensors(torch.clone, self._aux, objects=True)
         owned = {address(weight) for weight in self.weights}
         return map_tensors(lambda t: t.detach().clone() if address(t) in owned else t.detach(), self._aux, objects=True)
+
+
+def _attribute(engine: str, borrowed: list[Tensor], tensor: Tensor) -> Tensor:
+    """What a module's plain tensor attribute is during the pass."""
+    if engine == "autograd" and not tensor.requires_grad:
+        return tensor.clone()
+    borrowed.append(tensor)
+    return alias(tensor) if tensor.is_inference() else tensor  # a cache that an evaluation left behind
 
 
 def _read_result(result: Any, home: torch.device) -> tuple[Tensor | None, Any]:

@@ -65,11 +65,13 @@ class Objective:
         seed: int,
         *,
         keeps_buffers: bool = False,
+        can_retry: bool = False,
     ) -> Evaluation:
         """The loss at `weights`, and its gradients for the leaves in `wanted`.
 
         It changes nothing, so it can be called again at other weights, and then draws the same random numbers.
-        With `keeps_buffers`, a pass that changes a buffer is refused.
+        With `keeps_buffers`, a pass that changes a buffer is refused. `can_retry` is whether the caller, should this
+        fail under the caller's own vmap, will call again without it.
         """
 
         def run(engine: str) -> Evaluation:
@@ -89,7 +91,7 @@ class Objective:
             return run("autograd")
         rewind = None if is_nested or self.autodiff == "func" else remember(args)
         try:
-            return run("auto" if rewind else "func")
+            return run("auto" if rewind or (can_retry and self.autodiff == "auto") else "func")
         except Exception as error:
             if not _may_be_funcs_fault(error):
                 raise

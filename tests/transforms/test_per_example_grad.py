@@ -78,6 +78,19 @@ def test_a_loss_that_vmap_cannot_run_takes_a_loop(autodiff):
     assert ("one example at a time" in repr(step)) == (autodiff == "auto")
 
 
+class Reversed(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward, backward = staticmethod(lambda x: x.clone()), staticmethod(lambda context, grad: -grad)
+    setup_context = staticmethod(lambda context, inputs, output: None)
+
+
+@pytest.mark.parametrize("autodiff", ["auto", "func"])
+def test_a_custom_function_takes_the_engine_that_it_does_in_a_step(autodiff):
+    step = make_train_step(lambda w, x: Reversed.apply(w * x).sum(), optim.sgd(), autodiff=autodiff)
+    assert step.per_example_grad(step.init(torch.ones(())), torch.tensor([1.0, 2.0])).tolist() == [-1, -2]
+    assert ("one example at a time" in repr(step)) == (autodiff == "auto")
+
+
 def test_examples_may_reach_different_leaves_or_sit_out():
     loss = lambda p, x: None if x == 0 else (p["up" if x > 0 else "down"] * x).sum()
     params, x = {"up": torch.ones(()), "down": torch.ones(())}, torch.tensor([2.0, 0.0, -3.0, 4.0])
