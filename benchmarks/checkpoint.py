@@ -5,9 +5,12 @@
 The default is a state of 1,000 MB, in a temporary folder. Name a folder if that one is in memory and not on a disk.
 """
 
+import math
 import os
+import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,7 +19,7 @@ import torch
 
 import ftrain
 
-from .measure import peak_in_new_process, race, reset_peak, resident, show, show_machine
+from .measure import in_new_process, peak_in_new_process, race, reset_peak, resident, show, show_machine
 from .models import gpt_shapes
 
 Runners = dict[str, Callable[[], object]]
@@ -24,7 +27,7 @@ Runners = dict[str, Callable[[], object]]
 
 def make_state(megabytes: float) -> ftrain.TrainState:
     """GPT-shaped, under AdamW in fp16, after one update: 12 bytes to save for each weight."""
-    sizes = {width: sum(torch.Size(s).numel() for s in gpt_shapes(width).values()) for width in range(8, 4097, 8)}
+    sizes = {width: sum(map(math.prod, gpt_shapes(width).values())) for width in range(8, 4097, 8)}
     width = min(sizes, key=lambda width: abs(12 * sizes[width] - 1e6 * megabytes))
     params = {name: 0.02 * torch.randn(shape) for name, shape in gpt_shapes(width).items()}
     step = ftrain.make_train_step(lambda params: None, ftrain.optim.adamw(), "fp16", jit=False, donate=True)
@@ -69,34 +72,39 @@ def loaders(state: ftrain.TrainState, folder: Path) -> Runners:
     }
 
 
-def extra_memory(name: str, megabytes: float, folder: Path) -> float:
-    """The peak in MB, over what the process held before."""
+def measure(what: str, name: str, megabytes: float, folder: Path) -> float:
+    """Of one call: its seconds, or its peak in MB over what the process held before."""
     state = make_state(megabytes)
-    runner = (savers(state, folder) | loaders(state, folder))[name]
+    runner = (loaders if "load" in name else savers)(state, folder)[name]
     reset_peak()
-    before = resident()
-    runner()
-    return resident("VmHWM") - before
+    before, start = resident(), time.perf_counter()
+    result = runner()
+    seconds = time.perf_counter() - start
+    del result
+    return seconds if what == "--time" else resident("VmHWM") - before
 
 
 def main(megabytes: float, folder: Path) -> None:
-    state = make_state(megabytes)
+    """A run saves again and again, but loads once, into memory that is new to its process."""
+    module, state = "benchmarks.checkpoint", make_state(megabytes)
     size = sum(tensor.nbytes for tensor in named_tensors(state).values()) / 1e6
-    races = [race(runners(state, folder), rounds=5, calls=1) for runners in (savers, loaders)]
+    saves, names = race(savers(state, folder), rounds=5, calls=1), list(loaders(state, folder))
     del state
+    rounds = [[in_new_process(module, "--time", name, megabytes, folder) for name in names] for _ in range(3)]
+    loads = dict(zip(names, map(statistics.median, zip(*rounds))))
     rows = []
-    for states, times in enumerate(races, 1):  # a load has `like` and its result
-        fastest = min(time for name, time in times.items() if not name.startswith("ftrain"))
-        for name, time in times.items():
-            peak = size + peak_in_new_process(__spec__.name, "--memory", name, megabytes, folder)
-            rows.append((name, f"{time:.3f}", f"{time / fastest:.2f}x", f"{peak / (states * size):.2f}x"))
+    for times, states in ((saves, 1), (loads, 2)):  # a load has `like` and its result
+        fastest = min(seconds for name, seconds in times.items() if not name.startswith("ftrain"))
+        for name, seconds in times.items():
+            peak = size + peak_in_new_process(module, "--memory", name, megabytes, folder)
+            rows.append((name, f"{seconds:.3f}", f"{seconds / fastest:.2f}x", f"{peak / (states * size):.2f}x"))
     header = ("", "seconds", "time against safetensors", "peak memory against the states")
     show(f"A state of {size:.0f} MB. Loads come from the page cache.", header, rows)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--memory"]:
-        print(extra_memory(sys.argv[2], float(sys.argv[3]), Path(sys.argv[4])))
+    if sys.argv[1:2] in (["--time"], ["--memory"]):
+        print(measure(sys.argv[1], sys.argv[2], float(sys.argv[3]), Path(sys.argv[4])))
     else:
         show_machine()
         with tempfile.TemporaryDirectory(dir=sys.argv[2] if sys.argv[2:] else None) as temporary:

@@ -117,6 +117,8 @@ def _contents(state: TrainState, caller: str) -> Contents:
     check_state(state, caller)
     if _torch.transform_level():
         raise RuntimeError(f"{caller} can't run inside a torch.func transform. Call it on what the transform returns.")
+    if state._layout.places:
+        raise NotImplementedError(f"{caller} takes a whole state, and this rank has only a shard of this one.")
     contents = state._current()
     if any(device.type == "meta" for device in contents.devices):
         raise ValueError(f"{caller} needs a state with values, and this one is on the meta device. Use a real device.")

@@ -15,7 +15,7 @@ from .._state.contents import Contents
 from .._state.layout import Layout
 from ..optim._stateful import EXTRA
 from .container import Reader, named_dtype
-from .description import buffer_names, fingerprint, slots_of
+from .description import buffer_names, fingerprint
 from .values import decode, outline
 
 Entry: TypeAlias = dict[str, Any]
@@ -136,24 +136,26 @@ class Match:
         for name, saved in description["partitions"].items():
             if name not in layout.members:
                 continue
-            where, optimizer = f"of partition {name!r}", layout.optimizers.get(name)
+            where, optimizer, storage = f"of partition {name!r}", layout.optimizers.get(name), layout.storage[name]
             members = [self.numbers[path] for path in saved["leaves"]]
             paths = [[layout.paths[i] for i in own] for own in (members, layout.members[name])]
             has_same_leaves = self._compare(f"leaves {where}", *paths)
-            has_same_rules = tuple(saved["rules"]) == layout.storage[name].loose
+            has_same_rules = tuple(saved["rules"]) == storage.loose
             if saved["optimizer"] != optimizer:
                 self._doubts.append(
                     f"Partition {name!r} of {self.reader.path} was trained by {saved['optimizer']}, and `like` has "
                     f"{optimizer}. Their slots have the same names, so they are loaded, but may mean something else. "
                     "To start the optimizer afresh, pass only_weights=True."
                 )
-            if has_same_leaves and has_same_rules:
-                self._check_slots(name, saved, members == list(layout.members[name]))
+            if has_same_rules and not storage.loose:  # whose slots are shaped as the weights are
+                self._compare(f"slots {where}", saved["slots"], (*storage.scalars, *storage.slots))
+            elif has_same_rules and has_same_leaves:
+                self._check_loose(name, saved, members == list(layout.members[name]))
             if not has_same_rules or (saved["optimizer"] != optimizer and self._faults):
-                before, now = saved["rules"] or saved["optimizer"], [*layout.storage[name].loose] or optimizer
+                before, now = saved["rules"] or saved["optimizer"], [*storage.loose] or optimizer
                 self._faults[f"the optimizer {where}"].append(f"saved {before}, now {now}")
 
-    def _check_slots(self, name: str, saved: Entry, is_in_order: bool) -> None:
+    def _check_loose(self, name: str, saved: Entry, is_in_order: bool) -> None:
         def outlined(node: Any) -> Any:
             return decode(node, lambda own: outline(self.reader, own))
 
@@ -164,7 +166,7 @@ class Match:
             else outlined(entry["value"])
             for slot, entry in saved["slots"].items()
         }
-        own = slots_of(self.like, name)
+        own = self.like.loose[name]
         if is_external(self.layout, name):
             if not is_in_order and _is_flat(
                 slots, [prod(self.layout.leaves[i].shape) for i in self.layout.members[name]]

@@ -1,5 +1,6 @@
 """A tensor as its bytes in row-major order, a few megabytes at a time, and the checksums of those bytes."""
 
+import ctypes
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -7,7 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Self
 
-import torch
 from torch import Tensor
 
 from .._tensors import CPU
@@ -37,8 +37,11 @@ def is_bare(tensor: Tensor) -> bool:
 
 
 def memory(tensor: Tensor) -> memoryview:
-    """The bytes of a bare tensor. It goes through DLPack, as `.numpy()` would forbid resizing the tensor for good."""
-    return torch.from_dlpack(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)).numpy().data
+    """The bytes of a bare tensor, which they keep alive. `.numpy()` would forbid resizing the tensor for good."""
+    assert is_bare(tensor)
+    array = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+    vars(array)["owner"] = tensor
+    return memoryview(array).cast("B")
 
 
 def chunks(tensor: Tensor) -> Iterator[memoryview]:

@@ -64,7 +64,7 @@ class Encoder:
             return {"type": str(tensor.layout).removeprefix("torch."), "shape": [*tensor.shape], "parts": nodes}
         node = self.add(Source(tensor.dtype, tuple(tensor.shape), lambda: tensor), key)
         if not tensor.is_contiguous():
-            order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+            order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim])
             node |= {"order": order} if tensor.permute(order).is_contiguous() else {}
         return node
 
@@ -146,18 +146,17 @@ def decode(node: Node, tensor: Callable[[Node], Tensor]) -> Any:
 
 
 def outline(reader: Reader, node: Node) -> Tensor:
-    """A meta tensor with the shape, dtype and strides of the one that a node stands for."""
-    if node["type"] != "tensor":
-        return torch.empty(node["shape"], dtype=outline(reader, node["parts"][-1]).dtype, device="meta")
-    stored = reader.tensors[node["key"]]
-    order = node.get("order", range(len(stored.shape)))
-    return torch.empty_permuted(stored.shape, tuple(order), dtype=stored.dtype, device="meta")
+    """A meta tensor with the shape and dtype of the one that a node stands for."""
+    stored = reader.tensors[node.get("parts", [node])[-1]["key"]]
+    return torch.empty(node.get("shape", stored.shape), dtype=stored.dtype, device="meta")
 
 
 def read_tensor(reader: Reader, node: Node, device: torch.device = CPU, dtype: torch.dtype | None = None) -> Tensor:
     """A new tensor. The default dtype is the saved one."""
     if node["type"] == "tensor":
-        target = torch.empty_like(outline(reader, node), dtype=dtype, device=CPU if node.get("host") else device)
+        stored, device = reader.tensors[node["key"]], CPU if node.get("host") else device
+        order = node.get("order", [*range(len(stored.shape))])
+        target = torch.empty_permuted(stored.shape, order, dtype=dtype or stored.dtype, device=device)
         return reader.read(node["key"], target)
     dense = [read_tensor(reader, part) for part in node["parts"]]
     reader.verify()  # before anything follows the indices

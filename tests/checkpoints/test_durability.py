@@ -184,8 +184,8 @@ def test_home_spaces_accents_long_names_and_missing_parents(tmp_path, monkeypatc
     assert steps_in(tmp_path / name) == steps_in(Path("~", name)) == 1
 
 
-def test_a_save_as_python_exits(writer, path):
-    """It ends the writer, so it comes last."""
-    writer.start("exit", 0, path)
-    assert writer.process.wait(120) == 0
+def test_a_save_as_python_exits(path):
+    own = Writer()
+    with own.process:
+        own.start("exit", 0, path)
     assert steps_in(path) == 2

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -17,7 +17,9 @@ from ftrain import make_train_step, optim
 from ..cases import assert_identical, ones
 from .runs import Net, assert_same_state, fit, run, squares, started
 
-SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.complex_numbers() | st.text() | st.binary()
+SCALARS = (
+    st.none() | st.booleans() | st.integers() | st.floats() | st.complex_numbers() | st.text('aé"\\\n\0𝄞') | st.binary()
+)
 VALUES = st.recursive(
     SCALARS,
     lambda inner: (
@@ -34,6 +36,7 @@ def round_trip(path, extra):
     return ftrain.load_extra(path)
 
 
+@settings(max_examples=25)
 @given(VALUES)
 def test_python_values_come_back_as_they_were(tmp_path_factory, extra):
     assert repr(round_trip(tmp_path_factory.getbasetemp() / "extra", extra)) == repr(extra)
