@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
@@ -111,10 +111,12 @@ def test_a_schedule_and_no_decay_match_torchs_groups(name):
 
 
 @given(
-    name=st.sampled_from([name for name in DENSE if name != "muon"]),
+    name=st.sampled_from(DENSE),
     scale=st.sampled_from([0.0, 1e-12, 1e-5, 1.0]),
     steps=st.integers(1, 7),
 )
+@example(name="muon", scale=1e-12, steps=2)  # its eps
+@example(name="adafactor", scale=1e-5, steps=2)  # likewise
 def test_tiny_and_zero_gradients_match_torch(name, scale, steps):
     assert_same(name, {"lr": 0.05}, *problem(name, steps, scale))
 
