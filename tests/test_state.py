@@ -181,6 +181,17 @@ def test_each_of_a_dict_of_losses_starts_from_the_scale_of_a_single_loss():
     assert new.loss_scale == {"a": 32768, "b": 32768}
 
 
+def test_a_whole_leaf_optimizer_keeps_its_slots_when_ema_starts_and_the_average_outlasts_it():
+    specs = optim.lamb(0.1), optim.ema(optim.lamb(0.1), 0.5), optim.ema(optim.adam())
+    plain, first, second = (make_train_step(linear, spec) for spec in specs)
+    before, _ = plain(plain.init(ones("w")), {"w": 1.0})
+    state, _ = first(first.init(before), {"w": 1.0})
+    assert_close(state.opt_state["default"]["exp_avg"]["w"], torch.full((2, 2), 0.19))
+    with ftrain.bind(second.init(state), averaged=True) as averaged:
+        assert_close(averaged["w"], (before.params["w"] + state.params["w"]) / 2)
+    assert "ema.average" in state.opt_state["default"].keys() - plain.init(state).opt_state["default"].keys()
+
+
 def test_a_replaced_head_is_refused_until_init_takes_it():
     model = batchnorm_net()
     step, old = midway(model=model)

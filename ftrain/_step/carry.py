@@ -15,6 +15,9 @@ from .._state.named import absorb, export
 from .._state.train_state import TrainState
 from ..optim._maths import COUNT, STEP
 
+_AVERAGES = ("ema", "lookahead")
+"""The rules whose slots depend on the weights alone, and so outlast any optimizer."""
+
 
 class Carried:
     """A state, with its modules read again for their structure, flags and modes. The values stay the state's."""
@@ -59,13 +62,11 @@ class Carried:
         for name, slots in opt_state.items():
             if name in before:
                 slots[COUNT] = before[name][COUNT]
-            kinds = {
-                other: old.layout.storage[other].loose for other in sorted(before, key=lambda other: other != name)
-            }
-            if loose := layout.storage[name].loose:
-                _carry_whole(slots, [before[other] for other in kinds if kinds[other] == loose], paths)
-            else:
-                _carry_by_leaf(slots, [before[other] for other in kinds if not kinds[other]], paths)
+            others = sorted(before, key=lambda other: other != name)
+            own = _optimizer_kinds(layout, name)
+            alike = [before[other] for other in others if _optimizer_kinds(old.layout, other) == own]
+            (_carry_whole if own else _carry_by_leaf)(slots, alike, paths)
+            _carry_averages(slots, [before[other] for other in others], paths)
         new = absorb(layout, replace(new, loose={}), {"opt_state": opt_state}).separated(new, spent=True)
         if layout.dynamic and old.layout.dynamic and old.home == new.home:
             scales = {key: old.scales.get(key, old.scales.get(None, own)) for key, own in new.scales.items()}
@@ -94,18 +95,34 @@ def _still_own(model: Model, i: int, value: Tensor) -> Tensor:
     return value if own is None else own
 
 
+def _optimizer_kinds(layout: Layout, name: str) -> list[str]:
+    return [kind for kind in layout.storage[name].loose if kind not in _AVERAGES]
+
+
+def _is_average(slot: str) -> bool:
+    return slot.rpartition(".")[0] in _AVERAGES
+
+
+def _carry_averages(slots: dict[str, Any], sources: list[dict[str, Any]], paths: dict[str, str]) -> None:
+    for slot in filter(_is_average, slots):
+        for path in slots[slot].keys() & paths.keys():
+            if holders := [source[slot] for source in sources if paths[path] in source.get(slot, ())]:
+                slots[slot][path].copy_(holders[0][paths[path]])
+
+
 def _carry_by_leaf(slots: dict[str, Any], sources: list[dict[str, Any]], paths: dict[str, str]) -> None:
     """A leaf keeps a rule's slots if one old partition has all of them for it. Its own count goes with them."""
     by_rule = defaultdict(set)
     for slot in slots.keys() - {COUNT}:
-        by_rule[slot.rpartition(".")[0]].add(slot)
+        if not _is_average(slot):
+            by_rule[slot.rpartition(".")[0]].add(slot)
     for path in slots[STEP].keys() & paths.keys():
         holders = [source for source in sources if paths[path] in source[STEP]]
         found = {rule: next((own for own in holders if needed <= own.keys()), None) for rule, needed in by_rule.items()}
-        if any(source is None for rule, source in found.items() if rule not in ("ema", "lookahead")):
-            found = {rule: source for rule, source in found.items() if rule in ("ema", "lookahead")}
+        if None in found.values():
+            continue
         for rule, source in found.items():
-            for slot in by_rule[rule] if source else ():
+            for slot in by_rule[rule]:
                 slots[slot][path].copy_((source or {})[slot][paths[path]])
 
 
@@ -113,7 +130,7 @@ def _carry_whole(slots: dict[str, Any], sources: list[dict[str, Any]], paths: di
     """Rules that see whole leaves may keep anything, so they keep it only over the very same leaves."""
     for source in sources:
         if list(source[STEP]) == list(slots[STEP]) == [paths.get(path) for path in slots[STEP]]:
-            count = slots[COUNT]
+            kept = {slot: value for slot, value in slots.items() if slot == COUNT or _is_average(slot)}
             slots.clear()
-            slots.update(source, **{COUNT: count})
+            slots.update({slot: value for slot, value in source.items() if not _is_average(slot)} | kept)
             return
