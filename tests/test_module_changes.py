@@ -10,7 +10,7 @@ from torch import nn
 import ftrain
 from ftrain import make_train_step, optim
 
-from .cases import assert_identical, snapshot, squared
+from .cases import ENGINES, assert_identical, assert_trains_like_torch, snapshot, squared
 
 X = torch.linspace(-1, 1, 6).reshape(3, 2)
 
@@ -128,3 +128,49 @@ def test_hooks_registered_in_a_step_or_in_bind_end_with_it():
         model(X)
     model(X)
     assert calls == ["own", "loss", "own", "loss", "bind", "own", "own"]
+
+
+class Collecting(nn.Linear):
+    """Gathers extra terms of the loss, as a mixture of experts does."""
+
+    def __init__(self):
+        super().__init__(2, 2)
+        self.terms, self.by_name = [], {}
+
+    def forward(self, x):
+        y = super().forward(x)
+        self.terms.append(y.square().mean())
+        self.by_name[len(self.by_name)] = y.abs().mean()
+        return y
+
+
+@pytest.mark.parametrize("autodiff", ENGINES)
+def test_terms_that_a_loss_collects_and_replaces_do_not_pile_up(autodiff):
+    def loss(m, x):
+        value = m(x).sum() + sum(m.terms) / len(m.terms) + sum(m.by_name.values())
+        m.terms, m.by_name = [], {}
+        return value
+
+    assert_trains_like_torch(model := Collecting(), loss, [X] * 3, autodiff=autodiff)
+    assert (model.terms, model.by_name) == ([], {})
+
+
+def test_terms_of_an_attempt_that_torch_func_gave_up_are_dropped():
+    def loss(m, x):
+        m(x).detach().numpy()
+        value = sum(m.terms) / len(m.terms)
+        m.terms.clear(), m.by_name.clear()
+        return value
+
+    assert "autograd, because" in repr(assert_trains_like_torch(Collecting(), loss, [X] * 2))
+
+
+def test_a_hidden_state_in_a_buffer_that_starts_as_none_carries_over():
+    def loss(m, x):
+        y = m(x if m.hidden is None else x + m.hidden)
+        m.hidden = y.detach()
+        return y.square().mean()
+
+    model = nn.Linear(2, 2)
+    model.register_buffer("hidden", None)
+    assert_trains_like_torch(model, loss, [X] * 3)
