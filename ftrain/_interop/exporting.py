@@ -109,13 +109,14 @@ def _loads(
 
 def _load_entries(optimizer: Optimizer, entries: Mapping[Tensor, dict[str, Any]]) -> None:
     """Through `load_state_dict`, which puts each tensor where the optimizer's kernels want it."""
-    saved = optimizer.state_dict()
-    for live, group in zip(optimizer.param_groups, saved["param_groups"]):
+    saved, groups = optimizer.state_dict(), optimizer.param_groups
+    for live, group in zip(groups, saved["param_groups"]):
         for param, number in zip(live["params"], group["params"]):
             if param in entries:
                 saved["state"][number] = entries[param]
     saved["state"] = {number: entry for number, entry in saved["state"].items() if entry}
     optimizer.load_state_dict(saved)
+    optimizer.param_groups = groups  # not copies: the user may hold a group, or a tensor that is its rate
 
 
 def _warn_of_what_stays(

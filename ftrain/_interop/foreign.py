@@ -21,6 +21,8 @@ def spec_of(group: Group, hyper: Mapping[str, Any]) -> optim.from_torch:
     """Arguments that the group lacks are looked for among the attributes. `read` carries over whatever is missed."""
     optimizer, cls = group.optimizer, type(group.optimizer)
     _check_alone(group)
+    if group.settings.get("train_mode") is False and optimizer.state:  # as schedule-free optimizers have it
+        raise ValueError(f"{group} has put its averages into the model, for evaluation. Call optimizer.train() first.")
     attributes = {name: value for name, value in vars(optimizer).items() if isinstance(value, _SETTINGS)}
     known, accepted = attributes | group.settings, _constructor_arguments(cls)
     for name in hyper.keys() - set(accepted):

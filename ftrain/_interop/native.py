@@ -57,10 +57,10 @@ def spec_of(group: Group, hyper: Mapping[str, Any]) -> Rule:
     settings = _arguments(group)
     rule = _rule(group)
     accepted = _accepted(rule)
-    if strange := [key for key in settings if key not in accepted]:
+    if strange := [key for key in settings if key not in accepted or key not in group.optimizer.defaults]:
         raise ValueError(
-            f"{group} has {listing(strange)} in its parameter group, which optim.{rule.__name__} doesn't take. Delete "
-            "the key from the group, and if your loop acts on it, give the effect with hyper=."
+            f"{group} has {listing(strange)} in its parameter group, which is no argument of its own. Delete the key "
+            "from the group, and if your loop acts on it, give the effect with hyper=."
         )
     for name in hyper.keys() - set(accepted):
         raise unknown("hyperparameter", name, accepted)
@@ -94,7 +94,7 @@ def read(group: Group, paths: list[str], slots: Slots) -> None:
 def entries(group: Group, partition: str, weights: Mapping[str, Tensor], slots: Slots) -> dict[str, dict[str, Any]]:
     """Copies of a partition's slots for these leaves, as the optimizer keeps them: none before a first update."""
     rule = _rule(group)
-    accepted = _accepted(rule)
+    accepted = group.optimizer.defaults.keys() & _accepted(rule)
     spec = rule(**{key: value for key, value in _arguments(group).items() if key in accepted})
     found = {}
     for path, weight in weights.items():

@@ -18,6 +18,7 @@ _TRACKER = "_growth_tracker"
 
 
 def by_loss(scalers: Scalers) -> dict[LossKey, GradScaler]:
+    found: dict[LossKey, GradScaler]
     found = {} if scalers is None else dict(scalers) if isinstance(scalers, Mapping) else {None: scalers}
     for scaler in found.values():
         if not isinstance(scaler, GradScaler):

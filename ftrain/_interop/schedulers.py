@@ -9,6 +9,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from .._messages import listing, warn
+from ..optim._program import DEFAULT
 from .groups import SCHEDULER_KEYS, Group
 
 
@@ -27,10 +28,11 @@ def check_replaced(group: Group, schedulers: Sequence[LRScheduler], hyper: Mappi
     driven += ["betas" if "betas" in group.settings else "momentum"] if "max_momentum" in group.settings else []
     if missing := [name for name in driven if name not in hyper]:
         which = ", ".join(sorted({type(own).__name__ for own in schedulers})) or "a scheduler"
-        example = {name: group.settings[name] for name in missing}
+        now: dict[str, Any] = {name: group.settings[name] for name in missing}
+        now = now if group.name == DEFAULT else {group.name: now}
         raise ValueError(
             f"{group} has its {listing(missing)} set by {which}, which a step would never call. Pass "
-            f"hyper={{{missing[0]!r}: schedule}}, with its counterpart from ftrain.schedules. Or pass hyper={example}, "
+            f"hyper={{{missing[0]!r}: schedule}}, with its counterpart from ftrain.schedules. Or pass hyper={now}, "
             "to stay at the present value or to give each step its own."
         )
 

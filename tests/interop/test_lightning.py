@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 BATCHES = torch.randn(5, 8, 2, generator=torch.Generator().manual_seed(0)) + 3
-BATCHES[1] *= -100  # its gradients overflow in fp16
+BATCHES[1] = (BATCHES[1] - 3) * 300  # its gradients overflow in fp16
 
 
 @pytest.fixture(scope="module")
@@ -105,6 +105,13 @@ def test_a_second_fit_goes_on_and_an_older_checkpoint_is_not_overwritten(page, w
     assert_same(module, whole.module)
     fitted.validate(module, BATCHES[:1], ckpt_path=whole.root / "step=5.ckpt", verbose=False)
     assert_close(dict(module.nets.state_dict()), whole.seen[5], rtol=0, atol=0)
+
+
+def test_the_state_of_another_optimizer_is_refused(page, whole, tmp_path):
+    module = gan(page)
+    module.step = ftrain.make_train_step(page.disc_loss, ftrain.optim.adam(), "fp16")
+    with pytest.raises(ValueError, match="doesn't fit this step"):
+        trainer(tmp_path, max_epochs=3).fit(module, BATCHES, BATCHES[:1], ckpt_path=whole.root / "step=5.ckpt")
 
 
 def test_the_trainers_own_precision_is_refused(page, tmp_path):

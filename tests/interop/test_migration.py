@@ -21,7 +21,7 @@ GRADS = torch.randn(5, 3, generator=torch.Generator().manual_seed(0))
 
 def in_ftrain(spec, grads=GRADS, **options):
     step = make_train_step(linear, spec, **options)
-    state = step.init({"w": START, "idle": START})
+    state = step.init({"w": START, "idle": START.clone()})
     for grad in grads:
         state, _ = step(state, {"w": grad})
     return state.params
@@ -33,7 +33,7 @@ def in_optax(transform):
     for grad in GRADS.numpy():
         updates, opt_state = transform.update({"w": grad, "idle": 0 * grad}, opt_state, params)
         params = {name: value + np.asarray(updates[name]) for name, value in params.items()}
-    return {name: torch.from_numpy(value).float() for name, value in params.items()}
+    return {name: torch.from_numpy(value) for name, value in params.items()}
 
 
 def test_a_bad_batch_moves_torchs_scale_and_statistics_but_not_ftrains():

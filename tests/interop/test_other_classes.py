@@ -68,6 +68,21 @@ def test_lbfgs_keeps_its_history():
     assert_round_trip(lambda model: lbfgs(model.parameters()), linear, regression, before=2, steps=2)
 
 
+def test_a_schedule_free_optimizer_must_hold_the_weights_that_it_trains():
+    schedulefree = pytest.importorskip("schedulefree")
+
+    def make(model):
+        optimizer = schedulefree.AdamWScheduleFree(model.parameters(), 0.02, warmup_steps=4)
+        optimizer.train()
+        return optimizer
+
+    assert_round_trip(make, linear, regression, before=2, steps=3)
+    run = Run(make, linear, regression).train(range(2))
+    run.optimizer.eval()
+    with pytest.raises(ValueError, match=r"optimizer\.train\(\) first"):
+        run.imported()
+
+
 def test_a_schedule_replaces_the_scheduler_of_another_class():
     run = Run(lambda model: Scattered(model.parameters()))
     scheduler = T.lr_scheduler.CosineAnnealingWarmRestarts(run.optimizer, 4)

@@ -33,6 +33,13 @@ def test_a_scheduler_is_never_dropped(make, is_saved):
     assert step(state, 0)[1].lr == 0.02
 
 
+def test_the_suggested_override_leaves_other_groups_alone():
+    run = Run(lambda model: {"a": T.Adam(model.late.parameters()), "b": T.Adam(model.never.parameters(), 0.5)})
+    lr_scheduler.StepLR(run.optimizer["b"], 3)
+    with pytest.raises(ValueError, match=r"hyper=\{'b': \{'lr': 0.5\}\}"):
+        run.imported()
+
+
 def test_a_scheduler_shows_in_a_loaded_state_dict():
     saved, run = Run(adam), Run(adam)
     lr_scheduler.StepLR(saved.optimizer, 3)
@@ -82,6 +89,7 @@ def test_the_most_specific_override_wins_and_groups_share_their_optimizers_count
         (lambda own, param: own.register_step_post_hook(repr), "runs 'repr' with each step"),
         (lambda own, param: setattr(own, "step", len), "runs 'len' with each step"),
         (lambda own, param: own.param_groups[0].update(lr_scale=0.5), "'lr_scale' in its parameter group"),
+        (lambda own, param: own.param_groups[0].update(no_decay=True), "'no_decay' in its parameter group"),
         (lambda own, param: own.state[param].update(shadow=1), "'shadow' for 'first.weight'"),
         (lambda own, param: own.state[param].pop("exp_avg"), "for 'first.weight', but with its settings"),
         (lambda own, param: own.state[param].update(exp_avg=torch.ones(4)), r"'exp_avg' for 'first.weight'.*\(4, 4\)"),

@@ -167,6 +167,15 @@ def test_the_state_shares_nothing_with_the_run_that_goes_on():
     assert_same_weights(advance(pickle.loads(pickle.dumps(step)), state, range(4, 6)), oracle.model)
 
 
+def test_an_export_leaves_the_groups_and_a_tensor_rate_in_place():
+    rate = torch.tensor(0.01)
+    run = Run(lambda model: T.Adam(model.parameters(), rate)).train(range(1))
+    group = run.optimizer.param_groups[0]
+    ftrain.export_torch(run.imported()[1], run.optimizer)
+    assert run.optimizer.param_groups[0] is group
+    assert group["lr"] is rate
+
+
 def test_a_weight_that_is_frozen_for_now_keeps_its_group_and_its_torch_state():
     run = Run(lambda model: T.Adam([{"params": model.first.parameters()}, {"params": [model.tied.bias]}]))
     run.model.first.bias.requires_grad_(True)
