@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ftrain import make_train_step, optim
-from ftrain._state.group import Group, Leaf
+from ftrain._state.group import BLOCK, Group, Leaf
 from ftrain._update import packed, triton_check
 from ftrain._update.triton_tables import TILE, tiles_of
 
@@ -81,7 +81,8 @@ def test_triton_compiles_once_with_128_bit_accesses_and_no_spills(precision, bin
 
 
 def test_tritons_tables_reach_past_32_bits():
-    huge, small = (Leaf((size,), (1,), torch.float32, torch.float32, False) for size in (1 << 32, (1 << 17) + 1))
-    tiles = tiles_of(Group({0: huge, 1: small}, ("p",), torch.device("cpu")))
-    assert tiles.places.tolist() == [[0, 0, 1 << 32], [(1 << 32) // TILE, 1 << 32, (1 << 17) + 1]]
-    assert tiles.tile_leaves.bincount().tolist() == [(1 << 32) // TILE, (1 << 17) // TILE + 1]
+    size, count = (1 << 32) + 1, (1 << 32) // TILE + 1
+    leaf = Leaf((size,), (1,), torch.float32, torch.float32, False)
+    tiles = tiles_of(Group({0: leaf, 1: leaf}, ("p",), torch.device("cpu")))
+    assert tiles.places.tolist() == [[0, 0, size], [count, (1 << 32) + BLOCK, size]]
+    assert tiles.tile_leaves.bincount().tolist() == [count, count]
