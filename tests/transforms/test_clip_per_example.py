@@ -171,3 +171,14 @@ def test_bad_options():
         make_train_step(dot, optim.sgd(), per_example=1.0)
     with pytest.raises(ValueError, match="can't be combined with batch_weight"):
         clipping(dot, 1.0, options={"batch_weight": len})
+
+
+def test_a_compiled_step_clips_alike_and_draws_new_noise_at_each_step():
+    eager, compiled = clipping(dot, 1.0), clipping(dot, 1.0, 0.01, chunk_size=2, options={"jit": True})
+    state, x = compiled.init(torch.zeros(2000)), torch.randn(4, 2000)
+    second, _ = compiled(state, x)
+    third, _ = compiled(second, x)
+    noises = [old.params - new.params - eager.grad(state, x) for old, new in ((state, second), (second, third))]
+    assert "whole step: compiled" in repr(compiled)
+    assert_close(torch.stack(noises).div(0.01 / 4).cov(), torch.eye(2), rtol=0, atol=0.1)
+    assert_identical(compiled(state, x)[0], second)
