@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ Runner = Callable[[], object]
 
 def mlp() -> nn.Module:
     torch.manual_seed(0)
-    return nn.Sequential(*[layer for a, b in zip(SIZES, SIZES[1:]) for layer in (nn.Linear(a, b), nn.ReLU())][:-1])
+    return nn.Sequential(*[layer for a, b in pairwise(SIZES) for layer in (nn.Linear(a, b), nn.ReLU())][:-1])
 
 
 def classification_loss(model: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:

@@ -2,9 +2,9 @@
 
 from . import optim, schedules, tree
 from ._autodiff.per_example import ClipPerExample
-from ._checkpoint import *
-from ._interop import *
-from ._stack import *
+from ._checkpoint import Checkpoints, load, load_extra, save
+from ._interop import export_torch, import_torch, to_floats
+from ._stack import member, stack
 from ._bind import bind, release, write_back
 from ._loss_scale import DynamicScale
 from ._microbatches import Microbatches
@@ -15,6 +15,8 @@ from ._step.step import TrainStep, make_train_step
 from ._zero import Zero
 
 __all__ = [
+    "Checkpoints",
+    "ClipPerExample",
     "DynamicScale",
     "Info",
     "Microbatches",
@@ -23,10 +25,18 @@ __all__ = [
     "TrainStep",
     "Zero",
     "bind",
+    "export_torch",
+    "import_torch",
+    "load",
+    "load_extra",
     "make_train_step",
+    "member",
     "optim",
     "release",
+    "save",
     "schedules",
+    "stack",
+    "to_floats",
     "tree",
     "write_back",
 ]

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from . import _torch
+from ._distributed.gathering import as_given
 from ._interrupts import shielded
 from ._state.averages import averaged_weights
 from ._state.binding import Binding, buffer_tables, is_bound
 from ._state.contents import Contents
 from ._state.model import RELEASED, Model
+from ._state.place import assign, is_dtensor
 from ._state.train_state import TrainState, check_state
 from ._tensors import address, own_modes
 
@@ -34,7 +36,7 @@ def bind(state: TrainState, *, train: bool = False, averaged: bool = False) -> I
         with shielded(), own_modes():
             contents = _open(state, "bind")
             model = contents.layout.model
-            weights = [_copy_for_bind(contents, i, weight) for i, weight in enumerate(_weights(contents, averaged))]
+            weights = [_copy_for_bind(contents, i, weight) for i, weight in enumerate(_weights(contents, averaged, "bind"))]
             buffers = {path: buffer.clone() for path, buffer in contents.buffers.items()}
             params = stack.enter_context(Binding(model, weights, buffers, _torch.copy_on_write).applied())
         for entry in model.entries:
@@ -51,13 +53,15 @@ def write_back(state: TrainState, *, averaged: bool = False) -> Any:
     """
     with shielded(), own_modes():
         contents = _open(state, "write_back")
-        model, weights = contents.layout.model, _weights(contents, averaged)
+        model, weights = contents.layout.model, _weights(contents, averaged, "write_back")
         _check_not_bound(model, "write_back")
         tables = buffer_tables(model, contents.buffers)
         model.check_buffers(tables)
         for i in model.owners:
             own, weight = model.own(i), weights[i]
-            if getattr(own, RELEASED, False) or address(own) != address(weight) or own.data_ptr() != weight.data_ptr():
+            if is_dtensor(own):
+                assign(own, weight)
+            elif getattr(own, RELEASED, False) or address(own) != address(weight) or own.data_ptr() != weight.data_ptr():
                 own.data = weight.to(own.device, own.dtype, copy=True)
                 vars(own).pop(RELEASED, None)
         _write_buffers(model, tables)
@@ -69,15 +73,16 @@ def write_back(state: TrainState, *, averaged: bool = False) -> Any:
 
 
 def release(state: TrainState) -> None:
-    """Free the modules' own copy of the weights that the state trains, which no step uses.
+    """Free the modules' own copy of the weights that the state trains or shards, which no step uses.
 
     Those parameters are empty until `write_back` fills them again. Steps and `bind` work as before.
     """
     contents = _open(state, "release")
     model = contents.layout.model
     _check_not_bound(model, "release")
-    for i in contents.layout.parts_of.keys() & model.owners.keys():
-        own = model.own(i)
+    for i in (contents.layout.parts_of.keys() | contents.layout.places.keys()) & model.owners.keys():
+        if is_dtensor(own := model.own(i)):
+            continue
         with torch.inference_mode(own.is_inference()):
             own.data, own.grad = own.new_empty(0), None
         setattr(own, RELEASED, True)
@@ -88,8 +93,8 @@ def _check_not_bound(model: Model, caller: str) -> None:
         raise RuntimeError(f"{caller} inside `with bind(...)`, or inside a loss, would be undone. Call it outside.")
 
 
-def _weights(contents: Contents, averaged: bool) -> list[Tensor]:
-    return averaged_weights(contents) if averaged else contents.weights()
+def _weights(contents: Contents, averaged: bool, caller: str) -> list[Tensor]:
+    return as_given(contents.layout, averaged_weights(contents) if averaged else contents.weights(), caller)
 
 
 def _open(state: TrainState, caller: str) -> Contents:

@@ -15,7 +15,6 @@ from ._state.model import Site
 from ._state.train_state import TrainState, check_state
 from ._tensors import address, map_tensors, own_modes
 
-__all__ = ["member", "stack"]
 
 T = TypeVar("T")
 

@@ -123,6 +123,11 @@ def real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A vector of its bytes, in row-major order."""
+    return tensor.resolve_conj().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
 def root(tensor: Tensor) -> Tensor:
     """The square root, with the derivative 0 at 0, so that differentiating through an optimizer stays finite."""
     if not torch.is_grad_enabled():

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.utils._pytree
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+
+_Wrapper = TypeVar("_Wrapper", bound="Wrapper")
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 """The attributes in which a module registers what it owns."""
@@ -54,6 +56,23 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
+
+
+class Wrapper(Tensor):
+    """The base of a tensor that has no memory, and sees each kernel call on it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
+def wrapper(cls: type[_Wrapper], like: Tensor, device: torch.device) -> _Wrapper:
+    return Tensor._make_wrapper_subclass(  # type: ignore[return-value]
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+def outside_modes() -> AbstractContextManager[Any]:
+    """A context that the running function modes don't see into."""
+    return torch._C.DisableTorchFunction()
 
 
 def transform_level() -> int:
@@ -139,6 +158,14 @@ def named_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any
     return {a.name: a.default_value for a in declared} | dict(zip((a.name for a in declared), args)) | dict(kwargs)
 
 
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Those that the operator writes to."""
+    if not operator._schema.is_mutable:
+        return []
+    named = named_arguments(operator, args, kwargs)
+    return [named[a.name] for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
 def trace(function: Callable[..., Any], examples: Sequence[Tensor]) -> torch.fx.GraphModule:
     """The operators that `function` calls on tensors like `examples`. It gets stand-ins, which have no values."""
     from torch._dynamo import config
@@ -160,6 +187,8 @@ def compile_trace(
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
     with mode:
         blanks = list(map(_blank, examples))
+    for node, blank in zip(graph.graph.find_nodes(op="placeholder"), blanks):
+        node.meta["val"] = blank
     with tracing(TracingContext(mode)):
         return inductor(graph, blanks, options)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,25 +16,47 @@ from .._tensors import alias, constant, is_readable, send
 from .objective import Evaluation
 
 
+Evaluate: TypeAlias = Callable[[Sequence[Any], dict[str, Tensor], Tensor, int], Evaluation]
+"""From a microbatch's arguments, the buffers, the scale and its number."""
+
+
+class Sum(NamedTuple):
+    """The parts' losses and gradients, each times its share."""
+
+    evaluation: Evaluation
+    counted: float | Tensor
+    """The shares of the parts that had a loss."""
+    is_short: bool
+    """Whether some returned None instead, so that the shares don't add up to 1."""
+
+
 def accumulate(
-    evaluate: Callable[[Sequence[Any], dict[str, Tensor], Tensor, int], Evaluation],
+    evaluate: Evaluate,
     args: Sequence[Any],
     buffers: dict[str, Tensor],
     scale: Tensor,
     batch_weight: Callable[..., Any] | None,
 ) -> Evaluation:
-    """`evaluate(args, buffers, scale, number)` for each microbatch in `args`, as one evaluation.
+    """`evaluate` for each microbatch in `args`, as one evaluation."""
+    if not any(isinstance(arg, Microbatches) for arg in args):
+        return evaluate(args, buffers, scale, 0)
+    weights = part_weights(args, batch_weight, scale.device)
+    return mean_of(summed(evaluate, args, buffers, scale, weights, sum(weights)))
 
-    Each backward pass starts from the part's share of the scale, so its values are as large as in the whole batch's.
+
+def summed(
+    evaluate: Evaluate, args: Sequence[Any], buffers: dict[str, Tensor], scale: Tensor, weights: list[Any], total: Any
+) -> Sum:
+    """Each backward pass starts from the part's share of the scale, so its values are as large as in the whole batch's.
+
     A part of weight 0 is not run if the host can tell. If it can't, the part runs and its effects are dropped.
     """
     several = {k: arg for k, arg in enumerate(args) if isinstance(arg, Microbatches)}
     if not several:
-        return evaluate(args, buffers, scale, 0)
-    weights = _weights(list(several.values()), batch_weight, scale.device)
-    total = sum(weights)
+        only = evaluate(args, buffers, scale / total, 0)
+        return Sum(only, 0, True) if only.loss is None else Sum(replace(only, loss=only.loss / total), 1 / total, False)
     is_blind = isinstance(total, Tensor)
-    whole = torch.where(total > 0, total, 1.0) if isinstance(total, Tensor) else total
+    whole = torch.where(total > 0, total, 1.0) if is_blind else total
 
     sums: dict[int, Tensor] = {}
     aux: list[Any] = [None] * len(weights)
@@ -53,21 +75,27 @@ def accumulate(
             terms.append(send(part.loss, scale.device) * share)
             buffers = part.buffers
         del part  # before the next one's gradients exist
-    if not terms:
-        return Evaluation(None, aux, {}, buffers)
+    is_short = len(terms) < sum(is_blind or weight != 0 for weight in weights)
+    return Sum(Evaluation(torch.stack(terms).sum() if terms else None, aux, sums, buffers), sum(shares), is_short)
 
-    loss = torch.stack(terms).sum()
-    counted: Any = sum(shares)
-    if len(terms) < sum(is_blind or weight != 0 for weight in weights):  # those that returned None don't count
-        factor: Any = 1 / torch.where(counted > 0, counted, 1.0) if is_blind else 1 / counted
+
+def mean_of(total: Sum) -> Evaluation:
+    """The parts that returned None don't count."""
+    evaluation, counted, is_short = total
+    if (loss := evaluation.loss) is None:
+        return evaluation
+    if is_short:
+        factor = 1 / (torch.where(counted > 0, counted, 1.0) if isinstance(counted, Tensor) else counted)
         loss = loss * factor
-        for i, grad in sums.items():
-            sums[i] = grad * (send(factor, grad.device) if is_blind else factor)
-    return Evaluation(loss, aux, sums, buffers, happened=counted != 0 if is_blind else None)
+        for i, grad in evaluation.grads.items():
+            evaluation.grads[i] = grad * (send(factor, grad.device) if isinstance(factor, Tensor) else factor)
+    return replace(evaluation, loss=loss, happened=counted != 0 if isinstance(counted, Tensor) else None)
 
 
-def _weights(several: list[Microbatches], batch_weight: Callable[..., Any] | None, home: torch.device) -> list[Any]:
-    """All numbers, or if the host can't read one of them, all tensors."""
+def part_weights(args: Sequence[Any], batch_weight: Callable[..., Any] | None, home: torch.device) -> list[Any]:
+    """All numbers, or if the host can't read one of them, all tensors. A batch that is not in parts is one part."""
+    if not (several := [arg for arg in args if isinstance(arg, Microbatches)]):
+        return [1]
     rows = {parts._rows for parts in several} - {None}
     if len({len(parts) for parts in several}) > 1 or len(rows) > 1:
         raise ValueError(f"The step's Microbatches arguments don't match: {several}. Split them together, as a tuple.")

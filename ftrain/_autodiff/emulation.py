@@ -36,6 +36,8 @@ class Emulation(_torch.DispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         name = func.__name__.partition(".")[0]
+        if name in _EMULATED and any(issubclass(kind, _torch.Wrapper) for kind in types):
+            return NotImplemented  # a sharded weight fetches its values, and calls again
         if name not in _EMULATED or types or not (dtype := _half_dtype(name, args)):
             return func(*args, **kwargs)
         options = {key: _wide(value) for key, value in kwargs.items() if key != "out"}

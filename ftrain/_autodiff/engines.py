@@ -1,9 +1,9 @@
 """The two ways to differentiate a forward pass. Each gives the scaled gradients of the leaves that were reached."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,15 @@ from .._nesting import loss_under_autograd
 from .._tensors import alias, send
 from .forward import Forward
 from .guard import Refusal
+
+
+class Sink(Protocol):
+    """Takes some gradients as the backward pass finishes them, so that they are never all in memory."""
+
+    def begin_backward(self, expected: Collection[int]) -> Collection[int]:
+        """Which of the leaves that may get a gradient it takes."""
+
+    def take(self, i: int, grad: Tensor) -> None: ...
 
 
 def by_func(forward: Forward, weights: Sequence[Tensor], wanted: Sequence[int], scale: Tensor) -> dict[int, Tensor]:
@@ -45,7 +54,9 @@ def by_func(forward: Forward, weights: Sequence[Tensor], wanted: Sequence[int], 
     return {i: grad for i, grad in zip(wanted, grads) if i in reached}
 
 
-def by_autograd(forward: Forward, weights: Sequence[Tensor], wanted: Sequence[int], scale: Tensor) -> dict[int, Tensor]:
+def by_autograd(
+    forward: Forward, weights: Sequence[Tensor], wanted: Sequence[int], scale: Tensor, sink: Sink | None = None
+) -> dict[int, Tensor]:
     """Plain autograd, on leaves that nobody else has."""
     leaves = {
         i: nn.Parameter(alias(weights[i])) if i in forward.own else alias(weights[i]).requires_grad_() for i in wanted
@@ -66,7 +77,10 @@ def by_autograd(forward: Forward, weights: Sequence[Tensor], wanted: Sequence[in
     }
     # Given edges instead of tensors, autograd keeps function modes on, so a recomputation repeats the forward pass.
     start, cotangent = [get_gradient_edge(loss)], [send(scale, loss.device).to(loss.dtype)]
-    if has_custom_backward:
+    if sink:
+        for i in sink.begin_backward(inputs):
+            inputs[i].register_post_accumulate_grad_hook(partial(_pour, sink, i))
+    if has_custom_backward or sink:
         # A reentrant checkpoint hides its leaves from autograd.grad. Only backward() reaches them.
         private = {id(leaf) for leaf in inputs.values()}
         foreign = {key: leaf for key, leaf in (found | forward.guard.unrecorded).items() if key not in private}
@@ -79,6 +93,12 @@ def by_autograd(forward: Forward, weights: Sequence[Tensor], wanted: Sequence[in
         with forward.widening():
             grads = interruptible(torch.autograd.grad, start, edges, cotangent, allow_unused=True) if edges else []
     return {i: grad for i, grad in zip(inputs, grads) if grad is not None}
+
+
+def _pour(sink: Sink, i: int, leaf: Tensor) -> None:
+    grad, leaf.grad = leaf.grad, None
+    if grad is not None:
+        sink.take(i, grad.to_dense())
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from .._messages import describe, listing
 from .._precision import Policy, autocast
 from .._state.binding import Binding
 from .._state.contents import Contents
+from .._state.place import whole
 from .._tensors import HALF_DTYPES, address, alias, is_readable, map_tensors
 from .emulation import Emulation, has_matrix_units
 from .guard import Guard, Refusal
@@ -200,4 +201,4 @@ def _read_result(result: Any, home: torch.device) -> tuple[Tensor | None, Any]:
         raise error(
             f"loss_fn must return a scalar tensor, (scalar, aux) or None, but the loss is {describe(loss)}. {remedy}"
         )
-    return loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32)), aux
+    return whole(loss).reshape(()).to(torch.promote_types(loss.dtype, torch.float32)), aux

@@ -3,6 +3,7 @@
 import dis
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -12,7 +13,7 @@ from .. import _torch
 from .._messages import is_library
 from .._precision import Policy
 from .._state.contents import Contents
-from .engines import by_autograd, by_func
+from .engines import Sink, by_autograd, by_func
 from .forward import Forward
 from .guard import NeedsAutograd, Refusal
 from .rewind import remember
@@ -65,6 +66,7 @@ class Objective:
         seed: int,
         *,
         keeps_buffers: bool = False,
+        sink: Sink | None = None,
         can_retry: bool = False,
     ) -> Evaluation:
         """The loss at `weights`, and its gradients for the leaves in `wanted`.
@@ -77,7 +79,7 @@ class Objective:
         def run(engine: str) -> Evaluation:
             forward = Forward(self.loss_fn, args, contents, buffers, self.policy, engine)
             with seeded(seed, set(contents.devices)), forward:
-                grads = (by_autograd if engine == "autograd" else by_func)(forward, weights, wanted, scale)
+                grads = (partial(by_autograd, sink=sink) if engine == "autograd" else by_func)(forward, weights, wanted, scale)
                 if keeps_buffers:
                     forward.check_buffers_are_kept()
                 dense = {i: grad if grad.layout is torch.strided else grad.to_dense() for i, grad in grads.items()}

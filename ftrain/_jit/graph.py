@@ -19,6 +19,8 @@ _OPTIONS = {
     "emulate_precision_casts": True,  # half precision rounds, overflows and underflows where the eager step does
     "assert_indirect_indexing": True,  # the loss's own indices, such as labels, may be out of range
     "size_asserts": False,  # the signature has checked
+    "deterministic": True,  # or a GPU's sums are ordered by what was fastest in this process
+    "triton.cudagraphs": False,  # replay.py records them
     "compile_threads": 1,
 }
 
@@ -40,6 +42,7 @@ class Graph:
         except Exception as error:
             raise _untraceable(error) from error
         self._graph, self._examples = self._module.graph, list(examples)
+        self._graph.set_codegen(torch.fx.graph.CodeGen())  # plain arguments, so that there can be more of them
         self._inputs = self._graph.find_nodes(op="placeholder")
         self._outputs = list(self._graph.output_node().args[0])
         self._graph.eliminate_dead_code()

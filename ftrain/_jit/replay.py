@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from .._messages import warn
+from .._update.compiler import first_line
 
 Function: TypeAlias = Callable[..., Sequence[Tensor]]
 
@@ -32,30 +34,44 @@ class Replay:
         self._fixed: dict[int, Tensor] = {}
         self._seen: list[tuple[int, ...]] = []
         self._recordings: dict[tuple[int, ...], _Recording] = {}
-        self._pool: Any = None
+        self._left = MOST
+        self._place: Any = None
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         addresses = tuple(inputs[k].data_ptr() for k in self.in_place)
-        if addresses not in self._recordings:
-            if addresses not in self._seen or len(self._recordings) == MOST:
-                self._seen = [*self._seen[-2 * MOST :], addresses]
-                return self.function(*inputs)
+        if addresses not in self._recordings and addresses in self._seen and self._left:
             self._fixed = self._fixed or {k: _twin(t) for k, t in enumerate(inputs) if k not in self.in_place}
-            placed = [self._fixed.get(k, tensor) for k, tensor in enumerate(inputs)]
-            self._recordings[addresses] = self._record(placed)
-        recording = self._recordings[addresses]
-        _torch.copy_all(list(self._fixed.values()), [inputs[k] for k in self._fixed])
+            try:
+                self._recordings[addresses] = self._record([self._fixed.get(k, t) for k, t in enumerate(inputs)])
+                self._left -= 1
+            except Exception as error:
+                self._left = 0
+                warn(f"The step could not be recorded as a CUDA graph ({first_line(error)}), so it runs without one.")
+        if (recording := self._recordings.get(addresses)) is None:
+            self._seen = [*self._seen[-2 * MOST :], addresses]
+            return self.function(*inputs)
+        _copy(list(self._fixed.values()), [inputs[k] for k in self._fixed])
         recording.launch()
         results = [torch.empty_like(output) for output in recording.outputs]
-        _torch.copy_all(results, recording.outputs)
+        _copy(results, recording.outputs)
         return results
 
     def _record(self, inputs: Sequence[Tensor]) -> _Recording:
-        """Recording runs nothing. One launch is over before the next begins, so the graphs share their memory."""
+        """Recording runs nothing. One launch is over before the next begins, so the graphs share their memory.
+
+        `torch.cuda.graph` would also wait for the device and empty the allocator, which moves the next states.
+        """
         with torch.cuda.device(self.device):
-            graph, self._pool = torch.cuda.CUDAGraph(), self._pool or torch.cuda.graph_pool_handle()
-            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-                outputs = self.function(*inputs)
+            self._place = self._place or (torch.cuda.Stream(), torch.cuda.graph_pool_handle())
+            graph, (stream, pool) = torch.cuda.CUDAGraph(), self._place
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    outputs = self.function(*inputs)
+                finally:
+                    graph.capture_end()
+            torch.cuda.current_stream().wait_stream(stream)
         return _Recording(graph.replay, outputs)
 
 
@@ -67,3 +83,9 @@ def can_replay(inputs: Sequence[Tensor]) -> bool:
 
 def _twin(tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, tensor.stride())
+
+
+def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """In one launch for each dtype."""
+    for dtype in {target.dtype for target in targets}:
+        _torch.copy_all(*zip(*(pair for pair in zip(targets, sources) if pair[0].dtype == dtype)))

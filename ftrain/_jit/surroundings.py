@@ -1,4 +1,4 @@
-"""What a loss reads beside its arguments: globals, closures and attributes. A trace is good while they stay the same."""
+"""What a loss reads beside its arguments: globals, closures and attributes. A trace holds while they stay the same."""
 
 import functools
 import hashlib

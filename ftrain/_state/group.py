@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._tensors import CPU, is_tracing, real, send
+from .place import Place
 from .pool import Pool
 
 BLOCK = 128
@@ -34,6 +35,12 @@ class Leaf:
     """Whether it is frozen whatever the spec says."""
     half: torch.dtype | None = None
     """The dtype of its low-precision copy, if it has one."""
+    place: Place | None = None
+    """If this rank has a piece of it only. `shape` and `strides` are then the piece's."""
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return self.place.shape if self.place else self.shape
 
     @cached_property
     def size(self) -> int:
@@ -53,7 +60,7 @@ class Group:
 
     def __init__(self, leaves: dict[int, Leaf], parts: tuple[str, ...], device: torch.device) -> None:
         kind = "cpu" if device.type == "cpu" else "other"
-        self.numbers = tuple(sorted(leaves, key=lambda i: leaves[i].size >= ALONE[kind]))
+        self.numbers = tuple(sorted(leaves, key=lambda i: (leaves[i].size >= ALONE[kind], leaves[i].shape)))
         self.leaves = [leaves[i] for i in self.numbers]
         self.parts, self.device = parts, device
         self.half, self.is_complex = self.leaves[0].half, self.leaves[0].dtype.is_complex

@@ -7,11 +7,13 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 
 from .._zero import Expected
 from ..optim._program import Storage
 from .group import Group, Leaf
 from .model import Model
+from .place import Place
 
 LossKey: TypeAlias = str | tuple[str, ...] | None
 """A key of the dict of losses, or None for a single loss."""
@@ -29,6 +31,8 @@ class Layout:
     """Whether the loss scales are."""
     optimizers: dict[str, str] = field(default_factory=dict)
     """The name of each partition's optimizer, such as "adamw" or "from_torch(LBFGS)"."""
+    sharded_over: Any = None
+    """The mesh, if the step that made it has a `shard`."""
     _groups: dict[tuple[torch.device, ...], tuple[Group, ...]] = field(default_factory=dict, init=False, repr=False)
     _expected: dict[tuple[torch.device, ...], Expected] = field(default_factory=dict, init=False, repr=False)
 
@@ -55,6 +59,15 @@ class Layout:
         leaves = [self.leaves[i] for i in self.parts_of]
         return {leaf.given for leaf in leaves if leaf.dtype == torch.float32} - {torch.float32}
 
+    @cached_property
+    def places(self) -> dict[int, Place]:
+        """Of the leaves of which this rank has a piece only."""
+        return {i: leaf.place for i, leaf in enumerate(self.leaves) if leaf.place}
+
+    def shown(self, i: int, tensor: Tensor) -> Tensor:
+        """A leaf or a slot of one, as the user sees it."""
+        return self.places[i].shown(tensor) if i in self.places else tensor
+
     def union(self, parts: Collection[str]) -> Sequence[int]:
         """The leaves of any of these partitions."""
         if len(parts) == 1:
@@ -67,7 +80,7 @@ class Layout:
             alike: dict[Any, dict[int, Leaf]] = defaultdict(dict)
             for i, parts in self.parts_of.items():
                 leaf = self.leaves[i]
-                alike[parts, devices[i], leaf.dtype, leaf.half][i] = leaf
+                alike[parts, devices[i], leaf.dtype, leaf.half, leaf.place and leaf.place.axes][i] = leaf
             self._groups[devices] = tuple(Group(leaves, key[0], key[1]) for key, leaves in alike.items())
         return self._groups[devices]
 
@@ -75,11 +88,11 @@ class Layout:
         """What gradients must be like for leaves on these devices."""
         if devices not in self._expected:
             places = [(device, leaf.dtype.is_complex) for leaf, device in zip(self.leaves, devices)]
-            self._expected[devices] = Expected([leaf.shape for leaf in self.leaves], places)
+            self._expected[devices] = Expected([leaf.whole_shape for leaf in self.leaves], places)
         return self._expected[devices]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        own = self.leaves, self.members, self.storage, self.losses, self.dynamic, self.optimizers
+        own = self.leaves, self.members, self.storage, self.losses, self.dynamic, self.optimizers, self.sharded_over
         return Layout, (self.model.emptied(), *own)
 
 

@@ -17,6 +17,7 @@ from .column import Column
 from .contents import HALF, WEIGHTS, Contents, Key
 from .group import Group
 from .layout import Layout
+from .place import whole
 
 FIELDS = ("params", "buffers", "opt_state", "loss_scale", "scale_counters", "step", "seed")
 """Here `params` and `buffers` are flat dicts by path."""
@@ -30,7 +31,7 @@ def export(contents: Contents, field: str) -> Any:
     match field:
         case "params":
             found = {i: alias(tensor) for i, tensor in contents.frozen.items()} | _lend(contents, WEIGHTS)
-            return {path: found[i] for i, path in enumerate(layout.paths)}
+            return {path: layout.shown(i, found[i]) for i, path in enumerate(layout.paths)}
         case "buffers":
             return {path: buffer.clone() for path, buffer in contents.buffers.items()}
         case "opt_state":
@@ -82,7 +83,8 @@ def _export_partition(contents: Contents, name: str) -> dict[str, Any]:
     for group, own in contents.scalars.items():
         for slot in storage.scalars if name in group.parts else ():
             slots[slot].update(zip(group.numbers, map(torch.clone, own[name, slot].unbind())))
-    slots |= {slot: _lend(contents, (name, slot)) for slot in storage.slots}
+    for slot in storage.slots:
+        slots[slot] = {i: layout.shown(i, tensor) for i, tensor in _lend(contents, (name, slot)).items()}
     named = {slot: {layout.paths[i]: found[i] for i in layout.members[name]} for slot, found in slots.items()}
     return {COUNT: contents.counts[name].clone(), **named}
 
@@ -158,8 +160,9 @@ def _column(base: Contents, group: Group, key: Key, tensors: Sequence[Any], wher
 
 
 def _checked(contents: Contents, i: int, tensor: Any, where: str) -> Tensor:
-    leaf = contents.layout.leaves[i]
-    return _fitting(tensor, leaf.shape, leaf.dtype, contents.devices[i], f"{contents.layout.paths[i]!r} in {where}")
+    leaf, what = contents.layout.leaves[i], f"{contents.layout.paths[i]!r} in {where}"
+    tensor = _fitting(tensor, leaf.whole_shape, leaf.dtype, contents.devices[i], what)
+    return leaf.place.piece(tensor) if leaf.place else whole(tensor)
 
 
 def _fitting(tensor: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device, what: str) -> Tensor:

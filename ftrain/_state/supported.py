@@ -14,12 +14,12 @@ def check_module(path: str, module: nn.Module) -> None:
     if wrappers := classes & {"DataParallel", "DistributedDataParallel"}:
         raise TypeError(
             f"{subject} is wrapped in {wrappers.pop()}, which works on the module's own weights and their .grad, and "
-            "a step uses neither. Give init the module inside it, `model.module`. A step trains in one process."
+            "a step uses neither. Give init the module inside it, `model.module`, and make_train_step a mesh."
         )
     if classes & {"FullyShardedDataParallel", "FSDPModule"}:
         raise TypeError(
             f"{subject} is sharded by FSDP, which swaps the module's weights itself. Give init the module as it was "
-            "before it was sharded. A step trains in one process."
+            'before it was sharded, and make_train_step a mesh and shard="params".'
         )
     if "DDP" in classes:
         raise TypeError(

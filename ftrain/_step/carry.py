@@ -7,11 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from .. import _torch
+from .._distributed.gathering import as_given
 from .._paths import join
 from .._state.contents import Contents
 from .._state.layout import Layout
 from .._state.model import RELEASED, Model, read_model
 from .._state.named import absorb, export
+from .._state.place import assign
 from .._state.train_state import TrainState
 from ..optim._maths import COUNT, STEP
 
@@ -24,7 +26,7 @@ class Carried:
 
     def __init__(self, state: TrainState) -> None:
         self.state, self.old = state, state._current()
-        before, self.weights = self.old.layout.model, self.old.weights()
+        before, self.weights = self.old.layout.model, as_given(self.old.layout, self.old.weights(), "step.init")
         plain = {i: _still_own(before, i, self.weights[i]) for i in before.entries if isinstance(i, int)}
         self.model, self.given, self.buffers = read_model(before.given(plain))
         self.numbers = self._old_numbers(before)
@@ -105,9 +107,9 @@ def _is_average(slot: str) -> bool:
 
 def _carry_averages(slots: dict[str, Any], sources: list[dict[str, Any]], paths: dict[str, str]) -> None:
     for slot in filter(_is_average, slots):
-        for path in slots[slot].keys() & paths.keys():
+        for path in sorted(slots[slot].keys() & paths.keys()):
             if holders := [source[slot] for source in sources if paths[path] in source.get(slot, ())]:
-                slots[slot][path].copy_(holders[0][paths[path]])
+                assign(slots[slot][path], holders[0][paths[path]])
 
 
 def _carry_by_leaf(slots: dict[str, Any], sources: list[dict[str, Any]], paths: dict[str, str]) -> None:
@@ -116,14 +118,14 @@ def _carry_by_leaf(slots: dict[str, Any], sources: list[dict[str, Any]], paths: 
     for slot in slots.keys() - {COUNT}:
         if not _is_average(slot):
             by_rule[slot.rpartition(".")[0]].add(slot)
-    for path in slots[STEP].keys() & paths.keys():
+    for path in sorted(slots[STEP].keys() & paths.keys()):  # in one order on every rank
         holders = [source for source in sources if paths[path] in source[STEP]]
         found = {rule: next((own for own in holders if needed <= own.keys()), None) for rule, needed in by_rule.items()}
         if None in found.values():
             continue
-        for rule, source in found.items():
-            for slot in by_rule[rule]:
-                slots[slot][path].copy_((source or {})[slot][paths[path]])
+        for rule in sorted(found):
+            for slot in sorted(by_rule[rule]):
+                assign(slots[slot][path], (found[rule] or {})[slot][paths[path]])
 
 
 def _carry_whole(slots: dict[str, Any], sources: list[dict[str, Any]], paths: dict[str, str]) -> None:

@@ -16,6 +16,7 @@ from .._state.group import Leaf
 from .._state.layout import Layout
 from .._state.model import CARRY_OVER, Model, Site
 from .._state.named import absorb
+from .._state.place import local
 from .._state.supported import check_trainable
 from .._state.train_state import TrainState
 from .._tensors import HALF_DTYPES
@@ -31,7 +32,7 @@ def lay_out(
     leaves = []
     for i, (tensor, given) in enumerate(zip(tensors, dtypes)):
         if i in trained:
-            check_trainable(model.index.paths[i], tensor)
+            check_trainable(model.index.paths[i], local(tensor))
         dtype = master_dtype(options.policy, given) if i in trained else given
         leaves.append(
             Leaf(tuple(tensor.shape), _dense_strides(tensor) if i in trained else (), given, dtype, i in fixed)
@@ -44,6 +45,9 @@ def lay_out(
 def refit(options: Options, contents: Contents) -> Layout:
     """The layout under which this step runs a state: the state's own, unless its precision or optimizer differ."""
     layout, program, weights = contents.layout, options.program, as_given(contents)
+    if layout.sharded_over != (options.mesh if options.shard else None):
+        how = "is not sharded" if layout.sharded_over is None else f"is sharded over {layout.sharded_over}"
+        raise ValueError(f"The state {how}, but this step has mesh={options.mesh}, shard={options.shard!r}. {CARRY_OVER}")
     storage = {name: part.storage for name, part in program.kept.items()}
     if storage != layout.storage:
         raise ValueError(
@@ -71,7 +75,7 @@ def refit(options: Options, contents: Contents) -> Layout:
 
 def as_given(contents: Contents) -> list[Tensor]:
     """The leaves for a selector's predicate: those that `init` showed it, where they are still at hand."""
-    model, weights = contents.layout.model, contents.weights()
+    model, weights = contents.layout.model, [contents.layout.shown(*pair) for pair in enumerate(contents.weights())]
     originals = dict(model.loose) | {i: model.own(i) for i in model.owners}
     return [own if (own := originals.get(i)) is not None and own.shape == w.shape else w for i, w in enumerate(weights)]
 

@@ -17,15 +17,14 @@ from .options import Options
 from .sources import Computed, warn_of_no_gradient
 
 
-def of_batch(options: Options, objectives: Mapping[LossKey, Objective], contents: Contents, args: Sequence[Any]) -> Any:
-    layout = contents.layout
+def of_batch(options: Options, contents: Contents, source: Computed) -> Any:
+    layout, weights = contents.layout, contents.weights(low_precision=True)
     _check_one_loss_a_leaf(options, layout)
     grads: list[Any] = [Zero()] * len(layout.leaves)
-    source, weights = Computed(options, objectives, args, contents), contents.weights(low_precision=True)
     for loss in options.losses:
         scale = source.scale(contents, loss)
-        for i, grad in source.evaluate_at(contents, loss, layout.union(loss.parts), weights, args).grads.items():
-            grads[i] = grad.to(layout.leaves[i].dtype) / send(scale, grad.device)
+        for i, grad in source.evaluate_at(contents, loss, layout.union(loss.parts), weights, source.args).grads.items():
+            grads[i] = layout.shown(i, grad.to(layout.leaves[i].dtype) / send(scale, grad.device))
     return layout.model.index.unflatten(grads)
 
 

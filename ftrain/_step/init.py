@@ -1,5 +1,6 @@
 """`step.init`: the first state, from parameters or from a state that another step made."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from .._distributed.placing import as_on_first, first_pieces, placed
+from .._distributed.team import Team
 from .._loss_scale import first_scale
 from .._messages import warn
 from .._nesting import check_not_nested
@@ -17,12 +20,14 @@ from .._state.contents import WEIGHTS, Contents, Key
 from .._state.group import Group
 from .._state.layout import Layout
 from .._state.model import RELEASED, read_model
+from .._state.place import Place, is_dtensor
 from .._state.train_state import TrainState
 from .._tensors import address, alias, constant, real, widest
 from ..optim._leafwise import first_state as first_slots
 from ..optim._leafwise import like
 from ..optim._maths import STEP
 from .carry import Carried
+from .company import structure
 from .fit import lay_out
 from .options import Options
 
@@ -31,16 +36,32 @@ def first_state(options: Options, params: Any, seed: int | None) -> TrainState:
     check_not_nested("step.init")
     if seed is not None and (isinstance(seed, bool) or not isinstance(seed, Integral)):
         raise TypeError(f"seed must be an integer or None, not {seed!r}.")
-    if isinstance(params, TrainState):
-        old = Carried(TrainState._of(lost) if (lost := params._lost_heir()) else params)
-        layout = lay_out(options, old.model, old.given, old.dtypes, _fixed(old.given) | old.fixed)
-        contents = old.into(_fresh(options, layout, old.values(layout), old.buffers))
-    else:
-        model, tensors, buffers = read_model(params)
-        layout = lay_out(options, model, tensors, [tensor.dtype for tensor in tensors], _fixed(tensors))
+    old = Carried(_latest(params)) if isinstance(params, TrainState) else None
+    model, given, buffers = (old.model, old.given, old.buffers) if old else read_model(params)
+    places = [Place.of(tensor) for tensor in given if is_dtensor(tensor)]
+    team = Team(options.mesh, places) if options.mesh is not None or places else None
+    with team.together() if team else nullcontext():
+        dtypes = old.dtypes if old else [tensor.dtype for tensor in given]
+        layout = lay_out(options, model, given, dtypes, _fixed(given) | (old.fixed if old else set()))
+        tensors = old.values(layout) if old else given
+        _check_not_released(layout, tensors)
+        layout = placed(layout, options.program, tensors, options.mesh, options.shard) if team else layout
+    if team:
+        shapes = {f"the buffer {path!r}": (tuple(buffer.shape), buffer.dtype) for path, buffer in buffers.items()}
+        team.agree({"the call": "step.init"} | structure(options, layout) | shapes)
+        tensors = first_pieces(team, layout, tensors, layout.frozen)
+    with team.together() if team else nullcontext():
         contents = _fresh(options, layout, tensors, buffers)
-    _warn_of_eval_mode(contents.layout)
-    return TrainState._of(contents if seed is None else replace(contents, seed=int(seed) % 2**63))
+    if team:
+        team.agree({"the call": "step.init"})
+    contents = old.into(contents) if old else contents
+    contents = contents if seed is None else replace(contents, seed=int(seed) % 2**63)
+    _warn_of_eval_mode(layout)
+    return TrainState._of(as_on_first(team, contents, slots=bool(old)) if team else contents)
+
+
+def _latest(state: TrainState) -> TrainState:
+    return TrainState._of(lost) if (lost := state._lost_heir()) else state
 
 
 def _fixed(tensors: list[Tensor]) -> set[int]:
@@ -52,13 +73,16 @@ def _fixed(tensors: list[Tensor]) -> set[int]:
     }
 
 
-def _fresh(options: Options, layout: Layout, tensors: list[Tensor], buffers: dict[str, Tensor]) -> Contents:
+def _check_not_released(layout: Layout, tensors: list[Tensor]) -> None:
     for path, tensor in zip(layout.paths, tensors):
         if getattr(tensor, RELEASED, False):
             raise ValueError(
                 f"The module's {path!r} is empty: its values are in a state. Give init that state, or call "
                 "ftrain.write_back(state) first."
             )
+
+
+def _fresh(options: Options, layout: Layout, tensors: list[Tensor], buffers: dict[str, Tensor]) -> Contents:
     devices = tuple(tensor.device for tensor in tensors)
     groups = layout.groups(devices)
     home = groups[0].device

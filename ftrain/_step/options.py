@@ -4,8 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from torch.distributed.device_mesh import DeviceMesh
+
 from .._autodiff.objective import Autodiff
 from .._autodiff.per_example import ClipPerExample
+from .._distributed.placing import Shard
 from .._loss_scale import LossScale
 from .._messages import describe, listing, unknown
 from .._precision import Policy
@@ -36,6 +39,8 @@ class Options:
     jit: bool | Literal["update", "auto"]
     donate: bool
     autodiff: Autodiff
+    mesh: Any
+    shard: Shard
 
     def __post_init__(self) -> None:
         choices: dict[str, tuple[Any, ...]] = {
@@ -43,6 +48,7 @@ class Options:
             "jit": (False, "update", True, "auto"),
             "donate": (False, True),
             "autodiff": ("auto", "func", "autograd"),
+            "shard": (None, "optimizer", "params"),
         }
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
@@ -58,6 +64,7 @@ class Options:
                 "per_example weighs all examples alike, so it can't be combined with batch_weight. Weigh an example "
                 "inside loss_fn, before it is clipped."
             )
+        self._check_mesh()
         if not self.program.partitioned and self.program.parts[0].follows:
             raise ValueError("polyak follows another partition, so it belongs in an optim.partition beside that one.")
         if not self.program.trained:
@@ -71,6 +78,22 @@ class Options:
                     f"{subject} runs a torch.optim optimizer, which reads values on the host, so jit=True can't trace "
                     'it. Use an optimizer of ftrain\'s own, or jit="auto".'
                 )
+
+    def _check_mesh(self) -> None:
+        if self.mesh is None:
+            if self.shard:
+                raise ValueError(f"shard={self.shard!r} needs a mesh. Pass mesh=init_device_mesh(device_type, (ranks,)).")
+            return
+        if not isinstance(self.mesh, DeviceMesh):
+            raise TypeError(f"mesh must be a DeviceMesh, from init_device_mesh, not {describe(self.mesh)}.")
+        if self.mesh.get_coordinate() is None:
+            raise ValueError("This rank is not in the mesh. Make and call the step only on the ranks that are.")
+        if self.jit is True:
+            raise ValueError('jit=True can\'t trace collectives. With a mesh use jit="auto", and torch.compile the model.')
+        if self.per_example:
+            raise ValueError("per_example can't be combined with a mesh. Use Microbatches in one process.")
+        if self.shard == "params" and self.autodiff == "func":
+            raise ValueError('shard="params" gathers weights in the backward pass, which needs autodiff="autograd" or "auto".')
 
 
 def read_losses(loss_fn: Any, program: Program) -> tuple[Loss, ...]:

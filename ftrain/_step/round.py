@@ -19,7 +19,7 @@ from .._update.again import Evaluate, LateSkip, closure_for, finite, sharpened
 from .._update.buffers import choose_buffers, stayed_finite
 from .._update.job import Engine
 from .._update.plan import Plan
-from .._update.verdict import Request, Verdict
+from .._update.verdict import Pool, Request, Verdict
 from ..optim._controls import Setting
 from ..optim._leafwise import Leaves
 from ..optim._traits import Traits
@@ -36,6 +36,7 @@ class Controls(NamedTuple):
     toggles: Mapping[str, Tensor | None]
     overrides: Mapping[str | None, Mapping[str, Any]]
     traits: Traits
+    pool: Pool | None = None
 
 
 def play_losses(
@@ -58,7 +59,7 @@ def play_losses(
 class Round:
     def __init__(self, options: Options, loss: Loss, contents: Contents, controls: Controls) -> None:
         self.options, self.loss, self.contents = options, loss, contents
-        self.toggles, overrides, self.traits = controls
+        self.toggles, overrides, self.traits, self.pool = controls
         self.settings = {
             name: Setting.at(options.program, name, overrides, contents.counts[name], self.traits)
             for name, part in options.program.kept.items()
@@ -80,7 +81,7 @@ class Round:
 
         on = {name: _both(toggles[name], first.happened, contents.home) for name in names}
         settings = {name: own for name, own in self.settings.items() if (own.part.follows or name) in on}
-        request = Request(contents, settings, on, scale, options.unused == "zero", engine)
+        request = Request(contents, settings, on, scale, options.unused == "zero", engine, self.pool)
         grads, sound = first.grads, finite(first.loss, request)
         if has_buffers := first.buffers is not contents.buffers:
             sound += stayed_finite(contents.buffers, first.buffers, contents.home)

@@ -2,16 +2,19 @@
 
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from .. import _torch
 from .._autodiff.objective import Autodiff, Objective
 from .._autodiff.per_example import ClipPerExample
 from .._capture import check_not_capturing
+from .._distributed.placing import Shard
 from .._interrupts import shielded
 from .._loss_scale import DynamicScale, as_loss_scale
 from .._nesting import check_not_nested
@@ -28,6 +31,7 @@ from ..optim import Spec
 from ..optim._controls import Active, Overrides, read_active, read_hyper
 from ..optim._spec import program_of
 from ..optim._traits import Traits, resolve_traits
+from .company import Company, together
 from .fit import as_given, converted, refit
 from .gradients import of_batch, of_examples
 from .handover import Handover
@@ -37,6 +41,8 @@ from .round import Controls, play_losses
 from .skips import SkipWatch
 from .sources import Computed, Given, Source
 from .whole import WholeStep
+
+MakeSource: TypeAlias = Callable[[Contents], Source]
 
 
 def make_train_step(
@@ -51,6 +57,8 @@ def make_train_step(
     jit: bool | Literal["update", "auto"] = "auto",
     donate: bool = False,
     autodiff: Autodiff = "auto",
+    mesh: DeviceMesh | None = None,
+    shard: Shard = None,
 ) -> "TrainStep":
     """Build a pure training step: `state, info = step(state, batch)`.
 
@@ -68,6 +76,9 @@ def make_train_step(
             for a model that is large enough.
         donate: Whether the step may overwrite the state that it is given, which is faster and takes less memory.
         autodiff: `"func"` for torch.func, `"autograd"`, or `"auto"`: torch.func, and autograd for what it can't do.
+        mesh: The ranks that train together, each on a batch of its own.
+        shard: What they share out among them: None, `"optimizer"` for the master weights and slots, or `"params"` for
+            the weights that the loss sees too.
 
     >>> step = make_train_step(lambda p, x: (p["w"] * x).sum(), optim.sgd(0.5))
     >>> state, info = step(step.init({"w": torch.ones(2)}), torch.tensor([1.0, 2.0]))
@@ -76,7 +87,9 @@ def make_train_step(
     """
     program, policy = program_of(opt_spec, "opt_spec"), as_policy(precision)
     losses, scale = read_losses(loss_fn, program), as_loss_scale(loss_scale, policy)
-    return TrainStep(Options(losses, program, policy, scale, batch_weight, per_example, unused, jit, donate, autodiff))
+    return TrainStep(
+        Options(losses, program, policy, scale, batch_weight, per_example, unused, jit, donate, autodiff, mesh, shard)
+    )
 
 
 class TrainStep:
@@ -92,6 +105,7 @@ class TrainStep:
         self._whole = WholeStep(options, self._objectives) if options.jit is True else None
         self._fits: weakref.WeakKeyDictionary[Layout, tuple[Layout | None, Traits]] = weakref.WeakKeyDictionary()
         """For each layout seen: the one to convert it to, if any, and what the spec says of its leaves."""
+        self._companies: weakref.WeakKeyDictionary[Layout, Company] = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TrainStep, (self._options,)
@@ -126,9 +140,8 @@ class TrainStep:
                 bool or a 0-d bool tensor. The default is all.
             hyper: Overrides for this call, such as `{"lr": x}` or `{"gen": {"lr": x}}`.
         """
-        return self._advance(
-            state, partial(Computed, self._options, self._objectives, args, active=active), active, hyper
-        )
+        source = partial(Computed, self._options, self._objectives, args, active=active)
+        return self._advance("step", state, source, active, hyper)
 
     def update(
         self, state: TrainState, grads: Any, *, scale: Any = 1.0, active: Active = None, hyper: Overrides = None
@@ -138,7 +151,7 @@ class TrainStep:
         `grads` is shaped like `state.params`, and a leaf of it may be None or a `Zero`. With a dict of losses, `scale`
         may be a dict too. A dynamic loss scale moves as in a whole step.
         """
-        return self._advance(state, partial(Given, self._options, grads, scale), active, hyper)
+        return self._advance("step.update", state, partial(Given, self._options, grads, scale), active, hyper)
 
     def grad(self, state: TrainState, *args: Any) -> Any:
         """The unscaled gradients that a step would compute, shaped like `state.params`.
@@ -147,7 +160,10 @@ class TrainStep:
         loss, and every loss is taken at the state's weights.
         """
         with shielded(), own_modes():
-            return of_batch(self._options, self._objectives, self._open(state), args)
+            make_source = partial(Computed, self._options, self._objectives, args)
+            contents, source, _ = self._begin("step.grad", state, make_source, None, None)
+            assert isinstance(source, Computed)
+            return of_batch(self._options, contents, source)
 
     def per_example_grad(self, state: TrainState, batch: Any, *args: Any, chunk_size: int | None = None) -> Any:
         """Like `grad`, for each row of `batch` by itself: every gradient has a leading batch axis.
@@ -155,35 +171,54 @@ class TrainStep:
         `loss_fn` gets batches of one row, and `args` whole. `chunk_size` rows are in memory at a time.
         """
         with shielded(), own_modes():
-            return of_examples(self._options, self._objectives, self._open(state), (batch, *args), chunk_size)
+            contents = self._open(state)
+            if contents.layout.places:
+                raise ValueError("per_example_grad needs whole weights, and this state's are spread over the ranks.")
+            return of_examples(self._options, self._objectives, contents, (batch, *args), chunk_size)
 
     def _advance(
-        self, state: TrainState, make_source: Callable[[Contents], Source], active: Active, hyper: Overrides
+        self, call: str, state: TrainState, make_source: MakeSource, active: Active, hyper: Overrides
     ) -> tuple[TrainState, Any]:
         handover = Handover(state, self._options.donate and not _torch.transform_level())
         try:
             with shielded(), own_modes():
-                return self._run(handover, make_source, active, hyper)
+                return self._run(handover, *self._begin(call, state, make_source, active, hyper))
         except BaseException as error:
             handover.rescue(error)
             raise
 
+    def _begin(
+        self, call: str, state: TrainState, make_source: MakeSource, active: Active, hyper: Overrides
+    ) -> tuple[Contents, Source, Controls]:
+        """Everything is checked, here and on the other ranks, before anything is written."""
+        check_state(state, "A step")
+        options, is_alone = self._options, self._options.mesh is None and not state._layout.places
+        with nullcontext() if is_alone else together(options, state._layout):
+            contents = self._open(state)
+            toggles, overrides = read_active(options.program, active), read_hyper(options.program, hyper)
+            source, controls = make_source(contents), Controls(toggles, overrides, self._fits[contents.layout][1])
+            if is_alone:
+                return contents, source, controls
+            if (company := self._companies.get(contents.layout)) is None:
+                company = self._companies[contents.layout] = Company(options, self._objectives, contents)
+            source = company.source(source, contents)
+        return contents, source, company.agree(call, contents, controls)
+
     def _run(
-        self, handover: Handover, make_source: Callable[[Contents], Source], active: Active, hyper: Overrides
+        self, handover: Handover, contents: Contents, source: Source, controls: Controls
     ) -> tuple[TrainState, Any]:
-        """Everything is checked before anything is written."""
-        options, contents = self._options, self._open(handover.state)
-        toggles, overrides = read_active(options.program, active), read_hyper(options.program, hyper)
-        source, controls = make_source(contents), Controls(toggles, overrides, self._fits[contents.layout][1])
         handover.begin(contents)
         infos = None
         if self._whole and isinstance(source, Computed) and not _torch.transform_level():
             infos = self._whole.play(contents, source.args, controls, handover.write)
         if infos is None:
-            _, infos = play_losses(options, contents, source, controls, self._engine(contents), handover.write)
+            _, infos = play_losses(self._options, contents, source, controls, self._engine(contents), handover.write)
         for key, info in infos.items():
             self._watches[key].observe(info)
-        return handover.finish(), infos.get(None, infos)
+        state = handover.finish()
+        if controls.pool:
+            self._companies[contents.layout].exchange.know(handover.contents)
+        return state, infos.get(None, infos)
 
     def _open(self, state: TrainState) -> Contents:
         """A state's contents, laid out for this step."""

@@ -65,7 +65,7 @@ class WholeStep:
     def play(
         self, contents: Contents, args: Sequence[Any], controls: Controls, write: Write
     ) -> dict[LossKey, Info] | None:
-        """Take the step, after tracing and compiling if need be. None, with nothing written, if there is no compiler."""
+        """Take the step, compiling it first if need be. None, with nothing written, if there is no compiler."""
         if self.failure:
             return None
         inputs = Inputs(contents, (args, *_as_tensors(controls, contents)), self.options.donate)

@@ -2,9 +2,9 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -29,6 +29,11 @@ class Request:
     """What the gradients were multiplied by."""
     step_unreached: bool
     engine: Engine
+    pool: "Pool | None" = None
+
+
+Pool: TypeAlias = Callable[[Request, Mapping[Group, Tensor], Tensor], tuple[dict[Group, Tensor], Tensor]]
+"""On several ranks: from this one's sums of squares, and whether all else is sound here, to those of them all."""
 
 
 class Verdict:
@@ -53,6 +58,14 @@ class Verdict:
             if any(name in on for name in group.parts):
                 job = self.jobs[group] = request.engine(group, list(map(grads.get, group.numbers)))
                 self.squares[group] = send(job.squares(send(self.unscale, group.device)), home)
+        doubts = [
+            _where(on[setting.part.follows or name], doubt, true)
+            for name, setting in request.settings.items()
+            for doubt in setting.doubts
+        ]
+        is_sound = functools.reduce(operator.and_, [*sound, *doubts], true)
+        if request.pool:
+            self.squares, is_sound = request.pool(request, self.squares, is_sound)
         self.total = _sum(
             _where(_any([on[name] for name in group.parts if name in on]), squares, self.zero)
             for group, squares in self.squares.items()
@@ -60,12 +73,7 @@ class Verdict:
         is_double = any(group.dtype == torch.float64 for group in self.jobs)
         self.grad_norm = root(self.total).to(self.zero.dtype if is_double else torch.float32)
 
-        doubts = [
-            _where(on[setting.part.follows or name], doubt, true)
-            for name, setting in request.settings.items()
-            for doubt in setting.doubts
-        ]
-        is_sound, finite = functools.reduce(operator.and_, [*sound, *doubts], true), self.grad_norm.isfinite()
+        finite = self.grad_norm.isfinite()
         # As with Python toggles, a loss sits out if it reaches none of the partitions that are on.
         reached = [on[name] for name in on if any(i in grads for i in contents.layout.members[name])]
         attempted, ok = _any(reached) if reached else None, finite & is_sound

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._messages import describe, listing, unknown
-from .._tensors import alias, constants, root
+from .._tensors import alias, constant, constants, root
 from ._hyper import check_hyper, evaluate
 from ._maths import in_state
 from ._program import Part, Program
@@ -140,6 +140,8 @@ class Setting:
                 h[name] = h[name] * factors[leaves]
             else:
                 h[name] = h[name] * constants(tuple([factors[i] for i in leaves]), step.dtype, step.device)
+        if rule._reads_leaf and isinstance(leaves, int):
+            h["leaf"] = constant(float(leaves), step.dtype, step.device)
         names = {own: in_state(prefix, own) for own in rule.scalars()}
         c = rule.coefficients(h | {own: scalars[name] for own, name in names.items()})
         return c, {name: c[own].to(step.dtype) for own, name in names.items() if own in c}

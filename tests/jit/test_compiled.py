@@ -54,4 +54,4 @@ def test_without_a_compiler_it_warns_and_runs_eagerly(tmp_path):
     done = run_python(code, env=os.environ | {"CXX": str(tmp_path / "none"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)})
     assert "[-2.0, -2.0]" in done.stdout
     assert "whole step: not compiled" in done.stdout
-    assert done.stderr.count("could not be compiled") == 1
+    assert done.stderr.count("step could not be compiled") == 1

@@ -1,0 +1,135 @@
+"""Ranks that disagree or fail get an error on every rank, and never hang or drift."""
+
+import os
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import ftrain
+from ftrain import make_train_step, optim
+
+from ..cases import each, ones, squared
+from .scenes import SHARDS, Experts, assert_same_on_all_ranks, batch_of, regression, step_for, whole_leaves
+
+
+def disagreements(mesh, shard):
+    rank = dist.get_rank()
+    step = step_for(mesh, shard, lambda p: sum(leaf.sum() for leaf in p.values()), each("ab", optim.sgd(0.1)))
+    with pytest.raises(RuntimeError, match=r"disagree on the leaf 'b': rank 0 has .*\(2, 2\).*rank 1 has .*\(2, 3\)"):
+        step.init(ones("a") | ones("b", shape=(2, 2 + rank)))
+    with pytest.raises((ValueError, RuntimeError), match="Partition 'b' has no trainable leaf"):
+        step.init(ones("a", "b") if rank else ones("a"))
+    state = step.init(ones("a", "b"))
+    for keywords, message in [
+        ({"active": "ab"[rank]}, "disagree on active"),
+        ({"active": "ac"[rank]}, "Unknown partition 'c'"),
+        ({"active": {"a": True, "b": torch.tensor(bool(rank))}}, "disagree on .*active"),
+        ({"hyper": {"lr": 0.1 * rank}}, "disagree on .*lr"),
+        ({"hyper": {"lr": torch.tensor(0.1 * rank)}}, "disagree on .*lr"),
+    ]:
+        with pytest.raises((ValueError, RuntimeError), match=message):
+            step(state, **keywords)
+    later, _ = step(state)
+    with pytest.raises(RuntimeError, match="disagree on the number of the step"):
+        step(later if rank else state)
+    with pytest.raises(RuntimeError, match="disagree on the call"):
+        step.grad(state) if rank else step(state)
+    if shard:
+        with pytest.raises(RuntimeError, match="disagree on the call.*write_back"):
+            step(state) if rank else ftrain.write_back(state)
+    else:
+        later.params["a"].add_(rank)
+        with pytest.raises(RuntimeError, match="disagree on .*weights"):
+            step(later)
+        assert_same_on_all_ranks(step(step.init(later))[0])
+    assert_same_on_all_ranks(step(state)[0])
+
+
+def an_error_in_one_loss(mesh, shard):
+    def loss(model, fail):
+        value = regression(model, batch_of(route=(1, 2)))
+        if fail:
+            raise KeyError("no such label")
+        return value
+
+    step = step_for(mesh, shard, loss, donate=True)
+    state, is_culprit = step.init(Experts()), dist.get_rank() == 1
+    with pytest.raises(KeyError if is_culprit else RuntimeError, match="no such label"):
+        step(state, is_culprit)
+    assert step(state, False)[1].applied
+
+
+def a_buffer_that_fails_on_one_rank(mesh, shard):
+    def loss(model, value):
+        model.running = value
+        return model.weight.sum()
+
+    model, step = nn.Linear(2, 2), step_for(mesh, shard, loss)
+    model.register_buffer("running", torch.zeros(1))
+    state, info = step(step.init(model), torch.tensor([[1.0], [torch.inf]])[dist.get_rank()])
+    assert info.found_inf
+    assert state.buffers["running"] == 0
+    with pytest.raises(RuntimeError, match="disagree on the buffer 'running'"):
+        step(state, torch.ones(1 + dist.get_rank()))
+
+
+@pytest.mark.parametrize("shard", SHARDS)
+@pytest.mark.parametrize("task", [disagreements, an_error_in_one_loss, a_buffer_that_fails_on_one_rank])
+def test_every_rank_hears_of_it(crews, task, shard):
+    crews(2).run(task, shard)
+
+
+def refusals(mesh):
+    for options, message in [
+        ({"jit": True}, "jit"),
+        ({"per_example": ftrain.ClipPerExample(1.0)}, "per_example"),
+        ({"shard": "params", "autodiff": "func"}, "autograd"),
+        ({"shard": "zero3"}, "shard must be one of"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            make_train_step(squared, optim.sgd(0.1), mesh=mesh, **options)
+    sharded, alone, x = step_for(mesh, "params", squared), step_for(None, None, squared), torch.ones(2)
+    for step, other in ((sharded, alone), (alone, sharded)):
+        with pytest.raises(ValueError, match=r"shard.*step\.init\(state\)"):
+            step(other.init(nn.Linear(2, 2)), x)
+    with pytest.raises(RuntimeError, match="transform"):
+        torch.func.vmap(lambda x, state=sharded.init(nn.Linear(2, 2)): sharded(state, x)[1].loss)(torch.ones(3, 2))  # noqa: B008
+    step = step_for(mesh, "params", lambda m: m.weight.data.mul_(2).sum())
+    with pytest.raises(RuntimeError, match="change the weight 'weight' in place"):
+        step(step.init(nn.Linear(2, 2)))
+
+
+def test_what_cannot_work_is_refused(crews):
+    crews(2).run(refusals)
+    with pytest.raises(ValueError, match="needs a mesh"):
+        make_train_step(squared, optim.sgd(0.1), shard="params")
+    with pytest.raises(TypeError, match="DeviceMesh"):
+        make_train_step(squared, optim.sgd(0.1), mesh=2)
+
+
+def run_with_checkpoints(mesh, folder, die_at):
+    def loss(model, x, die):
+        hidden = model[:2](x)
+        if die:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return squared(model[2], hidden)
+
+    step, checkpoints = step_for(mesh, "params", loss, precision="fp16"), ftrain.Checkpoints(folder, keep=2)
+    state = step.init(nn.Sequential(nn.Linear(4, 6), nn.Dropout(0.5), nn.Linear(6, 2)))
+    state = ftrain.load(latest, like=state) if (latest := checkpoints.latest()) else state
+    for k in range(first := int(state.step), 6):
+        x = torch.randn(8, 4, generator=torch.Generator().manual_seed(10 * k + dist.get_rank())) / 100
+        state, _ = step(state, x, k == die_at and dist.get_rank() == 1)
+        checkpoints.save(state)
+    return first, [leaf.tolist() for leaf in whole_leaves(state)]
+
+
+def test_a_killed_rank_stops_the_others_and_the_run_resumes(crews, tmp_path):
+    (_, expected), _ = crews(2).run(run_with_checkpoints, tmp_path / "whole", None)
+    (failed, error), fate = crews(2).attempt(run_with_checkpoints, tmp_path / "cut", 3)
+    assert (failed, fate) == (True, (True, "died"))
+    assert "Connection" in error, "it was the time limit that stopped rank 0"
+    assert crews(2).run(run_with_checkpoints, tmp_path / "cut", None) == [(3, expected)] * 2
