@@ -40,6 +40,7 @@ from .options import Options, read_losses
 from .round import Controls, play_losses
 from .skips import SkipWatch
 from .sources import Computed, Given, Source
+from .summary import Summary
 from .whole import WholeStep
 
 MakeSource: TypeAlias = Callable[[Contents], Source]
@@ -111,9 +112,10 @@ class TrainStep:
         return TrainStep, (self._options,)
 
     def __repr__(self) -> str:
-        lines = [f"autodiff{'' if key is None else f' for {key!r}'}: {own}" for key, own in self._objectives.items()]
-        lines.append(f"whole step: {self._whole}" if self._whole else f"update: {self._packed}")
-        return "\n  ".join([f"TrainStep in {self._options.policy.compute}", *lines])
+        return str(Summary(self._options, self._objectives, self._packed, self._whole))
+
+    def _repr_html_(self) -> str:
+        return Summary(self._options, self._objectives, self._packed, self._whole).html()
 
     @own_modes()
     def init(self, params: Any, *, seed: int | None = None) -> TrainState:
