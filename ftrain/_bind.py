@@ -36,7 +36,9 @@ def bind(state: TrainState, *, train: bool = False, averaged: bool = False) -> I
         with shielded(), own_modes():
             contents = _open(state, "bind")
             model = contents.layout.model
-            weights = [_copy_for_bind(contents, i, weight) for i, weight in enumerate(_weights(contents, averaged, "bind"))]
+            weights = [
+                _copy_for_bind(contents, i, weight) for i, weight in enumerate(_weights(contents, averaged, "bind"))
+            ]
             buffers = {path: buffer.clone() for path, buffer in contents.buffers.items()}
             params = stack.enter_context(Binding(model, weights, buffers, _torch.copy_on_write).applied())
         for entry in model.entries:
@@ -61,7 +63,9 @@ def write_back(state: TrainState, *, averaged: bool = False) -> Any:
             own, weight = model.own(i), weights[i]
             if is_dtensor(own):
                 assign(own, weight)
-            elif getattr(own, RELEASED, False) or address(own) != address(weight) or own.data_ptr() != weight.data_ptr():
+            elif (
+                getattr(own, RELEASED, False) or address(own) != address(weight) or own.data_ptr() != weight.data_ptr()
+            ):
                 own.data = weight.to(own.device, own.dtype, copy=True)
                 vars(own).pop(RELEASED, None)
         _write_buffers(model, tables)

@@ -66,21 +66,21 @@ def _weight(encoder: Encoder, contents: Contents, i: int, weight: Tensor, frozen
     entry = {
         "names": layout.model.index.names[i],
         "dtype": dtype_name(leaf.dtype),
-        "shape": leaf.shape,
+        "shape": leaf.whole_shape,
         "given": dtype_name(leaf.given),
         "half": leaf.half and dtype_name(leaf.half),
     }
-    if i not in contents.frozen:
+    if i not in contents.frozen or (frozen and leaf.place):
         return entry | {"value": _like_leaf(encoder, contents, i, weight, layout.paths[i])}
     if frozen:
         return entry | {"value": encoder.tensor(weight, layout.paths[i], "Leave frozen leaves out, with frozen=False.")}
-    return entry | {"value": None, "crc32": fingerprint(weight)}
+    return entry | {"value": None, "crc32": fingerprint(layout.whole(i, weight))}
 
 
 def _like_leaf(encoder: Encoder, contents: Contents, i: int, tensor: Tensor, key: str) -> Node:
-    """A trained weight, or a packed slot of one. The header needs the layout alone, and the values can come later."""
+    """A weight, or a packed slot of one. A sharded one is gathered when its turn to be written comes."""
     leaf = contents.layout.leaves[i]
-    return encoder.add(Source(leaf.dtype, leaf.shape, lambda: tensor), key)
+    return encoder.add(Source(leaf.dtype, leaf.whole_shape, lambda: contents.layout.whole(i, tensor)), key)
 
 
 def _buffers(encoder: Encoder, contents: Contents) -> list[dict[str, Any]]:

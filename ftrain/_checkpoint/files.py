@@ -3,19 +3,23 @@
 import errno
 import os
 import re
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from .. import _torch
+from .._distributed.gathering import jointly
+from .._distributed.team import digest
 from .._messages import describe, warn
 from .._selectors import Selector
 from .._state.contents import Contents
 from .._state.train_state import TrainState, check_state
 from .._tensors import own_modes
 from .atomic import replacing
-from .container import opened, write
+from .container import Source, opened, write
 from .description import describe_state
+from .ranks import write_on_first
 from .restore import whole_state
 from .values import decode, read_tensor
 from .weights import weights_alone
@@ -29,7 +33,7 @@ def save(path: PathLike, state: TrainState, *, extra: Any = None, frozen: bool =
 
     Args:
         path: Of the file. `~` is expanded, and missing folders are made.
-        state: It is not changed.
+        state: It is not changed. If it is sharded, every rank must call, and the first one writes.
         extra: Anything else that a run needs, for `load_extra`: tensors, NumPy arrays, numbers, strings, bytes and
             None, in dicts, lists and tuples.
         frozen: False leaves the frozen leaves out. `load` then takes them from `like`, and checks them by checksum.
@@ -45,13 +49,13 @@ def save(path: PathLike, state: TrainState, *, extra: Any = None, frozen: bool =
     file_path = _file(path, "save")
     if not isinstance(frozen, bool):
         raise TypeError(f"frozen must be True or False, not {frozen!r}.")
-    description, sources = describe_state(to_save(state), extra, frozen)
-    try:
-        with replacing(file_path) as file:
-            write(file, description, sources)
-    except OSError as error:
-        error.add_note(f"Saving to {file_path} failed. No checkpoint has been damaged, and the state is unchanged.")
-        raise
+    contents = to_save(state)
+    with jointly(contents.layout, "save" if frozen else "save without the frozen leaves") as team:
+        description, sources = describe_state(contents, extra, frozen)
+        if team:
+            write_on_first(team, contents, partial(_write, file_path, description), sources)
+        else:
+            _write(file_path, description, sources)
     if state._lost_heir():
         warn(
             "This state was donated to a step (donate=True) whose result was dropped, perhaps by a Ctrl-C. That result "
@@ -76,10 +80,14 @@ def load(path: PathLike, like: TrainState, *, only_weights: Selector = False) ->
     if only_weights is None:
         raise TypeError("only_weights must be True, False or a selector, not None.")
     file_path, contents = _file(path, "load"), _contents(like, "load")
-    with opened(file_path) as reader:
+    with jointly(contents.layout, "load") as team, opened(file_path) as reader:
+        if team:
+            team.agree(
+                {"the checkpoint, by its digest": digest(reader.tensors), "only_weights": only_weights is not False}
+            )
         if only_weights is False:
             return TrainState._of(whole_state(reader, contents))
-        return TrainState._of(weights_alone(reader, contents, only_weights))
+        return TrainState._of(weights_alone(reader, contents, only_weights, team))
 
 
 @own_modes()
@@ -104,6 +112,15 @@ def local_path(path: PathLike, caller: str) -> Path:
     return Path(path).expanduser()
 
 
+def _write(path: Path, description: Any, sources: Mapping[str, Source]) -> None:
+    try:
+        with replacing(path) as file:
+            write(file, description, sources)
+    except OSError as error:
+        error.add_note(f"Saving to {path} failed. No checkpoint has been damaged, and the state is unchanged.")
+        raise
+
+
 def _file(path: PathLike, caller: str) -> Path:
     file = local_path(path, caller)
     if file.is_dir() or os.fspath(path).endswith(("/", os.sep)):
@@ -117,8 +134,6 @@ def _contents(state: TrainState, caller: str) -> Contents:
     check_state(state, caller)
     if _torch.transform_level():
         raise RuntimeError(f"{caller} can't run inside a torch.func transform. Call it on what the transform returns.")
-    if state._layout.places:
-        raise NotImplementedError(f"{caller} takes a whole state, and this rank has only a shard of this one.")
     contents = state._current()
     if any(device.type == "meta" for device in contents.devices):
         raise ValueError(f"{caller} needs a state with values, and this one is on the meta device. Use a real device.")

@@ -6,7 +6,6 @@ from math import prod
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
 
 from .. import tree
 from .._messages import listing, warn
@@ -86,10 +85,11 @@ class Match:
             if (self.is_whole or names[0] in paths) and (entry := self._found("weights", names, saved)):
                 found[i], dtype = entry, named_dtype(entry["dtype"])
                 may_cast = not self.is_whole or named_dtype(entry["given"]) == leaf.given
-                self._check_tensor("weights", names[0], (entry["shape"], dtype), (leaf.shape, leaf.dtype), may_cast)
+                own = leaf.whole_shape, leaf.dtype
+                self._check_tensor("weights", names[0], (entry["shape"], dtype), own, may_cast)
         if self.is_whole:
-            own = {name for names in index.names for name in names}
-            self._compare("weights", [name for name in saved if name not in own], [])
+            known = {name for names in index.names for name in names}
+            self._compare("weights", [name for name in saved if name not in known], [])
         return found
 
     def _check_tensor(self, kind: str, name: str, saved: Any, own: Any, may_cast: bool) -> None:
@@ -184,11 +184,12 @@ class Match:
     def _check_left_out(self) -> None:
         weights = self.like.weights()
 
-        def differs(entry: Entry, weight: Tensor) -> bool:
-            return entry["crc32"] is not None and entry["crc32"] != fingerprint(weight.to(named_dtype(entry["dtype"])))
+        def differs(i: int, entry: Entry) -> bool:
+            weight = self.layout.whole(i, weights[i]).to(named_dtype(entry["dtype"]))
+            return entry["crc32"] is not None and entry["crc32"] != fingerprint(weight)
 
         left_out = {i: entry for i, entry in self.weights.items() if entry["value"] is None}
-        if other := [self.layout.paths[i] for i, entry in left_out.items() if differs(entry, weights[i])]:
+        if other := [self.layout.paths[i] for i, entry in left_out.items() if differs(i, entry)]:
             raise ValueError(
                 f"{self.reader.path} was saved without its frozen leaves, and {listing(other)} in `like` differ from "
                 "those that it was trained with. Load the same base into the model before step.init. To put the "

@@ -28,16 +28,16 @@ def whole_state(reader: Reader, like: Contents) -> Contents:
         if storage.loose:
             loose[name] = _loose(match, name, saved)
         for slot in (*storage.scalars, *storage.slots):
-            keys = {match.numbers[path]: node["key"] for path, node in saved["slots"][slot]["leaves"].items()}
+            nodes = {match.numbers[path]: node for path, node in saved["slots"][slot]["leaves"].items()}
             for group in (group for group in like.columns if name in group.parts):
                 if slot in storage.slots:
                     columns[group][name, slot] = column = _empty(group)
-                    targets = column.leaves
+                    for i, target in zip(group.numbers, column.leaves):
+                        _fill(match, i, nodes[i], target)
                 else:
                     scalars[group][name, slot] = like.scalars[group][name, slot].new_empty(len(group.numbers))
-                    targets = list(scalars[group][name, slot].unbind())
-                for i, target in zip(group.numbers, targets):
-                    reader.read(keys[i], target)
+                    for i, target in zip(group.numbers, scalars[group][name, slot].unbind()):
+                        reader.read(nodes[i]["key"], target)
     new = replace(
         like,
         columns=columns,
@@ -67,16 +67,27 @@ def read_weights(match: Match, group: Group) -> Column:
     for i, target, old in zip(group.numbers, column.leaves, match.like.columns[group][WEIGHTS].leaves):
         if (node := match.weights.get(i, {}).get("value")) is None:
             target.copy_(old)
-        elif node["type"] == "tensor":
-            match.reader.read(node["key"], target)
         else:
-            target.copy_(read_tensor(match.reader, node).to_dense())
+            _fill(match, i, node, target)
     return column
 
 
+def _fill(match: Match, i: int, node: Node, target: Tensor) -> Tensor:
+    """With a leaf or a slot of one. A rank that keeps only a piece still reads it whole, for the checksum."""
+    place = match.layout.places.get(i)
+    if node["type"] == "tensor" and not place:
+        return match.reader.read(node["key"], target)
+    whole = read_tensor(match.reader, node).to_dense()
+    return target.copy_(place.piece(whole) if place else whole)
+
+
 def read_frozen(match: Match) -> dict[int, Tensor]:
-    nodes = {i: match.weights.get(i, {}).get("value") for i in match.like.frozen}
-    return {i: _in_place_of(match, nodes[i], old) if nodes[i] else old for i, old in match.like.frozen.items()}
+    found = dict(match.like.frozen)
+    for i, old in found.items():
+        if node := match.weights.get(i, {}).get("value"):
+            is_piece = i in match.layout.places
+            found[i] = _fill(match, i, node, torch.empty_like(old)) if is_piece else _in_place_of(match, node, old)
+    return found
 
 
 def read_buffers(match: Match) -> dict[str, Tensor]:

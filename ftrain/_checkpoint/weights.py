@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch, tree
+from .._distributed.team import Team
 from .._messages import listing
 from .._paths import Index, by_path, join
 from .._selectors import Selector, check_selector, select
@@ -23,7 +24,7 @@ _AVERAGES = ("ema.average", "lookahead.slow", "z")
 """Slots that are known to start as the weights. Where those are all zeros, the values can't tell."""
 
 
-def weights_alone(reader: Reader, like: Contents, selector: Selector) -> Contents:
+def weights_alone(reader: Reader, like: Contents, selector: Selector, team: Team | None) -> Contents:
     match = Match(reader, like, _chosen(reader, like, selector))
     columns = {group: dict(own) for group, own in like.columns.items()}
     for group, own in columns.items():
@@ -31,14 +32,15 @@ def weights_alone(reader: Reader, like: Contents, selector: Selector) -> Content
             own[WEIGHTS] = read_weights(match, group)
             own.pop(HALF, None)
     new = replace(like, columns=columns, loose=dict(like.loose), frozen=read_frozen(match), buffers=read_buffers(match))
-    _restart_copies(like, checked(match, new))
+    _restart_copies(like, checked(match, new), team)
     return new.separated(like)
 
 
 def _chosen(reader: Reader, like: Contents, selector: Selector) -> tuple[set[str], set[str]]:
     """The paths of the leaves and of the buffers. A pytree of bools takes the buffers under its true branches."""
     check_selector(selector, "only_weights")
-    index, weights, buffers = like.layout.model.index, like.weights(), _buffers(reader, like)
+    index, buffers = like.layout.model.index, _buffers(reader, like)
+    weights = [like.layout.shown(i, weight) for i, weight in enumerate(like.weights())]
     flags = by_path(selector)
     if all(isinstance(flag, bool | np.bool_) for flag in flags.values()):
         leaves = select(selector, index, weights, "only_weights")
@@ -68,13 +70,13 @@ def _buffers(reader: Reader, like: Contents) -> dict[str, Tensor]:
     return {path: buffer for path, buffer in buffers.items() if path not in passing}
 
 
-def _restart_copies(old: Contents, new: Contents) -> None:
+def _restart_copies(old: Contents, new: Contents, team: Team | None) -> None:
     """A slot that is a copy of the weights, as a new average is, must not pull the loaded ones back to the old."""
     layout, before, after = old.layout, old.weights(), new.weights()
     for name, members in layout.members.items():
         numbers = {layout.paths[i]: i for i in members}
         for slot, values in slots_of(old, name).items():
-            if slot in layout.storage[name].scalars or not _is_copy(slot, values, numbers, before):
+            if slot in layout.storage[name].scalars or not _is_copy(slot, values, numbers, before, team):
                 continue
             if name in new.loose:
                 copies = {
@@ -86,12 +88,16 @@ def _restart_copies(old: Contents, new: Contents) -> None:
                     own[name, slot] = own[WEIGHTS].copy()
 
 
-def _is_copy(slot: str, values: Any, numbers: dict[str, int], weights: list[Tensor]) -> bool:
+def _is_copy(slot: str, values: Any, numbers: dict[str, int], weights: list[Tensor], team: Team | None) -> bool:
     def are_equal(value: Any, weight: Tensor) -> bool:
         is_alike = isinstance(value, Tensor) and (real(value).dtype, value.device) == (weight.dtype, weight.device)
         return is_alike and torch.equal(real(value), weight)
 
+    def anywhere(flag: bool) -> bool:
+        return bool(team.agree({"the slot": slot}, [flag])[0]) if team else flag
+
     if not isinstance(values, dict) or values.keys() != numbers.keys():
         return False
-    is_equal = all(are_equal(values[path], real(weights[i])) for path, i in numbers.items())
-    return is_equal and (slot in _AVERAGES or any(weights[i].any() for i in numbers.values()))
+    if anywhere(not all(are_equal(values[path], real(weights[i])) for path, i in numbers.items())):
+        return False
+    return slot in _AVERAGES or anywhere(any(weights[i].any() for i in numbers.values()))

@@ -37,5 +37,3 @@ def _claim(old: Tensor | None, new: Tensor) -> Tensor:
         return new.new_ones((), dtype=torch.int64)
     is_finite = new.isfinite().all() if new.itemsize > 1 else new.new_ones((), dtype=torch.bool)
     return torch.where((as_bytes(old) != as_bytes(new)).any(), is_finite.long(), 2)
-
-

@@ -1,6 +1,7 @@
 """Whole weights from a sharded state, outside a step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from torch import Tensor
 
@@ -14,6 +15,18 @@ def meet(layout: Layout, call: str) -> Team:
     team = Team(next((place.mesh for place in places if not place.given), None), places)
     team.agree({"the call": call})
     return team
+
+
+@contextmanager
+def jointly(layout: Layout, call: str) -> Iterator[Team | None]:
+    """For a block that every rank with a piece of the state runs. If it raises on one, it raises on all."""
+    if not layout.places:
+        yield None
+        return
+    team = meet(layout, call)
+    with team.together():
+        yield team
+    team.agree({"the call": f"the end of {call}"})
 
 
 def as_given(layout: Layout, weights: Sequence[Tensor], call: str) -> list[Tensor]:

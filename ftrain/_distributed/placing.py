@@ -80,8 +80,6 @@ def first_pieces(team: Team, layout: Layout, tensors: Sequence[Any], shared: Col
     return pieces
 
 
-
-
 def as_on_first(team: Team, contents: Contents, slots: bool) -> Contents:
     """New contents with the first rank's buffers and seed, and if `slots`, all else that was carried over."""
 

@@ -68,6 +68,10 @@ class Layout:
         """A leaf or a slot of one, as the user sees it."""
         return self.places[i].shown(tensor) if i in self.places else tensor
 
+    def whole(self, i: int, tensor: Tensor) -> Tensor:
+        """A leaf or a slot of one, with every rank's piece. A collective, if there are pieces."""
+        return self.places[i].whole(tensor) if i in self.places else tensor
+
     def union(self, parts: Collection[str]) -> Sequence[int]:
         """The leaves of any of these partitions."""
         if len(parts) == 1:

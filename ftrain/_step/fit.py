@@ -47,7 +47,9 @@ def refit(options: Options, contents: Contents) -> Layout:
     layout, program, weights = contents.layout, options.program, as_given(contents)
     if layout.sharded_over != (options.mesh if options.shard else None):
         how = "is not sharded" if layout.sharded_over is None else f"is sharded over {layout.sharded_over}"
-        raise ValueError(f"The state {how}, but this step has mesh={options.mesh}, shard={options.shard!r}. {CARRY_OVER}")
+        raise ValueError(
+            f"The state {how}, but this step has mesh={options.mesh}, shard={options.shard!r}. {CARRY_OVER}"
+        )
     storage = {name: part.storage for name, part in program.kept.items()}
     if storage != layout.storage:
         raise ValueError(

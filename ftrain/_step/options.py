@@ -82,18 +82,24 @@ class Options:
     def _check_mesh(self) -> None:
         if self.mesh is None:
             if self.shard:
-                raise ValueError(f"shard={self.shard!r} needs a mesh. Pass mesh=init_device_mesh(device_type, (ranks,)).")
+                raise ValueError(
+                    f"shard={self.shard!r} needs a mesh. Pass mesh=init_device_mesh(device_type, (ranks,))."
+                )
             return
         if not isinstance(self.mesh, DeviceMesh):
             raise TypeError(f"mesh must be a DeviceMesh, from init_device_mesh, not {describe(self.mesh)}.")
         if self.mesh.get_coordinate() is None:
             raise ValueError("This rank is not in the mesh. Make and call the step only on the ranks that are.")
         if self.jit is True:
-            raise ValueError('jit=True can\'t trace collectives. With a mesh use jit="auto", and torch.compile the model.')
+            raise ValueError(
+                'jit=True can\'t trace collectives. With a mesh use jit="auto", and torch.compile the model.'
+            )
         if self.per_example:
             raise ValueError("per_example can't be combined with a mesh. Use Microbatches in one process.")
         if self.shard == "params" and self.autodiff == "func":
-            raise ValueError('shard="params" gathers weights in the backward pass, which needs autodiff="autograd" or "auto".')
+            raise ValueError(
+                'shard="params" gathers weights in the backward pass, which needs autodiff="autograd" or "auto".'
+            )
 
 
 def read_losses(loss_fn: Any, program: Program) -> tuple[Loss, ...]:

@@ -53,7 +53,9 @@ class ComputedOnRanks(Computed):
         def part(args: Sequence[Any], buffers: dict[str, Tensor], scale: Tensor, number: int) -> Evaluation:
             seed = derive_seed(contents.seed, contents.calls, loss.key, number, team.rank)
             with blocks.microbatch(number, scale) if blocks else nullcontext():
-                own = self.objectives[loss.key].evaluate(contents, weights, buffers, args, wanted, scale, seed, sink=blocks)
+                own = self.objectives[loss.key].evaluate(
+                    contents, weights, buffers, args, wanted, scale, seed, sink=blocks
+                )
                 return replace(own, buffers={path: fetched(buffer) for path, buffer in own.buffers.items()})
 
         with self._in_company(blocks, flags=3 + len(wanted)):
@@ -61,7 +63,11 @@ class ComputedOnRanks(Computed):
         evaluation = self._joined(contents, own, wanted, blocks)
         if evaluation.loss is not None and not evaluation.grads:
             warn_of_no_gradient(loss)
-        return replace(evaluation, aux=evaluation.aux[0]) if self.options.batch_weight and not self.is_split else evaluation
+        return (
+            replace(evaluation, aux=evaluation.aux[0])
+            if self.options.batch_weight and not self.is_split
+            else evaluation
+        )
 
     @contextmanager
     def _in_company(self, blocks: Blocks | None, flags: int) -> Iterator[None]:
@@ -84,7 +90,9 @@ class ComputedOnRanks(Computed):
         if not has_loss:
             return mine
         grads = self.exchange.summed(mine.grads, [i for i, flag in zip(wanted, reached) if flag], blocks)
-        loss, counted = team.sum(torch.stack([self._tensor(0 if mine.loss is None else mine.loss), self._tensor(counted)]))
+        loss, counted = team.sum(
+            torch.stack([self._tensor(0 if mine.loss is None else mine.loss), self._tensor(counted)])
+        )
         is_double = any(group.dtype == torch.float64 for group in contents.columns)
         buffers = agreed(team, contents.buffers, mine.buffers, self.home) if any_ran else contents.buffers
         evaluation = Evaluation(loss if is_double else loss.float(), mine.aux, grads, buffers)

@@ -38,11 +38,11 @@ def disagreements(mesh, shard):
     with pytest.raises(RuntimeError, match="disagree on the call"):
         step.grad(state) if rank else step(state)
     if shard:
-        with pytest.raises(RuntimeError, match="disagree on the call.*write_back"):
+        with pytest.raises(RuntimeError, match=r"disagree on the call.*write_back"):
             step(state) if rank else ftrain.write_back(state)
     else:
         later.params["a"].add_(rank)
-        with pytest.raises(RuntimeError, match="disagree on .*weights"):
+        with pytest.raises(RuntimeError, match=r"disagree on .*weights"):
             step(later)
         assert_same_on_all_ranks(step(step.init(later))[0])
     assert_same_on_all_ranks(step(state)[0])

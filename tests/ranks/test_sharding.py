@@ -64,7 +64,9 @@ def tensor_parallel(world, shape, how, shard, precision, folder):
     alone = step_for(None, None, squared, precision=precision, loss_scale=8)
     expected = alone.init(copy.deepcopy(model))
     parallelize_module(model, mesh["model"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
-    step = step_for({"none": None, "data": mesh["data"], "all": mesh}[how], shard, squared, precision=precision, loss_scale=8)
+    step = step_for(
+        {"none": None, "data": mesh["data"], "all": mesh}[how], shard, squared, precision=precision, loss_scale=8
+    )
     state, tolerance = step.init(model), 1e-5 if precision == "fp32" else 5e-3
     for batches in torch.randn(3, shape[0], 5, 4):
         expected, expected_info = alone(expected, Microbatches(list(batches)))
@@ -114,7 +116,9 @@ def save_or_load(mesh, shard, folder, saves):
         dcp.save(dict(zip(map(str, tree.paths(state)), tree.leaves(state))), checkpoint_id=folder / "dcp")
         return [[leaf.tolist() for leaf in whole_leaves(state)]] * 3
     states = [ftrain.load(folder / name, like=state) for name in ("run", "small")]
-    assert_close(whole_leaves(ftrain.load(folder / "run", state, only_weights=True).params), whole_leaves(states[0].params))
+    assert_close(
+        whole_leaves(ftrain.load(folder / "run", state, only_weights=True).params), whole_leaves(states[0].params)
+    )
     if mesh:
         tensors = dict(zip(map(str, tree.paths(state)), tree.leaves(state)))
         dcp.load(tensors, checkpoint_id=folder / "dcp")

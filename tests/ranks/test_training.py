@@ -36,7 +36,10 @@ def steps(mesh, count=3, **options):
 
 @scene
 def like_a_torch_loop_on_the_whole_batch(mesh, shard):
-    model, step = Experts(), step_for(mesh, shard, spec=optim.chain(optim.clip_by_global_norm(0.5), optim.sgd(0.1, 0.9)))
+    model, step = (
+        Experts(),
+        step_for(mesh, shard, spec=optim.chain(optim.clip_by_global_norm(0.5), optim.sgd(0.1, 0.9))),
+    )
     twin, state = copy.deepcopy(model), step.init(model)
     optimizer = torch.optim.SGD(twin.parameters(), 0.1, 0.9)
     for batches in steps(mesh, route=(1, 0)):
@@ -105,7 +108,7 @@ def plain_tensors_of_every_kind(mesh, shard):
     }
     loss = lambda p, x: sum((leaf * x).abs().square().sum() for leaf in p.values() if leaf.numel())
     calls = [list(torch.rand(mesh.size())) for _ in range(2)]
-    alone, step = step_for(None, None, loss), step_for(mesh, shard, loss)
+    alone, step = (step_for(*where, loss, optim.adamw(0.02)) for where in ((None, None), (mesh, shard)))
     expected, state = alone.init(params), step.init(params)
     for batches in calls:
         expected, _ = alone(expected, Microbatches(batches))
