@@ -16,7 +16,8 @@ from ftrain import make_train_step, optim, schedules, tree
 from ..cases import assert_identical, linear, squared, step_on
 from .rows_modern import SCHEDULE_FREE, published_soap
 
-MODERN = [optim.lars(0.1), *(getattr(optim, name)() for name in optim._modern.__all__ if name != "lars")]
+NAMES = ["adabelief", "ademamix", "lamb", "lion", "prodigy", "schedule_free_adamw", "soap"]
+MODERN = [optim.lars(0.1), *(getattr(optim, name)() for name in NAMES)]
 each_modern = pytest.mark.parametrize("spec", MODERN, ids=lambda spec: type(spec).__name__)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._paths import Index
 from ..._selectors import select_some
 from .._program import Part
-from ._wrapper import Wrapper
+from .wrapper import Wrapper
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from .._hyper import Hyper, hyperparameter
 from .._program import Part
-from ._wrapper import Wrapper
+from .wrapper import Wrapper
 
 
 @dataclass(frozen=True)

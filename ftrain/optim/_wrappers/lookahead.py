@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._hyper import Hyper, check_whole, hyperparameter
 from .._rule import Result, Slots
-from ._wrapper import After
+from .wrapper import After
 
 
 @dataclass(frozen=True)
