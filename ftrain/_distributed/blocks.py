@@ -33,7 +33,7 @@ class Blocks:
     def __init__(self, team: Team, layout: Layout, blocks: Sequence[Bucket], pieces: Sequence[Tensor]) -> None:
         self.layout, self.blocks, self.pieces, self.host = layout, blocks, pieces, on_host(team.data[-1])
         self.block_of = {i: b for b, block in enumerate(blocks) for i in block.leaves}
-        self.sums: dict[int, Tensor] = {}
+        self._sums: dict[int, Tensor] = {}
         """For each block that any rank had a gradient in, this rank's row of their sum."""
         self.reached: set[int] = set()
         self._whole: dict[int, dict[int, Tensor]] = {}
@@ -80,6 +80,13 @@ class Blocks:
         while self._serve(_DONE) != _DONE:
             pass
 
+    def rows(self, reached: Collection[int]) -> list[tuple[Bucket, Tensor]]:
+        """The sums of the blocks with these leaves. On a mesh of several dimensions, only other ranks may have one."""
+        numbers = sorted({self.block_of[i] for i in reached if i in self.block_of})
+        for b in set(numbers) - self._sums.keys():
+            self._sums[b] = self.blocks[b].empty(1, self.blocks[b].dtype).zero_()
+        return [(self.blocks[b], self._sums.pop(b)) for b in numbers]
+
     def _fetch(self, i: int) -> Tensor:
         if not self._is_open:
             raise RuntimeError(
@@ -120,4 +127,4 @@ class Blocks:
         for i in block.leaves.keys() - arrived:
             block.put(buffer, i, None)
         row = block.reduce(buffer)
-        self.sums[b] = self.sums[b].add_(row) if b in self.sums else row
+        self._sums[b] = self._sums[b].add_(row) if b in self._sums else row

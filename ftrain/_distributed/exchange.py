@@ -62,7 +62,7 @@ class Exchange:
                 grads[i] = place.piece(grads[i])
         if not self.team.data:
             return grads
-        rows = [(self.blocks[b], row) for b, row in sorted(blocks.sums.items())] if blocks else []
+        rows = blocks.rows(reached) if blocks else []
         pending = [work for bucket, row in rows for work in bucket.finish(row)]
         for bucket in self._for_gradients(tuple(i for i in reached if not blocks or i not in blocks.block_of)):
             buffer = bucket.empty(bucket.rows, bucket.dtype)

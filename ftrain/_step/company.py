@@ -36,7 +36,7 @@ class Company:
             raise ValueError("Weights that are DTensors can't be trained with jit=True or per_example. Leave that out.")
         for objective in objectives.values() if reason else ():
             if objective.autodiff == "func":
-                raise ValueError(f'torch.func can\'t run this step, as {reason}. Use autodiff="auto" or "autograd".')
+                raise ValueError(f'torch.func can\'t run this step: {reason}. Use autodiff="auto" or "autograd".')
             objective.fallback = reason
 
     def source(self, own: Source, contents: Contents) -> Source:

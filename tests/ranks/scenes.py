@@ -14,7 +14,7 @@ from ftrain._distributed import exchange
 from ftrain._state.place import whole
 
 SHARDS = [None, "optimizer", "params"]
-SPEC = optim.chain(optim.clip_by_global_norm(0.5), optim.adamw(0.02, eps=1e-3, weight_decay=0.1, no_decay="*.bias"))
+SPEC = optim.chain(optim.clip_by_global_norm(0.5), optim.adamw(0.02, eps=1e-3, weight_decay=0.1, no_decay="*bias"))
 
 
 class Experts(nn.Module):

@@ -49,7 +49,7 @@ def holdings(mesh, shard):
         assert max(most) == blocks.HELD
         assert len(most) == 1 + 8 + 4  # the vectors; each matrix; and those that backward needs and no longer holds
     else:
-        assert len(most) == 2
+        assert len(most) == 1
 
 
 @pytest.mark.parametrize("shard", SHARDS[1:])
