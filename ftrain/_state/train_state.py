@@ -9,14 +9,17 @@ import torch
 from torch import Tensor
 
 from .. import _torch, tree
+from .._brief import or_apology
 from .._messages import describe, listing
 from .._nesting import check_not_nested
 from .._paths import register_node
 from .._precision import check_weight
+from .._tables import Table
 from .._tensors import alias, own_modes
 from .contents import Contents
 from .layout import Layout, Structure
 from .named import FIELDS, absorb, export
+from .summary import Summary
 
 _KEEP: Any = object()
 
@@ -108,11 +111,17 @@ class TrainState:
         return _unflatten, (tree.map(_compact, fields), structure)
 
     def __repr__(self) -> str:
-        if self._contents is None and not self._named:
-            return "TrainState(donated)"
-        layout = self._layout
-        parts = [f"{name}: {len(members)} leaves" for name, members in layout.members.items()]
-        return f"TrainState({', '.join(parts + [f'frozen: {len(layout.frozen)} leaves'] * bool(layout.frozen))})"
+        return "\n".join(map(str, or_apology(self, self._tables)))
+
+    def _repr_html_(self) -> str:
+        return "".join(table.html() for table in or_apology(self, self._tables))
+
+    def _tables(self) -> list[Table]:
+        if self._contents is not None or self._named:
+            return Summary(self._layout, self._contents, self._named).tables()
+        if self._lost_heir():
+            return [Table("TrainState(donated)", notes=["The step's result was dropped: step.init(state) gives it."])]
+        return [Table("TrainState(donated)", notes=["A step has overwritten it. Use the state that the step gave."])]
 
     @staticmethod
     def _of(contents: Contents) -> "TrainState":

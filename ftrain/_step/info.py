@@ -5,7 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from .._brief import brief, read
 from .._paths import register_node
+from .._tables import Table
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +29,21 @@ class Info:
     """The learning rate: a tensor, or where there are partitions, a dict of them."""
     aux: Any
     """What `loss_fn` returned beside the loss, detached."""
+
+    def __repr__(self) -> str:
+        return f"Info({', '.join(f'{name}={text}' for name, text in self._rows())})"
+
+    def _repr_html_(self) -> str:
+        return Table(f"Info{self._outcome()}", rows=self._rows()).html()
+
+    def _rows(self) -> list[tuple[str, str]]:
+        return [(name, brief(value)) for name, value in vars(self).items() if name != "aux" or value is not None]
+
+    def _outcome(self) -> str:
+        applied, found_inf = read(self.applied), read(self.found_inf)
+        if not isinstance(applied, bool) or not isinstance(found_inf, bool):
+            return ""
+        return ": applied" if applied else ": skipped, as something was not finite" if found_inf else ": sat out"
 
 
 def _flatten(info: Info) -> tuple[dict[str, Any], None]:

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+from .._brief import brief, some
 from .._messages import describe, listing, unknown
 from .._selectors import Selector, check_selector
 from ._program import Part, Program
 from ._rule import Rule
 from ._spec import Spec, program_of
+from ._summary import PARTITIONS
 
 
 @dataclass(frozen=True, init=False)
@@ -128,6 +130,10 @@ class partition(Spec):
             raise ValueError("partition needs a dict {name: (selector, spec)} with at least one entry.")
         object.__setattr__(self, "parts", dict(self.parts))
         self._program()
+
+    def __repr__(self) -> str:
+        entries = (f"{brief(name)}: ({brief(selector)}, {spec!r})" for name, (selector, spec) in self.parts.items())
+        return f"partition({{{some(entries, len(self.parts), PARTITIONS)}}}{', overlap=True' * self.overlap})"
 
     def _program(self) -> Program:
         parts = []

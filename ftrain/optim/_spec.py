@@ -5,10 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
+from .. import tree
+from .._brief import brief, or_apology
 from .._messages import describe
-from . import _protocol
+from .._tables import Table
+from . import _protocol, _summary
 from ._hyper import Declared, check_hyper, declared_fields
 from ._program import Program
 
@@ -22,6 +25,15 @@ class Spec(ABC):
     >>> optim.apply_updates(params, updates)
     {'w': tensor([0.5000, 0.5000])}
     """
+
+    _has_plain_repr: ClassVar[bool] = True
+    """Whether it prints as its fields."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Keeps `@dataclass` from adding its own repr, which would spell out a selector of thousands of leaves."""
+        super().__init_subclass__(**kwargs)
+        cls._has_plain_repr = cls.__repr__ is Spec.__repr__
+        cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
 
     def __post_init__(self) -> None:
         if any(isinstance(value, dataclasses.Field) for value in vars(type(self)).values()):
@@ -37,6 +49,16 @@ class Spec(ABC):
     def __getstate__(self) -> dict[str, Any]:
         """Without what is cached."""
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def __repr__(self) -> str:
+        shown = {name: repr(v) if isinstance(v, Spec) else brief(v) for name, v in _summary.arguments(self).items()}
+        return f"{type(self).__name__}({', '.join(f'{name}={text}' for name, text in shown.items())})"
+
+    def __str__(self) -> str:
+        return str(_table(self)) if _is_composite(self) else repr(self)
+
+    def _repr_html_(self) -> str:
+        return _table(self).html()
 
     def init(self, params: Any) -> dict[str, dict[str, Any]]:
         """The first optimizer state for a pytree of tensors, by partition, slot and path."""
@@ -65,6 +87,19 @@ class Spec(ABC):
 
     @abstractmethod
     def _program(self) -> Program: ...
+
+
+def _is_composite(spec: Spec) -> bool:
+    return any(isinstance(leaf, Spec) for leaf in tree.leaves(_summary.arguments(spec)))
+
+
+def _table(spec: Spec) -> Table:
+    name = type(spec).__name__
+    if _is_composite(spec):
+        return or_apology(spec, lambda: [_summary.table(name, spec._resolved)])[0]
+    if not spec._has_plain_repr:
+        return Table(brief(spec))
+    return Table(name, rows=[(field, brief(value)) for field, value in _summary.arguments(spec).items()])
 
 
 def program_of(spec: Any, where: str) -> Program:

@@ -1,0 +1,93 @@
+"""Thousands of dotted paths as a few patterns."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import pairwise
+from math import prod
+from typing import NamedTuple, TypeAlias
+
+_NUMBER = re.compile(r"([0-9]+)")
+
+Name: TypeAlias = tuple[str, ...]
+"""What stands between two dots: text at the even places, and numbers at the odd ones."""
+
+
+class Line(NamedTuple):
+    pattern: str
+    members: list[int]
+    """The positions of its paths."""
+
+
+def outline(paths: Sequence[str], sizes: Sequence[int], most: int) -> list[Line]:
+    """At most `most` lines, with each path in one. The branches with the largest `sizes` get the most detail.
+
+    Braces list exactly the numbers that occur, as in a shell. A `*` stands for whatever else differs.
+
+    >>> paths = [f"h.{k}.{name}" for k in range(12) for name in ("mlp.weight", "mlp.bias", "norm.weight")]
+    >>> [line.pattern for line in outline(paths, [1] * 36, 2)]
+    ['h.{0..11}.mlp.*', 'h.{0..11}.norm.weight']
+    """
+    if len(paths) <= most:
+        return [Line(path, [i]) for i, path in enumerate(paths)]
+    names = [[tuple(_NUMBER.split(name)) for name in path.split(".")] for path in paths]
+    forms = [tuple(name[::2] for name in own) for own in names]
+
+    def size(group: list[int]) -> int:
+        return sum(sizes[i] for i in group)
+
+    everything = list(range(len(paths)))
+    waiting, groups, rest = _branches(everything, forms), [], []
+    if len(waiting) > most:
+        waiting.sort(key=size, reverse=True)
+        waiting, rest = waiting[: most - 1], [i for group in waiting[most - 1 :] for i in group]
+    while waiting:
+        waiting.remove(group := max(waiting, key=size))
+        branches = _branches(group, forms)
+        if 1 < len(branches) <= most - len(waiting) - len(groups) - bool(rest):
+            waiting += branches
+        else:
+            groups.append(group)
+    lines = [Line(_pattern([names[i] for i in group]), group) for group in sorted(groups)]
+    if rest:
+        lines.append(Line("... and the rest" if lines else _pattern(names), sorted(rest)))
+    return lines
+
+
+def _branches(group: list[int], forms: Sequence[tuple[Name, ...]]) -> list[list[int]]:
+    """Parted at the first name that differs by more than its numbers."""
+    depth, found = _shared([forms[i] for i in group]), defaultdict(list)
+    for i in group:
+        found[forms[i][depth : depth + 1]].append(i)
+    return list(found.values())
+
+
+def _shared(forms: Sequence[Sequence[Name]]) -> int:
+    """The length of their common start."""
+    return next((k for k, column in enumerate(zip(*forms)) if len(set(column)) > 1), min(map(len, forms)))
+
+
+def _pattern(paths: list[list[Name]]) -> str:
+    forms = [tuple(name[::2] for name in path) for path in paths]
+    head = _shared(forms)
+    if len(set(forms)) > 1:
+        tail = _shared([form[head:][::-1] for form in forms])
+        # Where one path is no more than the start and the end, a star between two dots would miss it.
+        if any(len(path) == head + tail for path in paths):
+            head, tail = (head, tail - 1) if tail else (head - 1, 0)
+        paths = [[*path[:head], ("*",), *path[len(path) - tail :]] for path in paths]
+    rows = {tuple(piece for name in path for piece in (".", *name))[1:] for path in paths}
+    columns = [set(column) for column in zip(*rows)]
+    is_product = prod(map(len, columns)) == len(rows)
+    return "".join(min(own) if len(own) == 1 else _braces(own) if is_product else "*" for own in columns)
+
+
+def _braces(numbers: set[str]) -> str:
+    ordered = sorted(numbers, key=lambda text: (len(text), text))
+    if len(ordered) > 2 and all(len(text) < 10 and text == str(int(text)) for text in ordered):
+        strides = {int(b) - int(a) for a, b in pairwise(ordered)}
+        if strides == {1}:
+            return f"{{{ordered[0]}..{ordered[-1]}}}"
+        if len(strides) == 1 and len(ordered) > 4:
+            return f"{{{ordered[0]}..{ordered[-1]}..{strides.pop()}}}"
+    return f"{{{','.join(ordered)}}}" if len(ordered) <= 6 else "*"

@@ -1,0 +1,225 @@
+"""How a state prints. It reads the layout and a few scalars: lending a field would cost the next step a copy."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any
+
+from torch import Tensor
+
+from .. import tree
+from .._brief import brief, clipped, dtype_name, read, shape_name, some
+from .._messages import describe
+from .._outline import outline
+from .._tables import Table, number
+from ..optim._maths import COUNT, STEP
+from .contents import HALF, Contents
+from .layout import Layout
+
+PARTITIONS = 10
+LINES = 20
+"""Of leaves, shared out among the partitions."""
+FROZEN = "(frozen)"
+
+
+@dataclass(frozen=True)
+class Summary:
+    layout: Layout
+    contents: Contents | None
+    named: Mapping[str, Any]
+    """The fields that overrule `contents`. After a `tree.map` or an edit they may hold anything."""
+
+    def tables(self) -> list[Table]:
+        counted = {"updates", "leaves", "values", "weights", "slots"}
+        heads = ("partition", "optimizer", "updates", "leaves", "values", "weights", "slots")
+        partitions = Table(self._title(), heads, list(self._partitions()), list(self._notes()), counted)
+        has_copies = any(leaf.half for leaf in self.layout.leaves)
+        heads = ("partition", "path", "leaves", "shape", "values", "dtype", *["copy"] * has_copies)
+        rows = [row[: len(heads)] for row in self._leaves()]
+        return [partitions, Table("Leaves", heads, rows, [*self._ties(), *self._misfits()], counted)]
+
+    @cached_property
+    def _calls(self) -> Any:
+        return self.named["step"] if "step" in self.named or not self.contents else self.contents.calls
+
+    @cached_property
+    def _stack(self) -> tuple[int, ...]:
+        return tuple(self._calls.shape) if isinstance(self._calls, Tensor) else ()
+
+    def _title(self) -> str:
+        if self.contents:
+            devices = set(self.contents.devices)
+        else:
+            devices = {tensor.device for tensor in _tensors(self.named["params"])}
+        where = f", on {some(sorted(map(str, devices)), len(devices))}" * bool(devices)
+        kind = f"TrainState, a stack of {shape_name(self._stack)}," if self._stack else "TrainState"
+        return f"{kind} at step {_span(self._calls)}{where}"
+
+    def _partitions(self) -> Iterator[tuple[str, ...]]:
+        for label, names, members in self._sections():
+            optimizers = list(dict.fromkeys(self.layout.optimizers.get(name, "") for name in names))
+            yield (
+                label,
+                some(optimizers, len(optimizers), 2),
+                _span(self._count(names[0])) if len(names) == 1 else "",
+                f"{len(members):,}",
+                f"{self._values(members):,}",
+                _size(self._bytes(members)),
+                _size(sum(map(self._slot_bytes, names))) if names else "",
+            )
+
+    def _sections(self) -> list[tuple[str, Sequence[str], Sequence[int]]]:
+        """The label, the partitions and the leaves of each row."""
+        layout, names = self.layout, list(self.layout.members)
+        shown, rest = (names, []) if len(names) <= PARTITIONS else (names[: PARTITIONS - 1], names[PARTITIONS - 1 :])
+        sections: list[Any] = [(clipped(name, 32), [name], layout.members[name]) for name in shown]
+        if rest:
+            sections.append((f"... {len(rest):,} more", rest, layout.union(rest)))
+        return sections + [(FROZEN, [], layout.frozen)] * bool(layout.frozen)
+
+    def _leaves(self) -> Iterator[tuple[str, ...]]:
+        sections = self._sections()
+        shares = _shares([len(members) for _, _, members in sections], LINES)
+        for (label, _, members), share in zip(sections, shares):
+            paths = [self.layout.paths[i] for i in members]
+            for k, line in enumerate(outline(paths, [self._values([i]) for i in members], share)):
+                numbers = [members[position] for position in line.members]
+                leaves = [self.layout.leaves[i] for i in numbers]
+                shapes = {leaf.whole_shape for leaf in leaves}
+                copies = Counter(dtype_name(leaf.half) for leaf in leaves if leaf.half)
+                yield (
+                    "" if k else label,
+                    clipped(line.pattern, 64) or "(the tensor)",
+                    f"{len(leaves):,}",
+                    shape_name(shapes.pop()) if len(shapes) == 1 else "various",
+                    f"{self._values(numbers):,}",
+                    ", ".join(dict.fromkeys(dtype_name(leaf.dtype) for leaf in leaves)),
+                    ", ".join(name if n == len(leaves) else f"{n:,} in {name}" for name, n in copies.items()),
+                )
+
+    def _notes(self) -> Iterator[str]:
+        layout, contents = self.layout, self.contents
+        columns = contents.columns if contents else {}
+        copied = [leaf for group, own in columns.items() if HALF in own for leaf in group.leaves]
+        buffers = self.named["buffers"] if "buffers" in self.named or not contents else contents.buffers
+        held = {
+            "weights": self._bytes(range(len(layout.leaves))),
+            "slots": sum(map(self._slot_bytes, layout.members)),
+            "low-precision copy": sum(leaf.size * leaf.half.itemsize for leaf in copied if leaf.half),
+            "buffers": self._held(buffers),
+        }
+        whose = " of each member" * bool(self._stack) + " on this rank" * bool(layout.places)
+        parts = ", ".join(f"{kind} {_size(size)}" for kind, size in held.items() if size)
+        yield f"memory{whose}: {_size(sum(held.values()))}" + f" ({parts})" * bool(parts)
+        if layout.places:
+            ranks = max(place.mesh.size() for place in layout.places.values())
+            yield (
+                f"sharded: {len(layout.places):,} of {len(layout.leaves):,} leaves, on a mesh of {ranks} ranks. "
+                "Shapes and values are of whole leaves, and bytes of this rank's pieces."
+            )
+        for key in layout.losses[:PARTITIONS]:
+            scale, skips = self._scale(key)
+            text = f"{_span(scale)}, {'dynamic' if layout.dynamic else 'static'}"
+            text += f"; skipped in a row: {skips}" * (skips != "0")
+            if text != "1, static":
+                yield f"loss scale{'' if key is None else f' for {brief(key)}'}: {text}"
+        if len(layout.losses) > PARTITIONS:
+            yield f"... and {len(layout.losses) - PARTITIONS:,} more losses"
+
+    def _ties(self) -> Iterator[str]:
+        index, parts_of = self.layout.model.index, self.layout.parts_of
+        if tied := [names for names in index.names if len(names) > 1]:
+            for names in tied[:3]:
+                yield f"tied: {some((clipped(name, 64) for name in names), len(names), 3, ' = ')}"
+            yield from [f"... and {len(tied) - 3:,} more tied leaves"] * (len(tied) > 3)
+        if shared := [index.paths[i] for i, parts in parts_of.items() if len(parts) > 1]:
+            patterns = [clipped(line.pattern, 64) for line in outline(shared, [1] * len(shared), 3)]
+            yield f"in several partitions: {', '.join(patterns)}"
+
+    def _misfits(self) -> Iterator[str]:
+        """The table is of the leaves that a step takes, and `tree.map` or an assignment may have put others there."""
+        if "params" not in self.named:
+            return
+        index, leaves = self.layout.model.index, self.layout.leaves
+        try:
+            values = index.places(self.named["params"], "params")
+        except ValueError:
+            yield "params no longer has these paths"
+            return
+        unlike = {
+            index.paths[i]: value
+            for i, value in zip(index.positions, values)
+            if not isinstance(value, Tensor)
+            or (value.shape, value.dtype) != ((*self._stack, *leaves[i].whole_shape), leaves[i].dtype)
+        }
+        if unlike:
+            faults = (f"{brief(path)} is {describe(value)}" for path, value in unlike.items())
+            yield f"params no longer fits this table: {some(faults, len(unlike), 1)}"
+
+    def _values(self, members: Iterable[int]) -> int:
+        return sum(prod(self.layout.leaves[i].whole_shape) for i in members)
+
+    def _bytes(self, members: Iterable[int]) -> int:
+        return sum(prod(leaf.shape) * leaf.dtype.itemsize for leaf in (self.layout.leaves[i] for i in members))
+
+    def _slot_bytes(self, name: str) -> int:
+        storage = self.layout.storage[name]
+        if not storage.loose:
+            return len(storage.slots) * self._bytes(self.layout.members[name])
+        if "opt_state" in self.named or not self.contents:
+            slots = _at(self.named, "opt_state", name) or {}
+        else:
+            slots = self.contents.loose[name]
+        return self._held([slots[slot] for slot in slots if slot not in (COUNT, STEP)])
+
+    def _held(self, pytree: Any) -> int:
+        """The bytes of its tensors, for one member of a stack."""
+        return sum(t.numel() * t.element_size() for t in _tensors(pytree)) // max(1, prod(self._stack))
+
+    def _count(self, name: str) -> Any:
+        if "opt_state" in self.named or not self.contents:
+            return _at(self.named, "opt_state", name, COUNT)
+        return self.contents.counts[name]
+
+    def _scale(self, key: Any) -> tuple[Any, str]:
+        own, path = self.contents and self.contents.scales[key], [] if key is None else [key]
+        scale = own.scale if own and "loss_scale" not in self.named else _at(self.named, "loss_scale", *path)
+        if own and "scale_counters" not in self.named:
+            skips = own.skipped_in_a_row
+        else:
+            skips = _at(self.named, "scale_counters", *path, "skipped_in_a_row")
+        return scale, "0" if read(skips) is None else _span(skips)
+
+
+def _at(value: Any, *keys: Any) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
+
+
+def _tensors(pytree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree.leaves(pytree) if isinstance(leaf, Tensor)]
+
+
+def _span(value: Any) -> str:
+    """A number, or the range of a stack's."""
+    found = tree.leaves(value if isinstance(value, int | float) else read(value))
+    if not found or any(isinstance(item, complex) for item in found):
+        return "?"
+    ends = dict.fromkeys(f"{end:,}" if isinstance(end, int) else number(end) for end in (min(found), max(found)))
+    return " to ".join(ends)
+
+
+def _shares(needs: Sequence[int], total: int) -> list[int]:
+    """Equal shares of `total`, where what one doesn't need goes to the others."""
+    shares = [0] * len(needs)
+    for served, k in enumerate(sorted(range(len(needs)), key=lambda k: needs[k])):
+        shares[k] = min(needs[k], (total - sum(shares)) // (len(needs) - served))
+    return shares
+
+
+def _size(count: int) -> str:
+    power = min(4, max(0, count.bit_length() - 1) // 10)
+    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"
