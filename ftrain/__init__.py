@@ -2,13 +2,15 @@
 
 from . import optim, schedules, tree
 from ._autodiff.per_example import ClipPerExample
-from ._checkpoint import Checkpoints, load, load_extra, save
-from ._interop import export_torch, import_torch, to_floats
-from ._stack import member, stack
 from ._bind import bind, release, write_back
+from ._checkpoint import Checkpoints, load, load_extra, save
+from ._diagnose import Diagnosis, diagnose
+from ._interop import export_torch, import_torch, to_floats
+from ._loop import History, fit
 from ._loss_scale import DynamicScale
 from ._microbatches import Microbatches
 from ._precision import Policy
+from ._stack import member, stack
 from ._state.train_state import TrainState
 from ._step.info import Info
 from ._step.step import TrainStep, make_train_step
@@ -17,7 +19,9 @@ from ._zero import Zero
 __all__ = [
     "Checkpoints",
     "ClipPerExample",
+    "Diagnosis",
     "DynamicScale",
+    "History",
     "Info",
     "Microbatches",
     "Policy",
@@ -25,7 +29,9 @@ __all__ = [
     "TrainStep",
     "Zero",
     "bind",
+    "diagnose",
     "export_torch",
+    "fit",
     "import_torch",
     "load",
     "load_extra",

@@ -46,12 +46,17 @@ def scalars_of(info: Info | Mapping[Any, Info]) -> dict[str, Scalar]:
             raise TypeError(f"Expected an Info or a dict of them, as a step gives, not {describe(own)}.{remedy}")
         if own.applied.ndim:
             raise ValueError("This Info is a stack of several. Take one: ftrain.tree.map(lambda x: x[k], info).")
-        loss = "+".join(key) if isinstance(key, tuple) else str(key)
+        loss = loss_name(key)
         for name, value in _walk((loss,) if loss else (), own):
             if name in found:
                 raise ValueError(f"Two scalars would both be named {name!r}. Rename a key of the aux.")
             found[name] = value
     return found
+
+
+def loss_name(key: Any) -> str:
+    """What the names of a loss's scalars begin with."""
+    return "+".join(key) if isinstance(key, tuple) else str(key)
 
 
 @own_modes()

@@ -39,7 +39,8 @@ class SkipWatch:
         last, self.last = self.last, count
         if count >= LONG_RUN and count.bit_length() > last.bit_length():
             warn(
-                f"{self.subject} has been skipped {count} steps in a row, so nothing is training. If info.loss "
+                f"{self.subject} has been skipped {count} steps in a row, so nothing is training. To see why, print "
+                "ftrain.diagnose(step, state, batch): it names the input, module or operation at fault. If info.loss "
                 "isn't finite, look at the data and the forward pass, and under fp16 try Policy(keep_fp32=...) or "
                 "bf16. If it is, the gradients or a buffer are not: lower a static loss_scale, and look for a sqrt, "
                 "log or division at zero."

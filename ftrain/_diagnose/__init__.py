@@ -1,0 +1,6 @@
+"""Why a step is skipped, or learns less than it should."""
+
+from .examine import diagnose
+from .report import Diagnosis
+
+__all__ = ["Diagnosis", "diagnose"]

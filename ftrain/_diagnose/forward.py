@@ -1,0 +1,117 @@
+"""Traces a loss that isn't finite to the call, or the given tensor, where that began.
+
+The first NaN or infinity of a pass may be harmless: a mask of -inf, or a branch that `where` drops. So each tensor that
+holds one inherits its origin from the inputs of the call that made it, and the origin that reaches the loss is the one.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .. import _torch, tree
+from .._autodiff.guard import edits_first_argument
+from .._paths import join
+from .._state.model import Model, all_buffers
+from .._tensors import address, attributes
+from .report import Fault
+from .whereabouts import Call, Watch, extremes, flaw, tensors_in
+
+
+class Origin(NamedTuple):
+    is_meant: bool
+    """An infinity that was written on purpose, as in a mask. It is at fault only where it turns into NaN."""
+    time: int
+    fault: Fault
+    what: str
+    """For "the infinity from ..."."""
+
+
+class ForwardWatch(Watch):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.time = 0
+        self.names: dict[int, tuple[Tensor, str]] = {}
+        self.origins: dict[tuple[str, int], tuple[Tensor, Origin]] = {}
+        """By tensor, and for a write through a view, by memory. Holding the tensor keeps both from being reused."""
+
+    def begin(self, params: Any, args: tuple[Any, ...]) -> None:
+        named = [pair for k, arg in enumerate(args) for pair in _named(f"args[{k}]", arg, depth=8)]
+        named += [(path, buffer) for path, buffer in all_buffers(self.model.sites)]
+        named += [(self.model.index.paths[i], self.model.own(i)) for i in self.model.owners]
+        named += [(path or "params", own) for path, own in zip(self.model.entry_paths, tree.leaves(params))]
+        self.names, self.origins = {id(own): (own, name) for name, own in named if isinstance(own, Tensor)}, {}
+
+    def end(self, loss: Any) -> None:
+        if isinstance(loss, Tensor) and (kind := flaw(loss)):
+            self.fault = self._origin(loss, kind, lambda: Call("return", None, None, None)).fault
+        self.names, self.origins = {}, {}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name == "__get__" and func.__self__.__name__ not in ("T", "mT", "H", "mH", "data", "real", "imag"):  # type: ignore[attr-defined]
+            return func(*args, **kwargs)
+        inputs, is_edit = tensors_in((tuple(args), dict(kwargs))), edits_first_argument(name, kwargs)
+        before = [flaw(tensor) for tensor in inputs] if is_edit else None
+        result = func(*args, **kwargs)
+        outputs = tensors_in((result, args[0] if is_edit and args else None))
+        if flawed := [(output, kind) for output in outputs if (kind := flaw(output))]:
+            self.time += 1
+            call = self.call(func)
+            kinds = before or [flaw(tensor) for tensor in inputs]
+            given = [self._origin(tensor, kind, lambda: call) for tensor, kind in zip(inputs, kinds) if kind]
+            numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, float)]
+            is_meant = "empty" in name or any(map(math.isinf, numbers))
+            for output, kind in flawed:
+                origin = min(given, key=lambda own: own[:2], default=None)
+                if origin is None or (origin.is_meant and kind == "NaN" and "NaN" not in kinds):
+                    origin = self._made(call, output, kind, inputs, origin, is_meant and origin is None)
+                self._remember(output, origin)
+        return result
+
+    def _made(
+        self, call: Call, output: Tensor, kind: str, inputs: list[Tensor], mask: Origin | None, is_meant: bool
+    ) -> Origin:
+        with _torch.outside_modes():
+            dtype = str(output.dtype).removeprefix("torch.")
+            ends = [
+                end for tensor in inputs if tensor.is_floating_point() and tensor.numel() for end in extremes(tensor)
+            ]
+        cause = f", from finite inputs between {min(ends):.4g} and {max(ends):.4g}" if ends and not is_meant else ""
+        cause = f", from the infinity {mask.what}" if mask else cause
+        message = f"The forward pass fails at {call}, which gives {kind} in {dtype}{cause}."
+        return Origin(is_meant, self.time, call.fault("forward", message), f"that {call} wrote")
+
+    def _origin(self, tensor: Tensor, kind: str, reader: Callable[[], Call]) -> Origin:
+        """Of a tensor that isn't finite."""
+        name = self.names[id(tensor)][1] if id(tensor) in self.names else None
+        for key in _keys(tensor)[: 1 if name else 2]:
+            if key in self.origins:
+                return self.origins[key][1]
+        what, call = repr(name) if name else "a tensor from outside the pass", reader()
+        message = f"The forward pass is given {kind} in {what}, which first enters {call}."
+        origin = Origin(kind == "-inf", self.time, call.fault("forward", message, name or what), f"in {what}")
+        self.origins["tensor", id(tensor)] = (tensor, origin)
+        return origin
+
+    def _remember(self, tensor: Tensor, origin: Origin) -> None:
+        self.origins.update(dict.fromkeys(_keys(tensor), (tensor, origin)))
+
+
+def _keys(tensor: Tensor) -> list[tuple[str, int]]:
+    with _torch.outside_modes():
+        return [("tensor", id(tensor)), ("memory", address(tensor) or id(tensor))]
+
+
+def _named(path: str, node: Any, depth: int) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(node, Tensor):
+        yield path, node
+    elif depth and not isinstance(node, str | int | float | type):
+        is_list = isinstance(node, list | tuple)
+        items = zip(getattr(node, "_fields", range(len(node))), node) if is_list else attributes(node).items()
+        is_container = is_list or isinstance(node, Mapping) or hasattr(node, "__dataclass_fields__")
+        for key, child in node.items() if isinstance(node, Mapping) else items:
+            yield from _named(join(path, str(key)), child, depth - 1 if is_container else 0)

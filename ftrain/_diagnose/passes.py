@@ -1,0 +1,109 @@
+"""One loss on one batch, evaluated as the step would, and in the other ways that a diagnosis needs."""
+
+import copy
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._autodiff.objective import Evaluation, Objective
+from .._autodiff.rewind import remember
+from .._state.contents import Contents
+from .._step.options import Loss, Options
+from .._step.sources import Computed
+from .._tensors import HALF_DTYPES, map_tensors
+from .backward import BackwardWatch
+from .draws import HalfDraws, OneStream
+from .forward import ForwardWatch
+from .report import Fault
+from .whereabouts import Watch
+
+
+class Passes:
+    """Each runs eagerly, on a copy of the step's objective, and leaves the generators among `args` as they were."""
+
+    def __init__(
+        self,
+        options: Options,
+        objective: Objective,
+        loss: Loss,
+        contents: Contents,
+        wanted: Sequence[int],
+        args: Sequence[Any],
+        stream: OneStream | None,
+    ) -> None:
+        if options.per_example:  # its noise would hide every underflow
+            options = replace(options, per_example=replace(options.per_example, noise_multiplier=0.0))
+        self.options, self.loss, self.contents, self.wanted, self.args = options, loss, contents, wanted, args
+        self.objective, self.stream, self.draws = copy.copy(objective), stream, HalfDraws(contents.devices)
+        self.scale: float = contents.scales[loss.key].scale.item()
+
+    def as_the_step(self, scale: float | None = None) -> Evaluation:
+        """The gradients are multiplied by the scale: the state's, unless another is given."""
+        is_first = scale is None and self.options.policy.compute in HALF_DTYPES
+        with self.draws.recording() if is_first else nullcontext():
+            return self._run(self.loss.function, scale or self.scale, in_float32=False)
+
+    def in_float32(self) -> Evaluation:
+        """On the master weights, with no autocast and no scale."""
+        return self._run(self.loss.function, 1.0, in_float32=True)
+
+    def forward_fault(self) -> Fault | None:
+        return self._watched(ForwardWatch(self.contents.layout.model), in_float32=False)
+
+    def backward_fault(self, *, in_float32: bool) -> Fault | None:
+        return self._watched(BackwardWatch(self.contents.layout.model), in_float32)
+
+    def _watched(self, watch: Watch, in_float32: bool) -> Fault | None:
+        if isinstance(watch, BackwardWatch) and self.objective.autodiff == "auto":
+            self.objective.autodiff = "autograd"
+        try:
+            with _uncompiled():
+                self._run(watch.around(self.loss.function), 1.0 if in_float32 else self.scale, in_float32)
+        finally:
+            self.objective.autodiff = self.options.autodiff
+        return watch.fault
+
+    def _run(self, function: Callable[..., Any], scale: float, in_float32: bool) -> Evaluation:
+        contents, key, args = self.contents, self.loss.key, self.args
+        before = contents.scales[key]
+        contents = replace(contents, scales={key: before._replace(scale=torch.full_like(before.scale, scale))})
+        weights = contents.weights(low_precision=not in_float32)
+        is_widened = in_float32 and self.options.policy.compute in HALF_DTYPES
+        if is_widened:
+            # The policy stays, since it mends calls that mix dtypes, as with a half tensor that the loss closes over.
+            function, model = _without_autocast(function, contents.devices), contents.layout.model
+            is_special = {i for i in model.owners if type(model.own(i)) is not nn.Parameter}
+            weights = [weight if i in is_special else _wide(weight) for i, weight in enumerate(weights)]
+            contents = replace(contents, buffers={path: _wide(own) for path, own in contents.buffers.items()})
+            args = map_tensors(_wide, tuple(args))
+        self.objective.loss_fn = self.stream.around(function) if self.stream else function
+        source, rewind = Computed(self.options, {key: self.objective}, args, contents), remember(self.args)
+        try:
+            with self.draws.repeating() if is_widened else nullcontext():
+                return source.evaluate_at(contents, self.loss, self.wanted, weights, args)
+        finally:
+            rewind()
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.float().requires_grad_(tensor.requires_grad) if tensor.dtype in HALF_DTYPES else tensor
+
+
+def _without_autocast(function: Callable[..., Any], devices: Sequence[torch.device]) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        with ExitStack() as stack:
+            for device_type in filter(torch.amp.is_autocast_available, {device.type for device in devices}):
+                stack.enter_context(torch.autocast(device_type, enabled=False))
+            return function(*args)
+
+    return call
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """A watch can't see into compiled modules. There are none unless the compiler, slow to import, has been."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()

@@ -1,0 +1,167 @@
+"""What `diagnose` finds, for code to read and for people."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._messages import listing
+from .._tables import Table, number
+
+SHOWN = 10
+NOTABLE = 0.01
+"""From this share on, a leaf's underflow is pointed out."""
+
+_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
+
+
+@dataclass(frozen=True)
+class LeafReport:
+    """One leaf's gradient."""
+
+    reached: bool
+    grad_norm: float = 0.0
+    """Unscaled and before clipping."""
+    nonfinite: float = 0.0
+    """The share of its values that are NaN or infinite."""
+    underflow: float | None = None
+    """Of the values that are not 0 in float32, the share that fp16 turns to 0 at this scale."""
+    headroom: float | None = None
+    """How many times its largest value, scaled, fits into the largest of fp16. Below 1 it doesn't."""
+    error: float | None = None
+    """Its distance from the float32 gradient, relative to that one's norm."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Where the NaN or infinity that reached the loss, or a gradient, came from."""
+
+    phase: str
+    """`"forward"` or `"backward"`."""
+    module: str | None
+    """The path of the innermost running module of the state: `""` for the root, and None outside them all."""
+    operation: str | None
+    """The torch function that was called, such as `"log"`."""
+    source: str | None
+    """The tensor that already held it, such as `"args[0].x"`. None if the operation made it."""
+    line: str | None
+    """The innermost line outside torch, as `file:number`."""
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """What one loss does on one batch. It holds Python values only."""
+
+    loss: float | None
+    loss_scale: float
+    grad_norm: float
+    found_inf: bool
+    """Whether the step would be skipped."""
+    leaves: dict[str, LeafReport]
+    """By path, worst first: those that this loss trains."""
+    fault: Fault | None
+    largest_scale: float | None
+    """In fp16, the largest scale, among the present one's doublings and halvings, that gives finite gradients."""
+    nonfinite_buffers: tuple[str, ...]
+    """Those that the pass turns NaN or infinite."""
+    _dtype: torch.dtype
+    _subject: str
+    _notes: tuple[str, ...]
+
+    @property
+    def unreached(self) -> tuple[str, ...]:
+        return tuple(path for path, leaf in self.leaves.items() if not leaf.reached)
+
+    @property
+    def nonfinite(self) -> tuple[str, ...]:
+        """The leaves whose gradients hold NaN or infinity."""
+        return tuple(path for path, leaf in self.leaves.items() if leaf.nonfinite)
+
+    def table(self) -> dict[str, list[Any]]:
+        """Every leaf, as columns that `pandas.DataFrame` takes."""
+        fields = {name: [getattr(leaf, name) for leaf in self.leaves.values()] for name in LeafReport.__annotations__}
+        return {"path": list(self.leaves), **fields}
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self._tables()))
+
+    def _repr_html_(self) -> str:
+        return "".join(table.html() for table in self._tables())
+
+    def _tables(self) -> list[Table]:
+        if self.loss is None:
+            return [Table(f"{self._subject} sits out: it returns None, or none of its partitions is active")]
+        title = (
+            f"{self._subject} is {number(self.loss)} in {_NAMES[self._dtype]} at scale {number(self.loss_scale)}, with "
+            f"gradient norm {number(self.grad_norm)}{': the step would be skipped' * self.found_inf}"
+        )
+        if len(self.unreached) == len(self.leaves):
+            return [Table(title, notes=self._findings())]
+        is_fp16, reached = self._dtype == torch.float16, {p: leaf for p, leaf in self.leaves.items() if leaf.reached}
+        suffix = "" if is_fp16 else " in fp16"
+        columns = ["leaf", "grad norm", "non-finite", f"underflow{suffix}", f"headroom{suffix}", "off float32"]
+        columns = columns[: 5 if self._dtype == torch.float32 else 6]
+        rows = [_row(path, leaf)[: len(columns)] for path, leaf in list(reached.items())[:SHOWN]]
+        rest = [f"and {len(reached) - SHOWN:,} more: see .leaves or .table()"] * (len(reached) > SHOWN)
+        return [Table(title, notes=self._findings()), Table("Leaves, worst first", columns, rows, rest, columns[1:])]
+
+    def _findings(self) -> list[str]:
+        found = [*([self.fault.message] if self.fault else []), *self._notes]
+        if self.nonfinite_buffers:
+            found.append(f"The pass leaves NaN or infinity in the buffers {listing(self.nonfinite_buffers, 3)}.")
+        if self.largest_scale is not None:
+            ratio = self.largest_scale / self.loss_scale
+            than = "the present one" if ratio == 1 else f"{number(ratio)} times the present one"
+            than = f"1/{number(1 / ratio)} of the present one" if ratio < 1 else than
+            found.append(
+                f"The largest scale that doesn't overflow on this batch is {number(self.largest_scale)}, {than}."
+            )
+        flushed = [path for path, leaf in self.leaves.items() if (leaf.underflow or 0) >= NOTABLE]
+        if flushed and self._dtype == torch.float16:
+            has_room = (self.largest_scale or math.inf) > self.loss_scale
+            remedy = "Raise the loss scale, or use bf16." if has_room else "A larger scale overflows: try bf16."
+            found.append(f"At least {NOTABLE:.0%} of the gradient underflows in {listing(flushed, 3)}. {remedy}")
+        if self.unreached:
+            found.append(f"The loss doesn't reach {listing(self.unreached, 3)}.")
+        return found or ["The loss and the gradients are finite, and every leaf is reached."]
+
+
+class Diagnoses(dict[Any, Diagnosis]):
+    """For a dict of losses."""
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(repr, self.values()))
+
+    def _repr_html_(self) -> str:
+        return "<br>".join(report._repr_html_() for report in self.values())
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))
+
+
+def worst_first(leaves: dict[str, LeafReport], is_fp16: bool) -> dict[str, LeafReport]:
+    """Non-finite, unreached, underflowing, and then the nearest to overflow, or outside fp16, the largest."""
+
+    def badness(path: str) -> tuple[float, ...]:
+        leaf = leaves[path]
+        underflow = (leaf.underflow or 0) * is_fp16
+        size = 1 / leaf.headroom if is_fp16 and leaf.headroom else 0 if leaf.nonfinite else leaf.grad_norm
+        return leaf.nonfinite, not leaf.reached, underflow * (underflow >= NOTABLE), size
+
+    return {path: leaves[path] for path in sorted(leaves, key=badness, reverse=True)}
+
+
+def _row(path: str, leaf: LeafReport) -> list[str]:
+    headroom = "" if leaf.headroom is None else f"{number(float(f'{leaf.headroom:.3g}'))}x"
+    headroom = "inf" if leaf.headroom == math.inf else headroom
+    shares = map(_percent, (leaf.nonfinite, leaf.underflow))
+    return [path or "(params)", number(leaf.grad_norm), *shares, headroom, _percent(leaf.error)]
+
+
+def _percent(share: float | None) -> str:
+    return "" if share is None else "0" if not share else "<0.1%" if share < 0.001 else f"{share:.1%}"

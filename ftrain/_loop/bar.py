@@ -1,0 +1,41 @@
+"""The progress bar, which is tqdm's where that is installed."""
+
+import warnings
+from typing import Any
+
+from .history import History
+
+
+class Bar:
+    """It shows the latest losses that are on the host, and makes no accelerator wait for newer ones."""
+
+    def __init__(self, progress: bool | None, total: int | None, history: History) -> None:
+        if progress not in (None, False, True):
+            raise ValueError(f"progress must be None, False or True, not {progress!r}.")
+        self.history, self.epoch = history, 0
+        self.bar: Any = None
+        if progress is None or progress:
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "IProgress not found")  # its text bar serves in a notebook too
+                    from tqdm.auto import tqdm  # type: ignore[import-untyped, unused-ignore]
+            except ImportError as error:
+                if progress:
+                    raise ImportError("progress=True needs tqdm: pip install tqdm, or pass progress=False.") from error
+            else:
+                self.bar = tqdm(total=total, unit="step")
+
+    def advance(self, epoch: int) -> None:
+        self.epoch = epoch
+        if self.bar is not None and self.bar.update():  # true when it was redrawn, some ten times a second
+            self._describe()
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self._describe(refresh=False)
+            self.bar.close()
+
+    def _describe(self, refresh: bool = True) -> None:
+        losses, skips = self.history._latest()
+        parts = [f"epoch={self.epoch}"] * bool(self.epoch) + [f"{name}={value:.4g}" for name, value in losses.items()]
+        self.bar.set_postfix_str(", ".join(parts + [f"skipped={skips}"] * bool(skips)), refresh=refresh)

@@ -1,0 +1,86 @@
+"""Draws a history. Only `History.plot` imports this, since matplotlib is optional."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+INK = "#787878"
+COLOURS = ("#2f80d0", "#c8690a", "#1f9160", "#a862c4", "#168f9e", "#94802a", "#d0558f", "#7878e0")
+SKIP = "#e5383b"
+"""Each has a contrast of at least 3 with white and with near-black, so the figure needs no background."""
+
+_DASHES = ("-", "--", ":", "-.")
+_FEW = 60
+"""Up to this many points, each is marked."""
+
+
+class Picture(Figure):
+    """A figure that pyplot doesn't know of, so it is shown once, and is freed like any other value."""
+
+    def _repr_png_(self) -> bytes:
+        file = io.BytesIO()
+        self.savefig(file, format="png")
+        return file.getvalue()
+
+
+def draw(table: Mapping[str, Any], losses: Sequence[str], figure: Figure | None) -> Figure:
+    """`losses` are the prefixes of the columns: `""`, or for a dict of losses, such as `"gen/"`."""
+    if figure is None:
+        figure = Picture(figsize=(9, 5.2), layout="constrained", facecolor="none")
+    panels = figure.subplots(2, 2, sharex=True).ravel()
+    loss, scale, norm, rate = panels
+    steps, styles = table["step"], dict[str, dict[str, str]]()
+
+    def line(panel: Any, name: str, values: Any, **options: Any) -> None:
+        """A name has one colour in every panel. The line passes over the steps that have no value."""
+        k, has = len(styles), np.isfinite(values)
+        style = styles.setdefault(name, {"color": COLOURS[k % len(COLOURS)], "ls": _DASHES[k // len(COLOURS) % 4]})
+        if has.any():
+            options = {"marker": "." if has.sum() <= _FEW else None, **style, **options}
+            panel.plot(steps[has], values[has], label=name, linewidth=1.2, markersize=4, **options)
+
+    for k, prefix in enumerate(losses):
+        name, applied = prefix[:-1], table[f"{prefix}applied"]
+        line(loss, name, table[f"{prefix}loss"])
+        line(scale, name, table[f"{prefix}loss_scale"], drawstyle="steps-post", marker=None, ls=_DASHES[k % 4])
+        line(norm, name, np.where(applied, table[f"{prefix}grad_norm"], np.nan))
+    rates = [(prefix, column) for prefix in losses for column in table if f"{column}/".startswith(f"{prefix}lr/")]
+    for k, (prefix, column) in enumerate(rates):  # dashed, since equal rates would hide one another
+        line(rate, column.removeprefix(f"{prefix}lr")[1:], table[column], marker=None, ls=_DASHES[k % 4])
+
+    skips = [(steps[at], table[f"{p}loss_scale"][at]) for p in losses if (at := table[f"{p}found_inf"]).any()]
+    if skips:
+        x, y = map(np.concatenate, zip(*skips))
+        scale.plot(x, y, "x", color=SKIP, markersize=6, label=f"{len(x)} skipped")
+    scale.set_yscale("log", base=2)
+    for panel in (loss, norm, rate):
+        values = np.concatenate([np.empty(0), *(drawn.get_ydata() for drawn in panel.lines)])
+        if len(values) and values.min() > 0 and values.max() > 30 * values.min() and panel is not rate:
+            panel.set_yscale("log")
+    for panel, title in zip(panels, ("loss", "loss scale", "gradient norm", "learning rate")):
+        _dress(panel, title)
+    for panel in (norm, rate):
+        panel.set_xlabel("step", color=INK)
+    return figure
+
+
+def _dress(panel: Any, title: str) -> None:
+    panel.set_title(title, color=INK, loc="left", fontweight="bold", fontsize=11)
+    panel.set_facecolor("none")
+    panel.tick_params(which="both", colors=INK)
+    panel.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    panel.grid(color=INK, alpha=0.2, linewidth=0.6)
+    panel.spines[["top", "right"]].set_visible(False)
+    panel.spines[["left", "bottom"]].set_color(INK)
+    for axis in (panel.xaxis, panel.yaxis):
+        axis.get_offset_text().set_color(INK)
+    if not panel.lines:
+        panel.text(0.5, 0.5, "no values", color=INK, ha="center", transform=panel.transAxes)
+        panel.set_yticks([])
+    if named := [drawn for drawn in panel.lines if not drawn.get_label().startswith("_child")]:
+        labels = [drawn.get_label().replace("$", r"\$") for drawn in named]
+        panel.legend(named, labels, frameon=False, labelcolor=INK, fontsize=9, ncols=1 + len(named) // 6)

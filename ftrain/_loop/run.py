@@ -1,0 +1,104 @@
+"""`fit`: steps over a loader, and never loses the state."""
+
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from typing import Any
+
+from .._interrupts import shielded
+from .._messages import describe
+from .._state.train_state import TrainState, check_state
+from ..optim._controls import Active, Overrides
+from .bar import Bar
+from .batches import Batches
+from .history import History
+
+
+def fit(
+    step: Callable[..., tuple[TrainState, Any]],
+    state: TrainState,
+    loader: Iterable[Any] | Callable[[int], Iterable[Any]],
+    *,
+    epochs: int | None = None,
+    steps: int | None = None,
+    active: Active | Callable[[int], Active] = None,
+    hyper: Overrides | Callable[[int], Overrides] = None,
+    callback: Callable[[TrainState, Any], Any] | None = None,
+    progress: bool | None = None,
+) -> tuple[TrainState, History]:
+    """Call `step(state, batch)` for each batch. Gives the last state and a `History`.
+
+    After a Ctrl-C it returns the last whole state, and `history.interrupted` is true. Any other exception passes
+    through, and carries the pair as `error.fit_result`.
+
+    Args:
+        step: From `make_train_step`, or a function that calls one and returns its result.
+        state: Where to start.
+        loader: An iterable of batches, or a function from the epoch's number to one.
+        epochs: The passes over the loader. The default is one, or with `steps`, as many as those take.
+        steps: The most steps to take in this call.
+        active: For the step, or a function that gives it from the step's number, which is `state.step`.
+        hyper: Likewise.
+        callback: Called with the new state and the info after each step. If it returns True, the run ends.
+        progress: Whether to show a tqdm bar. The default is to do so if tqdm is installed.
+
+    >>> step = make_train_step(lambda w, x: (w * x).sum(), optim.sgd(0.5))
+    >>> state, history = ftrain.fit(step, step.init(torch.ones(())), [1.0, 2.0], epochs=2, progress=False)
+    >>> history["loss"].tolist()
+    [1.0, 1.0, -0.5, -2.0]
+    """
+    if not callable(step):
+        raise TypeError(f"fit takes a step first, as in fit(step, state, loader), not {describe(step)}.")
+    check_state(state, "fit")
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback must be a function (state, info), not {describe(callback)}.")
+    batches, history, given = Batches(loader, epochs, steps), History(), state
+    controls = {name: value for name, value in (("active", active), ("hyper", hyper)) if value is not None}
+    first = int(state._current().calls)
+    try:
+        try:
+            with closing(Bar(progress, batches.total, history)) as bar, closing(iter(batches)) as source:
+                for number, (epoch, batch) in enumerate(source, first):
+                    now = {name: value(number) if callable(value) else value for name, value in controls.items()}
+                    with shielded():  # so that a step which has returned is both kept and recorded
+                        state, info = step(state, batch, **now)
+                        history._record(number, epoch, info)
+                    bar.advance(epoch)
+                    if callback and _says_stop(callback(state, info)):
+                        break
+                    del batch, info  # before the next ones exist
+        except KeyboardInterrupt:
+            history.interrupted = True
+            print(f"Interrupted after {len(history)} steps. fit returns the last whole state.", file=sys.stderr)
+    except BaseException as error:
+        with shielded():
+            _rescue(error, given, state, history)
+        raise
+    return state, history
+
+
+def _says_stop(answer: Any) -> bool:
+    """A comparison of tensors counts. What a logger or a save happens to return does not."""
+    is_flag = isinstance(answer, bool) or str(getattr(answer, "dtype", "")) in ("bool", "torch.bool")
+    return is_flag and bool(answer)
+
+
+def _rescue(error: BaseException, given: TrainState, last: TrainState, history: History) -> None:
+    """The caller's variable still names `given`. If that was donated it is filled again, as a failed step does."""
+    if _is_spent(last):
+        return
+    note = (
+        f"fit took {len(history)} steps before this, and they are not lost: state, history = error.fit_result. In a "
+        "notebook the error is sys.last_value."
+    )
+    if _is_spent(given):
+        contents = last._current()
+        given._hold(contents.layout, contents)
+        last._hold(contents.layout, None)
+        last, note = given, f"{note} The donated state that fit was given now holds them too."
+    vars(error)["fit_result"] = (last, history)  # past a __setattr__ that refuses, as a frozen dataclass's does
+    vars(error).setdefault("__notes__", []).append(note)
+
+
+def _is_spent(state: TrainState) -> bool:
+    return state._contents is None and not state._named
