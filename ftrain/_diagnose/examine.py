@@ -1,28 +1,25 @@
 """`diagnose`: which passes it runs, and what it makes of them."""
 
 import math
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .. import _torch
-from .._autodiff.objective import Evaluation
 from .._interrupts import shielded
-from .._messages import describe
+from .._messages import describe, listing
 from .._state.train_state import TrainState, check_state
 from .._step.step import TrainStep
-from .._tensors import own_modes, real
-from .._update.buffers import stayed_finite
+from .._tensors import own_modes
 from ..optim._controls import Active, read_active
 from .draws import OneStream
+from .forward import nonfinite_inputs
+from .measure import are_finite, measure
 from .passes import Passes
-from .report import Diagnoses, Diagnosis, LeafReport, worst_first
+from .report import Diagnoses, Diagnosis, worst_first
 
-_LARGEST = torch.finfo(torch.float16).max
-_EXPONENTS = range(-40, 65)
-"""Of the scales that are tried."""
+_EXPONENTS = (-40, 64)
+"""Of the least and the greatest scale that are tried."""
 
 
 def diagnose(step: TrainStep, state: TrainState, *args: Any, active: Active = None) -> Any:
@@ -73,109 +70,46 @@ def _check(step: TrainStep, state: TrainState) -> None:
 
 
 def _examine(passes: Passes) -> Diagnosis:
-    contents, scale, dtype = passes.contents, passes.scale, passes.options.policy.compute
-    actual = passes.as_the_step() if passes.wanted else Evaluation(None, None, {}, contents.buffers)
-    loss, grads, buffers = None if actual.loss is None else actual.loss.item(), actual.grads, actual.buffers
-    del actual  # and its aux
-    exact, notes = dict[int, Tensor](), list[str]()
-    is_sound, is_exact_sound = loss is None or math.isfinite(loss), None
-    if grads and dtype == torch.float32 and scale == 1:
-        exact = grads
-    elif grads:
-        try:
-            reference = passes.in_float32()
-        except Exception as error:  # such as a kernel for half precision only, or a lack of memory
-            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
-            notes.append(f"The loss can't run in float32, so underflow is unknown ({cause}).")
-        else:
-            exact = reference.grads
-            is_exact_sound = _are_finite([*exact.values(), *([] if reference.loss is None else [reference.loss])])
-
-    leaves = {contents.layout.paths[i]: _measure(grads.get(i), exact.get(i), scale, dtype) for i in passes.wanted}
-    norm = math.hypot(*(leaf.grad_norm for leaf in leaves.values()))
-    norm = math.nan if any(math.isnan(leaf.grad_norm) for leaf in leaves.values()) else norm
-    are_finite = not any(leaf.nonfinite for leaf in leaves.values())
-    is_double = any(grad.dtype == torch.float64 for grad in grads.values())
-    is_too_large = are_finite and not norm * norm <= torch.finfo(torch.float64 if is_double else torch.float32).max
-    spoiled = tuple(
-        path
-        for path, buffer in buffers.items()
-        if grads and not all(stayed_finite(contents.buffers, {path: buffer}, contents.home))
-    )
-    has_grads = bool(grads)
-    del grads, exact  # the passes below need the memory
-
+    dtype, scale = passes.options.policy.compute, passes.scale
+    first = measure(passes)
+    leaves, notes = first.leaves, list(first.notes)
+    is_sound = first.loss is None or math.isfinite(first.loss)
+    has_overflow = any(leaf.nonfinite for leaf in leaves.values())
     fault, largest = None, None
     if not is_sound:
         fault = passes.forward_fault()
-        if is_exact_sound and dtype != torch.float32:
-            notes.append(
-                "In float32 the loss is finite. No loss scale helps a forward pass: run that part in float32 with "
-                "autocast off, make its values smaller" + (", or use bf16." if dtype == torch.float16 else ".")
-            )
-    elif not are_finite:
-        is_hopeless = is_exact_sound is False
-        fault = passes.backward_fault(in_float32=is_hopeless)
-        if is_hopeless:
+        if first.is_finite_in_float32:
+            remedy = "make its values smaller" + ", or use bf16" * (dtype == torch.float16)
+            notes.append(f"In float32 the loss is finite. No loss scale helps: run that part in float32, or {remedy}.")
+    elif has_overflow:
+        fault = passes.backward_fault(in_float32=first.is_finite_in_float32 is False)
+        if first.is_finite_in_float32 is False:
             notes.append("The gradient isn't finite in float32 either, so no loss scale helps.")
-    if is_too_large:
-        notes.append("Each gradient is finite, but the sum of their squares overflows.")
-    if dtype == torch.float16 and has_grads and is_sound and is_exact_sound is not False:
+    if (not is_sound or has_overflow) and not (fault and fault.source) and (inputs := nonfinite_inputs(passes.args)):
+        notes.append(f"There is NaN or infinity in {listing(inputs, 3)}.")
+
+    can_scale = is_sound and first.is_finite_in_float32 is not False and any(leaf.reached for leaf in leaves.values())
+    if dtype == torch.float16 and can_scale:
         room = min((leaf.headroom for leaf in leaves.values() if leaf.headroom), default=1.0)
-        largest = _largest_scale(
-            lambda own: _are_finite(passes.as_the_step(own).grads.values()), scale, are_finite, room
-        )
-        if largest is None:
-            notes.append("No loss scale gives finite gradients in fp16.")
-    found_inf = not is_sound or not are_finite or is_too_large or bool(spoiled)
-    leaves = worst_first(leaves, dtype == torch.float16) if loss is not None else {}
-    return Diagnosis(loss, scale, norm, found_inf, leaves, fault, largest, spoiled, dtype, str(passes.loss), (*notes,))
+        largest = _largest_scale(passes, not has_overflow, room)
+        notes += ["No loss scale gives finite gradients in fp16."] * (largest is None)
+    found_inf = not is_sound or has_overflow or first.norm_overflows or bool(first.spoiled_buffers)
+    leaves = worst_first(leaves, dtype == torch.float16)
+    facts = first.loss, scale, first.norm, found_inf, leaves, fault, largest, first.spoiled_buffers
+    return Diagnosis(*facts, dtype, str(passes.loss), tuple(notes))
 
 
-def _measure(grad: Tensor | None, exact: Tensor | None, scale: float, dtype: torch.dtype) -> LeafReport:
-    """`grad` is the step's, still scaled. `exact` is float32's, unscaled."""
-    if grad is None or not grad.numel():
-        return LeafReport(grad is not None)
-    grad = real(grad)
-    values = grad.to(torch.promote_types(grad.dtype, torch.float32))
-    norm, nonfinite = _norm(values) / scale, int((~values.isfinite()).sum()) / values.numel()
-    if exact is None or not exact.isfinite().all():
-        headroom = None if nonfinite else _ratio(_LARGEST, values.abs().max().item())
-        return LeafReport(True, norm, nonfinite, headroom=headroom)
-    exact = real(exact).to(values.dtype)
-    # In fp16 a value is also lost when the gradient of an activation is, so there the step's own zeros count.
-    is_lost = (values if dtype == torch.float16 else (exact * scale).half()) == 0
-    underflow = int((is_lost & (exact != 0)).sum()) / max(int(exact.count_nonzero()), 1)
-    headroom = _ratio(_LARGEST, exact.abs().max().item() * scale)
-    size = _norm(exact)
-    error = _norm(values / scale - exact) / size if size and not nonfinite else None
-    return LeafReport(True, norm, nonfinite, underflow, headroom, error)
-
-
-def _norm(values: Tensor) -> float:
-    """The squares of very large or very small values would leave the range of float32."""
-    largest = values.abs().max().item()
-    return largest * torch.linalg.vector_norm(values / largest).item() if 0 < largest < math.inf else largest
-
-
-def _ratio(limit: float, value: float) -> float:
-    return limit / value if value else math.inf
-
-
-def _are_finite(tensors: Iterable[Tensor]) -> bool:
-    return all(tensor.isfinite().all() for tensor in tensors)
-
-
-def _largest_scale(fits: Callable[[float], bool], scale: float, fits_now: bool, room: float) -> float | None:
-    """By trial, as an activation's gradient may overflow before any leaf's does. The leaves' `room` is a first guess."""
-    least, most = (round(bound - math.log2(scale)) for bound in (_EXPONENTS[0], _EXPONENTS[-1]))
+def _largest_scale(passes: Passes, fits_now: bool, room: float) -> float | None:
+    """By trial, as an activation's gradient may overflow before any leaf's. The leaves' `room` is the first guess."""
+    least, most = (round(bound - math.log2(passes.scale)) for bound in _EXPONENTS)
     good, bad = (0, max(most, 0) + 1) if fits_now else (min(least, 0) - 1, 0)
-    guess, stride, has_fitted = math.floor(min(math.log2(room), most)), 1, fits_now
+    guess, stride, has_fitted = math.floor(min(math.log2(room), bad - 1)), 1, fits_now
+    guess = max(guess, good + 1)
     while bad - good > 1:
         k = guess if good < guess < bad else (good + bad) // 2
-        if fits(scale * 2.0**k):
+        if are_finite(passes.as_the_step(passes.scale * 2.0**k).grads.values()):
             good, guess, has_fitted = k, k + stride, True
         else:
             bad, guess = k, k - stride
         stride *= 2
-    return scale * 2.0**good if has_fitted else None
+    return passes.scale * 2.0**good if has_fitted else None

@@ -12,11 +12,13 @@ from torch import Tensor
 
 from .. import _torch, tree
 from .._autodiff.guard import edits_first_argument
-from .._paths import join
+from .._microbatches import Microbatches
 from .._state.model import Model, all_buffers
-from .._tensors import address, attributes
+from .._tensors import OPAQUE, address, attributes
 from .report import Fault
-from .whereabouts import Call, Watch, extremes, flaw, tensors_in
+from .whereabouts import Call, Watch, extremes, flaw, name_of, tensors_in
+
+_VIEWS = ("T", "mT", "H", "mH", "data", "real", "imag")
 
 
 class Origin(NamedTuple):
@@ -37,8 +39,7 @@ class ForwardWatch(Watch):
         """By tensor, and for a write through a view, by memory. Holding the tensor keeps both from being reused."""
 
     def begin(self, params: Any, args: tuple[Any, ...]) -> None:
-        named = [pair for k, arg in enumerate(args) for pair in _named(f"args[{k}]", arg, depth=8)]
-        named += [(path, buffer) for path, buffer in all_buffers(self.model.sites)]
+        named = [*_named("args", args), *all_buffers(self.model.sites)]
         named += [(self.model.index.paths[i], self.model.own(i)) for i in self.model.owners]
         named += [(path or "params", own) for path, own in zip(self.model.entry_paths, tree.leaves(params))]
         self.names, self.origins = {id(own): (own, name) for name, own in named if isinstance(own, Tensor)}, {}
@@ -52,7 +53,7 @@ class ForwardWatch(Watch):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if name == "__get__" and func.__self__.__name__ not in ("T", "mT", "H", "mH", "data", "real", "imag"):  # type: ignore[attr-defined]
+        if name == "__get__" and name_of(func) not in _VIEWS:
             return func(*args, **kwargs)
         inputs, is_edit = tensors_in((tuple(args), dict(kwargs))), edits_first_argument(name, kwargs)
         before = [flaw(tensor) for tensor in inputs] if is_edit else None
@@ -91,7 +92,7 @@ class ForwardWatch(Watch):
         for key in _keys(tensor)[: 1 if name else 2]:
             if key in self.origins:
                 return self.origins[key][1]
-        what, call = repr(name) if name else "a tensor from outside the pass", reader()
+        what, call = name or "a tensor that the loss closes over, or made outside torch", reader()
         message = f"The forward pass is given {kind} in {what}, which first enters {call}."
         origin = Origin(kind == "-inf", self.time, call.fault("forward", message, name or what), f"in {what}")
         self.origins["tensor", id(tensor)] = (tensor, origin)
@@ -106,12 +107,19 @@ def _keys(tensor: Tensor) -> list[tuple[str, int]]:
         return [("tensor", id(tensor)), ("memory", address(tensor) or id(tensor))]
 
 
-def _named(path: str, node: Any, depth: int) -> Iterator[tuple[str, Tensor]]:
+def nonfinite_inputs(args: Sequence[Any]) -> list[str]:
+    return [name for name, tensor in _named("args", tuple(args)) if flaw(tensor)]
+
+
+def _named(path: str, node: Any, depth: int = 8) -> Iterator[tuple[str, Tensor]]:
+    """The tensors in containers and in the attributes of objects, each with the expression that reaches it."""
     if isinstance(node, Tensor):
         yield path, node
-    elif depth and not isinstance(node, str | int | float | type):
-        is_list = isinstance(node, list | tuple)
-        items = zip(getattr(node, "_fields", range(len(node))), node) if is_list else attributes(node).items()
-        is_container = is_list or isinstance(node, Mapping) or hasattr(node, "__dataclass_fields__")
-        for key, child in node.items() if isinstance(node, Mapping) else items:
-            yield from _named(join(path, str(key)), child, depth - 1 if is_container else 0)
+    elif depth and not isinstance(node, OPAQUE):
+        if isinstance(node, Mapping | list | tuple | Microbatches):
+            items = node.items() if isinstance(node, Mapping) else enumerate(node)
+            children = [(f"{path}[{key!r}]", child) for key, child in items]
+        else:  # it may be a whole data set
+            children, depth = [(f"{path}.{name}", child) for name, child in attributes(node).items()], min(depth, 2)
+        for name, child in children:
+            yield from _named(name, child, depth - 1)

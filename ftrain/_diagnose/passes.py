@@ -48,9 +48,9 @@ class Passes:
         with self.draws.recording() if is_first else nullcontext():
             return self._run(self.loss.function, scale or self.scale, in_float32=False)
 
-    def in_float32(self) -> Evaluation:
-        """On the master weights, with no autocast and no scale."""
-        return self._run(self.loss.function, 1.0, in_float32=True)
+    def in_float32(self, scale: float) -> Evaluation:
+        """On the master weights, with no autocast."""
+        return self._run(self.loss.function, scale, in_float32=True)
 
     def forward_fault(self) -> Fault | None:
         return self._watched(ForwardWatch(self.contents.layout.model), in_float32=False)

@@ -44,7 +44,7 @@ class Fault:
     operation: str | None
     """The torch function that was called, such as `"log"`."""
     source: str | None
-    """The tensor that already held it, such as `"args[0].x"`. None if the operation made it."""
+    """The tensor that already held it, such as `"args[0]['x']"`. None if the operation made it."""
     line: str | None
     """The innermost line outside torch, as `file:number`."""
     message: str
@@ -157,8 +157,7 @@ def worst_first(leaves: dict[str, LeafReport], is_fp16: bool) -> dict[str, LeafR
 
 
 def _row(path: str, leaf: LeafReport) -> list[str]:
-    headroom = "" if leaf.headroom is None else f"{number(float(f'{leaf.headroom:.3g}'))}x"
-    headroom = "inf" if leaf.headroom == math.inf else headroom
+    headroom = "" if leaf.headroom is None else "inf" if leaf.headroom == math.inf else f"{leaf.headroom:.3g}x"
     shares = map(_percent, (leaf.nonfinite, leaf.underflow))
     return [path or "(params)", number(leaf.grad_norm), *shares, headroom, _percent(leaf.error)]
 

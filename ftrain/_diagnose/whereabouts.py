@@ -71,8 +71,13 @@ class Watch(TorchFunctionMode):
             if is_method and isinstance(owner := frame.f_locals.get("self"), nn.Module):
                 module, kind = self.paths.get(id(owner)), kind or type(owner).__name__
             frame = frame.f_back
-        name = getattr(func, "__name__", str(func))
-        return Call(func.__self__.__name__ if name == "__get__" else name.strip("_"), module, kind, line)
+        return Call(name_of(func), module, kind, line)
+
+
+def name_of(func: Any) -> str:
+    """Of a function, an operator or a property."""
+    name = getattr(func, "__name__", str(func))
+    return func.__self__.__name__ if name == "__get__" else name.strip("_")
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -1,9 +1,13 @@
 """The progress bar, which is tqdm's where that is installed."""
 
+import time
 import warnings
 from typing import Any
 
 from .history import History
+
+_REDRAW = 0.5
+"""Seconds. A stored notebook keeps every drawing."""
 
 
 class Bar:
@@ -12,7 +16,7 @@ class Bar:
     def __init__(self, progress: bool | None, total: int | None, history: History) -> None:
         if progress not in (None, False, True):
             raise ValueError(f"progress must be None, False or True, not {progress!r}.")
-        self.history, self.epoch = history, 0
+        self.history, self.epoch, self.described = history, 0, time.monotonic()
         self.bar: Any = None
         if progress is None or progress:
             try:
@@ -23,19 +27,22 @@ class Bar:
                 if progress:
                     raise ImportError("progress=True needs tqdm: pip install tqdm, or pass progress=False.") from error
             else:
-                self.bar = tqdm(total=total, unit="step")
+                self.bar = tqdm(total=total, unit="step", mininterval=_REDRAW, miniters=1)
 
     def advance(self, epoch: int) -> None:
         self.epoch = epoch
-        if self.bar is not None and self.bar.update():  # true when it was redrawn, some ten times a second
-            self._describe()
+        if self.bar is not None:
+            if time.monotonic() - self.described > _REDRAW / 2:
+                self._describe()
+            self.bar.update()
 
     def close(self) -> None:
         if self.bar is not None:
-            self._describe(refresh=False)
+            self._describe()
             self.bar.close()
 
-    def _describe(self, refresh: bool = True) -> None:
+    def _describe(self) -> None:
+        self.described = time.monotonic()
         losses, skips = self.history._latest()
         parts = [f"epoch={self.epoch}"] * bool(self.epoch) + [f"{name}={value:.4g}" for name, value in losses.items()]
-        self.bar.set_postfix_str(", ".join(parts + [f"skipped={skips}"] * bool(skips)), refresh=refresh)
+        self.bar.set_postfix_str(", ".join(parts + [f"skipped={skips}"] * bool(skips)), refresh=False)

@@ -1,0 +1,331 @@
+"""`ftrain.diagnose`, held against the step itself, plain autograd and the arithmetic of fp16."""
+
+import copy
+import dataclasses
+import math
+import pickle
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.checkpoint import checkpoint
+
+import ftrain
+from ftrain import Microbatches, diagnose, make_train_step, optim, tree
+
+NAN, INF = math.nan, math.inf
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.Tanh(), nn.Dropout(0.4), nn.Linear(32, 4))
+
+
+def mse(model, batch):
+    return F.mse_loss(model(batch[0]), batch[1])
+
+
+def rows(count=16):
+    return torch.randn(count, 8), torch.randn(count, 4)
+
+
+def dot(params, x):
+    """Its gradient is `x`."""
+    return (params["w"] * x).sum()
+
+
+def examined(loss_fn, params, *args, precision="fp32", **options):
+    """The report, once the step has agreed with it."""
+    step = make_train_step(loss_fn, optim.sgd(0.1), precision, **options)
+    state = step.init(params)
+    report, (_, info) = diagnose(step, state, *args), step(state, *args)
+    assert report.found_inf == info.found_inf
+    assert report.loss == pytest.approx(info.loss.item(), nan_ok=True)
+    assert report.found_inf or report.grad_norm == pytest.approx(info.grad_norm.item(), rel=1e-4)
+    return report
+
+
+def test_norms_are_autograds_and_frozen_leaves_are_left_out():
+    model, batch = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4)), rows()
+    model[0].bias.requires_grad_(False)
+    report = examined(lambda p, b: mse(p["net"], b), {"net": model, "idle": torch.ones(2)}, batch)
+    mse(model, batch).backward()
+    expected = {f"net.{name}": p.grad.norm().item() for name, p in model.named_parameters() if p.requires_grad}
+    assert {path: leaf.grad_norm for path, leaf in report.leaves.items()} == pytest.approx(expected | {"idle": 0})
+    assert (report.unreached, report.nonfinite, report.fault) == (("idle",), (), None)
+    assert report.table()["path"] == ["idle", *sorted(expected, key=expected.get, reverse=True)]
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "fp32"])
+@pytest.mark.parametrize(("scale", "share"), [(1.0, 3 / 4), (2.0**10, 1 / 4)])
+def test_underflow_counts_flushed_values_and_not_true_zeros(precision, scale, share):
+    x = torch.tensor([[0.0, 0.0, 2.0**-26], [2.0**-30, 2.0**-40, 0.5]])  # fp16 ends at 2**-24
+    leaf = examined(dot, {"w": torch.ones(2, 3)}, x, precision=precision, loss_scale=scale).leaves["w"]
+    assert leaf.underflow == share
+    assert leaf.headroom == 65504 / (0.5 * scale)
+
+
+def test_underflow_in_an_activations_gradient_counts_for_the_leaves_before_it():
+    def loss_fn(params, x):
+        return (x @ params["w"]).float().sum() * 2.0**-30
+
+    given = {"w": torch.full((2, 2), 2.0**-4)}, torch.full((1, 2), 2.0**14)  # the leaf's 2**-16 would fit
+    report = examined(loss_fn, *given, precision="fp16", loss_scale=1.0)
+    assert (report.leaves["w"].underflow, report.leaves["w"].error) == (1, 1)
+    assert "Raise the loss scale" in str(report)
+    assert examined(loss_fn, *given, precision="fp16", loss_scale=2.0**10).leaves["w"].underflow == 0
+
+
+def test_rounding_error_in_a_gradient_that_is_zero_on_paper_is_no_underflow():
+    layer, x = nn.TransformerEncoderLayer(16, 2, 16, dropout=0.0), torch.randn(6, 2, 16)
+    report = examined(lambda m, x: m(x)[..., :3].sin().sum(), layer, x)
+    assert report.leaves["self_attn.in_proj_bias"].underflow == 0  # a third of it is the keys'
+    leaf = examined(mse, mlp(), rows(), precision="fp16").leaves["0.bias"]
+    assert (leaf.underflow, leaf.error) == (0, None)
+
+
+@pytest.mark.parametrize("scale", [2.0**-6, 2.0**16, 2.0**30])
+def test_the_largest_scale_is_where_the_step_starts_to_skip(scale):
+    step, batch = make_train_step(mse, optim.sgd(0.1), "fp16"), rows()
+    state = step.init(mlp())
+    largest = diagnose(step, state.replace(loss_scale=torch.tensor(scale)), batch).largest_scale
+    skips = [step(state.replace(loss_scale=torch.tensor(largest * k)), batch)[1].found_inf for k in (1, 2)]
+    assert skips == [False, True]
+
+
+def test_an_activation_may_overflow_while_the_leaves_have_room():
+    report = examined(
+        lambda p, x: (x @ p["w"]).float().sum(), {"w": torch.ones(2, 2)}, torch.full((1, 2), 2.0**-10), precision="fp16"
+    )
+    assert report.leaves["w"].headroom > 1000
+    assert (report.largest_scale, report.nonfinite) == (2.0**15, ("w",))
+    assert (report.fault.phase, report.fault.operation) == ("backward", "float")
+
+
+class Noisy(nn.Module):
+    def __init__(self, checkpointed):
+        super().__init__()
+        self.first, self.last, self.checkpointed = nn.Linear(8, 32), nn.Linear(32, 4), checkpointed
+
+    def block(self, x):
+        x = self.first(x)
+        x = torch.native_dropout(x * torch.randn_like(x) + torch.rand(x.shape, dtype=x.dtype), 0.3, True)[0]
+        return F.dropout(x * torch.empty_like(x).uniform_() * random.random(), 0.3).tanh()
+
+    def forward(self, x):
+        return self.last(
+            checkpoint(self.noise, self.block(x), use_reentrant=False) if self.checkpointed else self.block(x)
+        )
+
+    def noise(self, x):
+        return (x * torch.randn_like(x)).tanh()
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("parts", [1, 3])
+def test_every_pass_draws_the_steps_random_numbers(checkpointed, parts):
+    batch = Microbatches.split(rows(), parts) if parts > 1 else rows()
+    report = examined(mse, Noisy(checkpointed), batch, precision="fp16", loss_scale=256.0)
+    assert all(leaf.error < 0.01 for leaf in report.leaves.values())
+
+
+def test_a_compiled_step_draws_one_stream_for_its_losses_and_microbatches():
+    def noisy(name):
+        return lambda p, x: (F.dropout(x, 0.5) * p[name]).sum()
+
+    spec = optim.partition({name: (name, optim.sgd(0.1)) for name in "ab"})
+    step = make_train_step({name: noisy(name) for name in "ab"}, spec, jit=True)
+    state, batch = step.init({"a": torch.ones(8), "b": torch.ones(8)}), Microbatches.split(torch.randn(4, 8), 2)
+    reports, (_, infos) = diagnose(step, state, batch), step(state, batch)
+    for name in "ab":
+        assert reports[name].loss == pytest.approx(infos[name].loss.item(), rel=1e-4)
+        assert reports[name].leaves[name].grad_norm == pytest.approx(infos[name].grad_norm.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("factor", [1.0, 1e4, NAN])
+def test_it_changes_nothing_and_spends_no_donated_state(factor):
+    def loss_fn(model, batch, generator):
+        return mse(model, batch) * torch.rand((), generator=generator) * factor
+
+    model, batch, generator = mlp(), rows(), torch.Generator().manual_seed(1)
+    step = make_train_step(loss_fn, optim.adam(0.1), "fp16", donate=True)
+    state = step.init(model)
+    twin, shown = copy.deepcopy(state), repr(step)
+
+    def surroundings():
+        hooks = [len(table) for m in model.modules() for name, table in vars(m).items() if name.endswith("hooks")]
+        return copy.deepcopy([torch.get_rng_state(), generator.get_state(), model.state_dict(), batch, hooks])
+
+    before = surroundings()
+    with torch.inference_mode():
+        report = diagnose(step, state, batch, generator)
+    torch.testing.assert_close(surroundings(), before, rtol=0, atol=0)
+    torch.testing.assert_close(tree.leaves(state), tree.leaves(twin), rtol=0, atol=0)
+    assert repr(step) == shown
+    assert all(p.grad is None for p in model.parameters())
+    assert report.loss == pytest.approx(step(state, batch, generator)[1].loss.item(), nan_ok=True)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mask", torch.full((4, 4), -INF).triu(1))
+        self.query, self.out = nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+
+    def forward(self, x, hidden):
+        dropped = torch.where(x > 0, x.log(), 0.0)  # a NaN that goes no further
+        scores = (self.query(dropped) + self.mask).masked_fill(hidden, -INF)
+        return self.out(scores.softmax(-1))
+
+
+def attend(params, *args):
+    return params["net"](*args).sum()
+
+
+@pytest.mark.parametrize("autodiff", ["func", "autograd"])
+def test_the_module_at_fault_is_named_and_harmless_infinities_are_not(autodiff):
+    model, args = Attention(), (torch.randn(4, 4), torch.zeros(4, 4, dtype=torch.bool))
+    for layer in model.out:
+        nn.init.constant_(layer.weight, 300.0)
+    report = examined(attend, {"net": model}, *args, precision="fp16", autodiff=autodiff)
+    fault = report.fault
+    assert (fault.phase, fault.module, fault.operation, fault.source) == ("forward", "net.out.1", "linear", None)
+    assert fault.line.startswith(__file__)
+    assert "In float32 the loss is finite" in str(report)
+
+
+def test_a_row_that_is_wholly_masked_is_blamed_on_the_softmax():
+    fault = examined(attend, {"net": Attention()}, torch.randn(4, 4), torch.ones(4, 4, dtype=torch.bool)).fault
+    assert (fault.module, fault.operation) == ("net", "softmax")
+
+
+@dataclasses.dataclass
+class Batch:
+    clean: torch.Tensor
+    fields: dict
+
+
+def test_a_bad_input_is_named_in_any_microbatch():
+    parts = [Batch(torch.ones(2), {"x": torch.tensor([1.0, value])}) for value in (1.0, NAN, 1.0)]
+    report = examined(lambda p, b: dot(p, b.clean + b.fields["x"]), {"w": torch.ones(2)}, Microbatches(parts))
+    assert (report.fault.source, report.fault.module, report.fault.operation) == ("args[0].fields['x']", None, "add")
+
+
+def test_a_bad_frozen_weight_and_a_tensor_that_is_closed_over_are_named():
+    model = mlp()
+    model[4].bias.requires_grad_(False).fill_(INF)
+    fault = examined(mse, model, rows()).fault
+    assert (fault.source, fault.module) == ("4.bias", "4")
+    outside = torch.tensor(NAN)
+    assert "closes over" in examined(lambda p: dot(p, outside), {"w": torch.ones(2)}).fault.source
+
+
+def test_a_fault_is_followed_through_a_write_into_a_view():
+    def loss_fn(params, x):
+        out = torch.zeros(2, 2)
+        out[0].add_(params["w"] * x.acos())
+        return out.sum()
+
+    assert examined(loss_fn, {"w": torch.ones(2)}, torch.tensor(2.0)).fault.operation == "acos"
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_derivative_that_no_scale_cures_is_traced_to_its_call(precision):
+    def loss_fn(params, x):
+        harmless = torch.where(x > 1, params["v"], 0.0).pow(0.5).sum()
+        return (params["w"] * x).square().sum().sqrt() + harmless
+
+    report = examined(loss_fn, {"w": torch.ones(2), "v": torch.ones(2)}, torch.zeros(2), precision=precision)
+    assert (report.fault.phase, report.fault.operation, report.nonfinite) == ("backward", "sqrt", ("w",))
+    assert report.largest_scale is None
+    assert "no loss scale helps" in str(report)
+
+
+def test_an_input_that_spoils_the_gradient_alone_is_named():
+    report = examined(lambda p, x: (p["w"] * x).nansum(), {"w": torch.ones(2)}, torch.tensor([1.0, NAN]))
+    assert (report.loss, report.leaves["w"].nonfinite) == (1, 0.5)
+    assert "NaN or infinity in 'args[0]'" in str(report)
+
+
+def test_the_other_causes_of_a_skip():
+    report = examined(lambda m, x: m(x).sum(), nn.BatchNorm1d(1), torch.tensor([[3e19], [-3e19]]))
+    assert (report.found_inf, report.nonfinite_buffers) == (True, ("running_var",))
+    report = examined(dot, {"w": torch.ones(2)}, torch.full((2,), 1e25))
+    assert (report.found_inf, report.nonfinite) == (True, ())
+    assert "sum of their squares" in str(report)
+
+
+def test_a_dict_of_losses_with_toggles():
+    spec = optim.partition({name: (name, optim.sgd(0.1)) for name in "abcd"})
+    losses = {("a", "b"): lambda p: p["a"].sum() + (p["b"] - 1).sqrt().sum(), "c": lambda p: None, "d": lambda p: 1 / 0}
+    step = make_train_step(losses, spec)
+    state = step.init({name: torch.ones(4) for name in "abcd"})
+    reports = diagnose(step, state, active=["a", "b", "c"])
+    assert (reports["a", "b"].nonfinite, reports["c"].loss, reports["d"].loss) == (("b",), None, None)
+    assert "The loss 'c' sits out" in repr(reports)
+    report = diagnose(step, state, active={name: torch.tensor(name == "a") for name in "abcd"})["a", "b"]
+    assert (list(report.leaves), report.grad_norm, report.found_inf) == (["a"], 2, False)
+
+
+def test_a_frozen_half_precision_base_has_a_float32_reference():
+    model = nn.Sequential(nn.Linear(8, 8).half().requires_grad_(False), nn.Linear(8, 4))
+    report = examined(mse, model, tuple(t.half() for t in rows()), precision="fp16", loss_scale=256.0)
+    assert 0 < report.leaves["1.weight"].error < 0.01
+
+
+def test_a_loss_for_half_precision_only_still_gets_a_report():
+    def loss_fn(params, x):
+        assert params["w"].dtype == torch.float16
+        return dot(params, x)
+
+    report = examined(loss_fn, {"w": torch.ones(2, 2)}, torch.ones(2), precision="fp16", loss_scale=4.0)
+    assert (report.leaves["w"].underflow, report.leaves["w"].headroom) == (None, 65504 / 4)
+    assert "could not be run in float32" in str(report)
+
+
+def test_per_example_clipping_is_seen_without_its_noise():
+    step = make_train_step(dot, optim.sgd(0.1), per_example=ftrain.ClipPerExample(1.0, noise_multiplier=9.0))
+    state = step.init({"w": torch.ones(2)})
+    assert diagnose(step, state, torch.tensor([[3.0, 4.0]] * 2)).grad_norm == pytest.approx(1)
+    assert diagnose(step, state, torch.tensor([[3.0, 4.0], [1.0, NAN]])).fault.source == "args[0]"
+
+
+def test_the_report_is_short_escaped_and_worst_first():
+    params = {f"<b>{k}": torch.ones(2) for k in range(300)}
+    report = examined(lambda p: sum(v.sum() for v in p.values()) + (p["<b>250"] - 1).sqrt().sum(), params)
+    assert next(iter(report.leaves)) == "<b>250"
+    assert len(str(report).splitlines()) < 20
+    assert "&lt;b&gt;250" in report._repr_html_()
+    assert "<b>250" not in report._repr_html_()
+    assert str(pickle.loads(pickle.dumps(report))) == str(report)
+
+
+def test_the_warning_of_endless_skips_points_here():
+    step = make_train_step(dot, optim.sgd(0.1))
+    with pytest.warns(UserWarning, match=r"ftrain\.diagnose\(step, state, batch\)"):
+        ftrain.fit(step, step.init({"w": torch.ones(2)}), [NAN] * 32, progress=False)
+
+
+def test_refusals():
+    step = make_train_step(dot, optim.sgd(0.1))
+    state = step.init({"w": torch.ones(2)})
+    with pytest.raises(TypeError, match="takes a step first"):
+        diagnose(state, step)
+    with pytest.raises(RuntimeError, match=r"ftrain\.member"):
+        torch.func.vmap(lambda x: diagnose(step, state, x))(torch.ones(2, 2))
+
+
+def test_a_mesh_is_refused_with_remedies_that_work(tmp_path):
+    local, params, x = make_train_step(dot, optim.adam()), {"w": torch.ones(4, 4)}, torch.ones(4, 4)
+    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    try:
+        step = make_train_step(dot, optim.adam(), mesh=init_device_mesh("cpu", (1,)))
+        state = step.init(params)
+        with pytest.raises(ValueError, match=r"diagnose\(local_step, local_step.init\(state\), batch\)"):
+            diagnose(step, state, x)
+        assert diagnose(local, local.init(state), x).grad_norm == 4
+    finally:
+        dist.destroy_process_group()
