@@ -45,6 +45,12 @@ def export_torch(state: TrainState, optimizer: Optimizers, scaler: Scalers = Non
     with shielded(), own_modes():
         contents = state._current()
         layout, model = contents.layout, contents.layout.model
+        if layout.places:
+            raise ValueError(
+                "export_torch needs whole leaves, but this rank has only pieces of "
+                f"{listing(layout.paths[i] for i in layout.places)}. Save the state with ftrain.save, load it in one "
+                "process with a step that has no mesh and a model of plain tensors, and export that."
+            )
         model.check_unchanged(contents.devices)
         plain = {i: tensor for i, tensor in model.loose.items() if i not in model.owners}
         originals = plain | {i: model.own(i) for i in model.owners}

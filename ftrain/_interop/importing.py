@@ -12,6 +12,7 @@ from .._loss_scale import DynamicScale
 from .._messages import describe, listing, unknown
 from .._state.model import read_model
 from .._state.named import absorb, export
+from .._state.place import is_dtensor
 from .._state.train_state import TrainState
 from .._step.step import make_train_step
 from .._tensors import own_modes
@@ -63,6 +64,11 @@ def import_torch(
         raise TypeError("import_torch takes the model itself, not a TrainState.")
     read, tensors, _ = read_model(model)
     leaves = dict(zip(read.index.paths, tensors))
+    if spread := [path for path, tensor in leaves.items() if is_dtensor(tensor)]:
+        raise ValueError(
+            f"import_torch can't take DTensors, such as {listing(spread)}. Load the run's full state dicts into a "
+            "model and an optimizer of plain tensors, and import those. Or start the optimizer anew, with step.init."
+        )
     groups = _trained(read_groups(optimizer, {id(tensor): path for path, tensor in leaves.items()}))
     overrides, live = _overrides(groups, hyper), schedulers.attached(groups)
     specs: dict[str, Any] = {}
