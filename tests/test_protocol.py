@@ -34,6 +34,25 @@ def test_a_state_of_another_spec_is_refused():
         optim.adam().update(params, optim.sgd().init(params), params)
 
 
+@pytest.mark.parametrize(
+    ("params", "extra", "message"),
+    [
+        (ones("w", "new", shape=(1,)), {}, "opt_state lacks 'new'"),
+        (ones("w", shape=(3,)), {}, r"'w' has the shape \(3,\)"),
+        (ones("w", shape=(1,)), {"learning_rate": 0.1}, "Unknown hyperparameter 'learning_rate'"),
+        (ones("w", shape=(1,)), {"weight_decy": 0.1}, "Did you mean 'weight_decay'"),
+    ],
+)
+def test_what_an_update_would_get_wrong_is_refused(params, extra, message):
+    with pytest.raises(ValueError, match=message):
+        optim.adam().update(params, optim.adam().init(ones("w", shape=(1,))), params, **extra)
+
+
+def test_swapped_arguments_are_refused():
+    with pytest.raises(TypeError, match="The order is"):
+        optim.adam().update(ones("w"), ones("w"), optim.adam().init(ones("w")))
+
+
 def test_specs_print_compare_and_are_frozen():
     spec = optim.chain(optim.clip_by_global_norm(1.0), optim.sgd(0.1))
     assert repr(spec).startswith("chain(clip_by_global_norm(max_norm=1.0), sgd(lr=0.1, ")

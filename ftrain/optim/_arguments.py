@@ -1,6 +1,6 @@
 """Checks on the arguments of built-in rules that `hyperparameter` doesn't cover."""
 
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +18,13 @@ def fixed_number(spec: Any, name: str, value: Any, bounds: Range = NON_NEGATIVE)
     if not bounds.holds(value):
         raise ValueError(f"{type(spec).__name__}'s {name} must be {bounds}, not {value}.")
     return float(value)
+
+
+def check_whole(spec: Any, name: str, least: int) -> None:
+    """Refuse a field that should be a count or a size."""
+    value = getattr(spec, name)
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{type(spec).__name__}'s {name} must be a whole number, at least {least}, not {value!r}.")
 
 
 def check_length(spec: Any, name: str, length: int) -> None:
@@ -41,3 +48,8 @@ def check_real(spec: Any, path: str, param: Tensor) -> None:
             f"{type(spec).__name__} can't take the complex leaf {path!r}. Use optim.partition to give it to another "
             "optimizer, such as optim.adam."
         )
+
+
+def maximizes(rule: Any) -> bool:
+    """Whether a rule, or the class that `from_torch` runs, goes up the gradient."""
+    return bool(getattr(rule, "kwargs", vars(rule)).get("maximize"))

@@ -25,7 +25,7 @@ class clip_by_global_norm(GlobalRule):
     role = "gradient"
     max_norm: Hyper = hyperparameter(with_high=True)
 
-    def apply_all(
+    def _apply_all(
         self,
         grads: Sequence[Tensor],
         params: Sequence[Tensor],

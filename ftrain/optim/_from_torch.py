@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from .. import _torch
 from .._interrupts import interruptible
 from .._messages import describe
+from ..schedules._schedule import Schedule
 from ._hyper import Declared, Range, check_hyper, label
 from ._rule import Result, Rule, Slots
 from ._stateful import Capture
@@ -50,6 +51,12 @@ class from_torch(Rule):
         object.__setattr__(self, "kwargs", kwargs)
         for declared in self._hyperparameters.values():
             check_hyper(declared, declared.value)
+        for name, value in kwargs.items():
+            if name not in self._hyperparameters and _count_callables(value) > _count_callables(self._arguments[name]):
+                raise ValueError(
+                    f"{cls.__name__} doesn't keep {name!r} in its parameter group, as a number or a tuple of them, so "
+                    "a schedule could not change it. Give a number."
+                )
 
     def __repr__(self) -> str:
         arguments = [self.cls.__name__, *(f"{name}={value!r}" for name, value in self.kwargs.items())]
@@ -71,11 +78,13 @@ class from_torch(Rule):
         }
 
         def fixed(name: str, value: Any, default: Any) -> Any:
-            if isinstance(value, tuple | list) and isinstance(default, tuple) and len(value) == len(default):
-                return tuple(fixed(name, *pair) for pair in zip(value, default))
+            if isinstance(value, tuple | list) and isinstance(default, tuple | list) and len(value) == len(default):
+                items = [fixed(name, *pair) for pair in zip(value, default)]
+                return tuple(items) if isinstance(default, tuple) or isinstance(value, tuple) else items
             if isinstance(value, Tensor) and value.ndim == 0:
                 return value.item()
-            if callable(value) and not isinstance(value, type) and (name == "lr" or _is_number(default)):
+            is_function = callable(value) and not isinstance(value, type)
+            if isinstance(value, Schedule) or (is_function and (name == "lr" or _is_number(default))):
                 first = float(value(torch.tensor(0, device="cpu")))
                 return first or (default if _is_number(default) and default else 1e-3)  # 0 might spare a slot
             return value
@@ -180,3 +189,7 @@ class from_torch(Rule):
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def _count_callables(value: Any) -> int:
+    return sum(map(callable, value if isinstance(value, tuple | list) else [value]))

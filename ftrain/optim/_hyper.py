@@ -4,14 +4,16 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from .._messages import describe
 from .._tensors import alias, constant, is_readable, send, widest
+from ..schedules import reduce_on_plateau
 
 Hyper: TypeAlias = float | Tensor | Callable[[Tensor], float | Tensor]
 """A number, a 0-d tensor, or a schedule from the count of applied updates to either."""
@@ -82,15 +84,8 @@ def check_hyper(declared: Declared, value: Any) -> None:
     if declared.length and (not isinstance(value, tuple | list) or len(value) != declared.length):
         raise ValueError(f"{declared.label} must be a tuple of {declared.length}, not {value!r}.")
     for item in value if declared.length else [value]:
-        if not callable(item):
+        if not callable(item) or isinstance(item, type):
             _check_value(item, declared.bounds, declared.label)
-
-
-def check_whole(spec: Any, name: str, least: int) -> None:
-    """Refuse a field that should be a count or a size."""
-    value = getattr(spec, name)
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{label(type(spec).__name__, name)} must be a whole number, at least {least}, not {value!r}.")
 
 
 def evaluate(
@@ -134,6 +129,17 @@ def _check_value(value: Any, bounds: Range, label: str) -> None:
             return
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{label} must be a number, a 0-d tensor or a schedule giving one, not {describe(value)}.")
+        raise TypeError(f"{label} must be a number, a 0-d tensor or a schedule giving one, not {_mistaken(value)}.")
     if not bounds.holds(value):
         raise ValueError(f"{label} must be {bounds}, not {value}.")
+
+
+def _mistaken(value: Any) -> str:
+    """What was given for a schedule, with the remedy if it is one of the usual things."""
+    if isinstance(value, type):
+        return f"the class {value.__name__}. Call it: {value.__name__}(...)"
+    if isinstance(value, LRScheduler):
+        return f"torch's {type(value).__name__}. Use its counterpart in ftrain.schedules"
+    if isinstance(value, reduce_on_plateau):
+        return "reduce_on_plateau, which follows a metric. Give each step hyper={'lr': plateau.lr}"
+    return describe(value)

@@ -32,7 +32,7 @@ def first_state(part: Part, paths: Sequence[str], params: Leaves, home: torch.de
     for prefix, rule in part.prefixed:
         stage: Any = rule
         if rule.scope == "global":
-            state |= {in_state(prefix, own): number(value, widest(home)) for own, value in stage.shared().items()}
+            state |= {in_state(prefix, own): number(value, widest(home)) for own, value in stage._shared().items()}
         elif rule.scope == "external":
             made = stage._first_state({paths[i]: param for i, param in params.items()})
             state |= {in_state(prefix, own): slot for own, slot in made.items()}
@@ -96,7 +96,7 @@ class Pass:
                 self._keep(name, i, value)
         operands = [*grads.values()], [weights[i] for i in grads], slots, coefficients
         if rule.scope == "global" and grads:
-            results, shared = rule.apply_all(*operands, shared)  # type: ignore[attr-defined]
+            results, shared = rule._apply_all(*operands, shared)  # type: ignore[attr-defined]
             self.state |= {names[own]: self._choose(value, self.old[names[own]]) for own, value in shared.items()}
         else:
             results = list(map(rule.apply, *operands))

@@ -82,6 +82,6 @@ def in_rule(prefix: str, name: str) -> str | None:
 def _without_hyperparameters(rule: Any) -> Any:
     """A rule that reads `self.lr` in `apply` then fails, instead of having one value compiled in."""
     blank = copy.copy(rule)
-    for name in {*rule._hyperparameters, "no_decay", "no_trust", "spec"} & vars(blank).keys():
+    for name in {*rule._hyperparameters, *rule._not_maths} & vars(blank).keys():
         object.__setattr__(blank, name, None)
     return blank

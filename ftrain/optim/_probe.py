@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,7 +11,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import _torch, tree
+from .._messages import listing
 from .._tensors import CPU, own_modes
+from ..schedules._schedule import Schedule
 from ._controls import Setting, read_hyper
 from ._program import Part, Program
 
@@ -23,12 +24,17 @@ _VALUE_READS = {"__bool__", "__float__", "__int__", "__index__", "__array__", "i
 _SHAPE_READS = {"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__"}
 
 
+class RuleError(TypeError):
+    """A fault in a rule, as against an error that the rule raises on a leaf that it isn't meant for."""
+
+
 def check_rule(rule: Any, part: Part) -> None:
     if rule.role not in ("gradient", "optimizer", "weights") or rule.scope not in ("elementwise", "leaf"):
         raise TypeError(
             f'{rule._kind()} needs a role ("gradient", "optimizer" or "weights") and a scope ("elementwise" or "leaf").'
         )
     with _torch.outside_transforms(), own_modes(), CPU, torch.no_grad(), torch.random.fork_rng(devices=[]):
+        _check_names(rule)
         program = Program((part,))
         h = Setting.at(program, part.name, read_hyper(program, None), torch.tensor(1)).values[0]
         h |= {name: _wide(value) for name, value in rule.scalars().items()} | (
@@ -45,6 +51,17 @@ def check_rule(rule: Any, part: Part) -> None:
             _check_elementwise(rule, c)
 
 
+def _check_names(rule: Any) -> None:
+    for field in dataclasses.fields(rule):
+        if field.name not in rule._hyperparameters and isinstance(getattr(rule, field.name), Schedule):
+            raise TypeError(
+                f"{rule._kind()}'s {field.name} is a fixed option, so it can't be a schedule. Declare it with "
+                "optim.hyperparameter, and read it from `c`."
+            )
+    if hidden := [name for name in rule.scalars() if name in (*rule._hyperparameters, "step")]:
+        raise TypeError(f"{rule._kind()}'s scalar {hidden[0]!r} would hide h[{hidden[0]!r}]. Rename it.")
+
+
 def _check_fields(rule: Any) -> None:
     """Equal rules share one compiled kernel, so equality must cover all that `apply` can read."""
     compared = {field.name for field in dataclasses.fields(rule) if field.compare}
@@ -53,7 +70,7 @@ def _check_fields(rule: Any) -> None:
             f"{rule._kind()} has the attribute {extra[0]!r}, which is not a compared field. Make it a field of a "
             "@dataclass(frozen=True), or compute it in `coefficients`."
         )
-    for name in sorted(compared - rule._hyperparameters.keys() - {"no_decay"}):
+    for name in sorted(compared - rule._hyperparameters.keys() - set(rule._not_maths)):
         if isinstance(value := getattr(rule, name), Tensor | list | dict | set):
             raise TypeError(
                 f"{rule._kind()}'s {name} is compiled in, so it can't be a {type(value).__name__}. Use a number or a "
@@ -83,19 +100,38 @@ def _check_coefficients_by_leaf(rule: Any, h: Mapping[str, Any], by_step: list[d
 
 
 def _check_on_a_leaf(rule: Any, c: Mapping[str, Tensor]) -> None:
-    for shape in _SHAPES:
-        grad, param = _numbers(2, 24).view(2, *shape)
-        with suppress(ValueError):
+    """On every shape that it takes, since it may branch on them. It may also fail on those that it isn't for."""
+    c, failures, tried = {name: value.float() for name, value in c.items()}, list[Exception](), 0
+    for shape in [*_SHAPES, ()]:
+        grad, param = _numbers(2, math.prod(shape)).view(2, *shape)
+        try:
             rule.check("leaf", param)
-            break
-    else:
-        return
-    _apply(rule, grad, param, rule.slots(param), {name: value.float() for name, value in c.items()})
+        except ValueError:
+            continue
+        tried += 1
+        try:
+            _apply(rule, grad, param, _slots(rule, param), c)
+        except RuleError as error:
+            error.add_note(f"The leaf had the shape {shape}. If the rule isn't for such leaves, say so in `check`.")
+            raise
+        except Exception as error:
+            failures.append(error)
+    if failures and len(failures) == tried:
+        raise failures[0]
+
+
+def _slots(rule: Any, param: Tensor) -> dict[str, Tensor]:
+    slots = rule.slots(param)
+    if not isinstance(slots, dict) or not all(isinstance(slot, Tensor) for slot in slots.values()):
+        raise RuleError(f"{rule._kind()}.slots must give a dict of tensors. `scalars` keeps a number for each leaf.")
+    if both := [name for name in slots if name in rule.scalars()]:
+        raise RuleError(f"{rule._kind()} has both a slot and a scalar named {both[0]!r}. Rename one.")
+    return slots
 
 
 def _check_elementwise(rule: Any, c: Mapping[str, Tensor]) -> None:
     """A leaf must get the same alone as shuffled among other values, with its coefficients in columns."""
-    firsts = [(param, rule.slots(param)) for param in (torch.ones(shape) for shape in [(), *_SHAPES])]
+    firsts = [(param, _slots(rule, param)) for param in (torch.ones(shape) for shape in [(), *_SHAPES])]
     names = list(firsts[0][1])
     if any(list(slots) != names or not all(_alike(s, param) for s in slots.values()) for param, slots in firsts):
         raise _not_elementwise(rule, "its slots aren't each like the weights (`scalars` keeps a number for each leaf)")
@@ -129,15 +165,17 @@ def _apply(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     name, inputs = rule._kind(), [grad, param, *slots.values(), *c.values()]
     if odd := [own for own in (*slots, *rule.scalars()) if not isinstance(own, str) or not own.isidentifier()]:
-        raise TypeError(f"{name}'s slots and scalars must be named like variables, but one is {odd[0]!r}.")
+        raise RuleError(f"{name}'s slots and scalars must be named like variables, but one is {odd[0]!r}.")
     before = [tensor.clone() for tensor in inputs]
     result = _watched(rule, _sealed(rule).apply, grad, param, dict(slots), dict(c))
     if not all(torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in zip(inputs, before)):
-        raise TypeError(f"{name}.apply changes its arguments in place. Return new tensors instead.")
+        raise RuleError(f"{name}.apply changes its arguments in place. Return new tensors instead.")
     match result:
         case (Tensor() as value, dict() as new) if new.keys() == slots.keys() and value.shape == param.shape:
+            if odd := [own for own, slot in slots.items() if getattr(new[own], "shape", None) != slot.shape]:
+                raise RuleError(f"{name}.apply gives the slot {odd[0]!r} another shape than `slots` does. Keep to one.")
             return value, new
-    raise TypeError(f"{name}.apply must return a tensor like the weights, and a dict with every slot: {list(slots)}.")
+    raise RuleError(f"{name}.apply must return a tensor like the weights, and a dict with every slot: {list(slots)}.")
 
 
 def _sealed(rule: Any) -> Any:
@@ -145,7 +183,7 @@ def _sealed(rule: Any) -> Any:
 
     def refusal(own: str) -> property:
         def get(self: Any) -> None:
-            raise TypeError(f"{rule._kind()}.apply reads self.{own}, which hyper= doesn't change. Take it from `c`.")
+            raise RuleError(f"{rule._kind()}.apply reads self.{own}, which hyper= doesn't change. Take it from `c`.")
 
         return property(get)
 
@@ -155,11 +193,26 @@ def _sealed(rule: Any) -> Any:
 
 
 def _watched(rule: Any, method: Callable[..., Any], *args: Any) -> Any:
+    given = _Given(args[-1], f"{rule._kind()}.{method.__name__}")
     with _Watch() as watch:
-        result = method(*args)
+        result = method(*args[:-1], given)
     if watch.faults and rule.scope == "elementwise":
         raise _not_elementwise(rule, f"its `{method.__name__}` {watch.faults[0]}")
     return result
+
+
+class _Given(dict[str, Any]):
+    """`h` or `c`, which says what it has when it is asked for something else."""
+
+    def __init__(self, values: Mapping[str, Any], reader: str) -> None:
+        super().__init__(values)
+        self.reader = reader
+
+    def __missing__(self, name: str) -> None:
+        raise RuleError(
+            f"{self.reader} reads {name!r}, but gets only {listing(self, 12)}. Declare it with optim.hyperparameter, "
+            "and if the rule has its own `coefficients`, pass it on there."
+        )
 
 
 class _Watch(TorchFunctionMode):

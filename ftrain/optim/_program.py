@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._messages import listing
 from .._paths import Index
-from .._selectors import Selector, select
+from .._selectors import Selector, select, suggestion
 from ._maths import STEP, Maths, in_state
 
 if TYPE_CHECKING:
@@ -48,8 +48,8 @@ class Part:
     """The `clip_by_global_norm`s that come first, and so cost no pass over the data."""
     rules: tuple[Rule, ...] = ()
     after: tuple[Rule, ...] = ()
-    rates: tuple[Callable[[Index, Sequence[Tensor]], list[float]], ...] = ()
-    """Each gives a factor on the learning rate for every leaf."""
+    rates: tuple[Callable[[Index, Sequence[Tensor], Sequence[int]], dict[int, float]], ...] = ()
+    """Each gives factors on the learning rate by leaf number, from all leaves and the numbers of this partition's."""
     frozen: bool = False
     follows: str | None = None
     """For a Polyak target, the partition whose new weights its rule gets in place of a gradient."""
@@ -169,7 +169,8 @@ class Program:
             if matched
             else f"takes none of {listing(index.paths)}"
         )
+        hint = "" if matched else suggestion(part.selector, index)
         return ValueError(
-            f"Partition {part.name!r} has no trainable leaf: its selector {part.selector!r} {cause}. "
+            f"Partition {part.name!r} has no trainable leaf: its selector {part.selector!r} {cause}.{hint} "
             "Correct the selector, or remove the partition."
         )

@@ -1,13 +1,15 @@
 """optax's protocol, as an adapter over the rules: a spec at work without a step."""
 
 from collections.abc import Mapping
+from difflib import get_close_matches
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import tree
-from .._messages import describe, listing
+from .._messages import describe, listing, unknown
 from .._nesting import check_not_nested
 from .._paths import Index, dotted_paths, mismatch
 from .._tensors import alias, constant, own_modes, real, send, widest
@@ -23,9 +25,8 @@ from ._traits import resolve_traits
 def init(program: Program, params: Any) -> dict[str, dict[str, Any]]:
     index, leaves = _read(params)
     _check_program(program)
-    trainable = {i for i, leaf in enumerate(leaves) if leaf.is_floating_point() or leaf.is_complex()}
     opt_state = {}
-    for name, members in program.assign(index, leaves, trainable).items():
+    for name, members in program.assign(index, leaves, _trainable(leaves)).items():
         home = leaves[members[0]].device
         masters = {i: _at_least(leaves[i], torch.float32) for i in members}
         count = torch.zeros((), dtype=torch.int64, device=home)
@@ -37,16 +38,17 @@ def init(program: Program, params: Any) -> dict[str, dict[str, Any]]:
 def update(
     program: Program, grads: Any, opt_state: Mapping[str, Any], params: Any, extra: Mapping[str, Any]
 ) -> tuple[Any, dict[str, dict[str, Any]]]:
+    if not isinstance(opt_state, Mapping) or not all(isinstance(slots, Mapping) for slots in opt_state.values()):
+        raise TypeError("The order is update(grads, opt_state, params), and opt_state is what init or update gave.")
     index, leaves = _read(params)
     _check_program(program)
     members = _members(program, opt_state, index)
+    _check_same_leaves(program, opt_state, index, leaves, members)
     given = read_gradients(index, grads, _expected(leaves))
     toggles = read_active(program, extra.get("active"))
     if any(toggle is not None for toggle in toggles.values()):
         raise TypeError("A spec's update takes only Python bools in active. Tensor toggles need make_train_step.")
-    stages = [*program.clips, *(stage for part in program.parts for stage in part.stages)]
-    direct = {name: value for name, value in extra.items() if any(name in stage._hyperparameters for stage in stages)}
-    overrides = read_hyper(program, {**direct, **(extra.get("hyper") or {})})
+    overrides = read_hyper(program, {**_by_name(program, extra), **(extra.get("hyper") or {})})
     traits = resolve_traits(program, index, leaves, members)
 
     squares = {i: real(_wide(given[i])).square().sum() for name in toggles for i in members[name] if i in given}
@@ -125,6 +127,41 @@ def _members(program: Program, opt_state: Mapping[str, Any], index: Index) -> di
     if lost := [path for slots in opt_state.values() for path in slots[STEP] if path not in numbers]:
         raise ValueError(f"params lacks {listing(lost)}, which opt_state has. Give update the tree that init got.")
     return {name: [numbers[path] for path in slots[STEP]] for name, slots in opt_state.items()}
+
+
+def _check_same_leaves(
+    program: Program,
+    opt_state: Mapping[str, Any],
+    index: Index,
+    leaves: list[Tensor],
+    members: Mapping[str, list[int]],
+) -> None:
+    """A new leaf would never move, and a resized one might broadcast against its slots."""
+    known = {i for numbers in members.values() for i in numbers}
+    added = [index.paths[i] for i in sorted(_trainable(leaves) - known)]
+    if added and not any(part.frozen for part in program.parts):
+        raise ValueError(f"opt_state lacks {listing(added)}, which params has. Give update the tree that init got.")
+    for name, part in program.kept.items():
+        for slot, i in product(part.maths.slot_names + part.after_maths.slot_names, members[name]):
+            if opt_state[name][slot][index.paths[i]].shape != real(leaves[i]).shape:
+                raise ValueError(
+                    f"{index.paths[i]!r} has the shape {tuple(leaves[i].shape)}, and its {slot!r} has another. Give "
+                    "update the tree that init got, or call init again."
+                )
+
+
+def _by_name(program: Program, extra: Mapping[str, Any]) -> dict[str, Any]:
+    """The hyperparameters among `extra`. The rest is meant for other libraries' stages, unless it is a near miss."""
+    stages = [*program.clips, *(stage for part in program.parts for stage in part.stages)]
+    known = dict.fromkeys(name for stage in stages for name in stage._hyperparameters)
+    for name in extra:
+        if name not in known and (name == "learning_rate" or get_close_matches(name, known, cutoff=0.85)):
+            raise unknown("hyperparameter", name, known)
+    return {name: value for name, value in extra.items() if name in known}
+
+
+def _trainable(leaves: list[Tensor]) -> set[int]:
+    return {i for i, leaf in enumerate(leaves) if leaf.is_floating_point() or leaf.is_complex()}
 
 
 def _at_least(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,11 +1,11 @@
 """The bases of the specs that do maths."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, Self, TypeAlias
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._selectors import check_selector
 from ._probe import check_rule
@@ -43,6 +43,17 @@ class Rule(Spec):
     """Whether `h` also has `"leaf"`, the leaf's number in the tree. Only with the scope `"leaf"`."""
     _reads_dtype: ClassVar[bool] = False
     """Whether its numbers depend on the dtype of the weights, which must then not be widened."""
+    _not_maths: ClassVar[tuple[str, ...]] = tuple(EXEMPTIONS)
+    """The fields, beside the hyperparameters, that its maths never reads. They don't get a kernel of their own."""
+
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
+        """Catches torch.optim's habit here, since `__init__` would only complain of two values for `lr`."""
+        if args and _are_parameters(args[0]):
+            raise TypeError(
+                f"{cls.__name__} takes no parameters: a spec only describes the update. Give the model to "
+                "make_train_step(loss_fn, spec).init(model). For parameter groups, use optim.partition."
+            )
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -100,12 +111,12 @@ class GlobalRule(Rule):
 
     scope: ClassVar[Literal["global"]] = "global"
 
-    def shared(self) -> dict[str, float]:
+    def _shared(self) -> dict[str, float]:
         """The first value of each number that is kept for the whole partition, in float64."""
         return {}
 
     @abstractmethod
-    def apply_all(
+    def _apply_all(
         self,
         grads: Sequence[Tensor],
         params: Sequence[Tensor],
@@ -117,3 +128,9 @@ class GlobalRule(Rule):
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
         raise TypeError(f"{type(self).__name__} needs all its leaves at once.")
+
+
+def _are_parameters(value: Any) -> bool:
+    if isinstance(value, list) and value:
+        return isinstance(value[0], dict) or (isinstance(value[0], Tensor) and value[0].numel() > 1)
+    return isinstance(value, nn.Module | Iterator)

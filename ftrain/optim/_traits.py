@@ -27,7 +27,7 @@ class Traits:
 def resolve_traits(
     program: Program, index: Index, leaves: Sequence[Tensor], members: Mapping[str, Sequence[int]]
 ) -> Traits:
-    factors = {name: _factors(part, index, leaves) for name, part in program.kept.items()}
+    factors = {name: _factors(part, index, leaves, members[name]) for name, part in program.kept.items()}
     sources: dict[int, int] = {}
     for name, part in program.kept.items():
         if part.follows:
@@ -38,7 +38,9 @@ def resolve_traits(
     return Traits(factors, sources)
 
 
-def _factors(part: Part, index: Index, leaves: Sequence[Tensor]) -> list[dict[str, list[float]]]:
+def _factors(
+    part: Part, index: Index, leaves: Sequence[Tensor], members: Sequence[int]
+) -> list[dict[str, list[float]]]:
     found = []
     for _, rule in part.prefixed:
         own = {}
@@ -47,7 +49,8 @@ def _factors(part: Part, index: Index, leaves: Sequence[Tensor]) -> list[dict[st
                 spared = select_some(selector, index, leaves, field)
                 own[name] = [float(i not in spared) for i in range(len(leaves))]
         if part.rates and rule is part.optimizer:
-            own["lr"] = list(map(math.prod, zip(*(rates(index, leaves) for rates in part.rates))))
+            tables = [rates(index, leaves, members) for rates in part.rates]
+            own["lr"] = [math.prod(table.get(i, 1.0) for table in tables) for i in range(len(leaves))]
         found.append(own)
     return found
 

@@ -5,8 +5,10 @@ import math
 
 import pytest
 import torch
+from torch import nn
+from torch.optim.lr_scheduler import StepLR
 
-from ftrain import make_train_step, optim
+from ftrain import make_train_step, optim, schedules
 from ftrain.optim import adam, chain, clip_by_global_norm, clip_weights, ema, frozen, layerwise, lookahead, sam, sgd
 
 from ..cases import NAN, each, linear, ones
@@ -55,6 +57,15 @@ WRONG = [
     (lambda: optim.soap(shampoo_beta=-1), "shampoo_beta"),
     (lambda: optim.lamb(trust_coefficient=0), "positive"),
     (lambda: optim.lars(0.1, no_trust=3), "selector of no_trust"),
+    (lambda: sam(sgd(maximize=True)), "sam can't wrap maximize=True"),
+    (lambda: sam(optim.from_torch(torch.optim.SGD, maximize=True)), "Negate the loss"),
+    (lambda: layerwise(adam(), {0: 2}), "selector of layerwise"),
+    (lambda: adam(nn.Linear(2, 2).parameters(), lr=0.1), "adam takes no parameters"),
+    (lambda: sgd([{"params": []}], lr=0.1), "For parameter groups"),
+    (lambda: adam(nn.Linear(2, 2)), r"init\(model\)"),
+    (lambda: adam(schedules.cosine), "not the class cosine"),
+    (lambda: adam(schedules.reduce_on_plateau(0.1)), "plateau.lr"),
+    (lambda: adam(StepLR(torch.optim.SGD([torch.ones(2)]), 2)), "not torch's StepLR. Use its counterpart"),
 ]
 
 
@@ -81,3 +92,30 @@ def test_no_hyperparameter_takes_nonsense_when_built_in_hyper_or_from_a_schedule
             for override in (value, schedule):
                 with pytest.raises((TypeError, ValueError), match=name):
                     step(state, ones("w"), hyper={name: override})
+
+
+class Capped(torch.optim.SGD):
+    """It keeps `gain` in an attribute, and `cap` in its group."""
+
+    def __init__(self, params, gain=1.0, cap=None):
+        super().__init__(params, lr=1.0)
+        self.gain, self.param_groups[0]["cap"] = gain, cap
+
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            param.grad = self.gain * param.grad.clamp(max=self.param_groups[0]["cap"])
+        super().step()
+
+
+def test_from_torch_follows_a_schedule_or_refuses_it():
+    with pytest.raises(ValueError, match="Capped doesn't keep 'gain' in its parameter group"):
+        optim.from_torch(Capped, gain=lambda count: 1 / (1 + count))
+    step = make_train_step(linear, optim.from_torch(Capped, cap=schedules.linear(0.5, 0.25, 1)))
+    state, _ = step(step(step.init(ones("w")), ones("w"))[0], ones("w"))
+    assert (state.params["w"] == 0.25).all()
+
+
+def test_an_empty_partition_suggests_the_whole_path():
+    step = make_train_step(linear, optim.partition({"gen": ("gen", adam())}))
+    with pytest.raises(ValueError, match=r"has no trainable leaf.*did you mean 'gen\.\*'"):
+        step.init({"gen": ones("w")})

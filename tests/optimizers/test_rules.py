@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from ftrain import make_train_step, optim
 from ftrain.optim._probe import check_rule
 from ftrain.optim._program import Part
+from ftrain.schedules import constant
 
 from ..cases import NAN, PATHS, linear, ones, step_on
 from ..test_docs import EXAMPLE
@@ -113,6 +114,17 @@ MISTAKES = {
     "must not read the gradient": {"role": "weights"},
     "needs a role": {"scope": "global"},
     "no weight_decay": {"no_decay": "*.bias"},
+    "reads 'beta', but gets only 'lr', 'decay', 'step'": {"direction": lambda self, g, w, c: c["beta"] * g},
+    "a dict of tensors": {"slots": lambda self, w: {"m": 0.0}},
+    "both a slot and a scalar": {"slots": lambda self, w: {"m": w}, "scalars": lambda self: {"m": 1.0}},
+    "would hide": {"scalars": lambda self: {"lr": 1.0}},
+    "can't be a schedule": {"__annotations__": {"lr": float, "decay": float, "nu": float}, "nu": constant(1.0)},
+    r"(?s)in place.*shape \(24,\)": {"scope": "leaf", "direction": lambda self, g, w, c: g if w.ndim > 1 else w.neg_()},
+    "'m' another shape": {
+        "scope": "leaf",
+        "slots": lambda self, w: {"m": w.new_zeros(())},
+        "apply": lambda self, g, w, slots, c: (w, {"m": slots["m"] + g}),
+    },
 }
 
 
@@ -144,6 +156,30 @@ def test_a_rule_for_some_shapes_is_tried_only_on_those_and_refuses_others_at_ini
     step = make_train_step(linear, rule_with(lambda self, g, w, c: g - g.mean(3, True), scope="leaf", check=check))
     with pytest.raises(ValueError, match="w is not a convolution"):
         step.init(ones("w"))
+
+
+def test_a_rule_may_fail_on_leaves_that_it_never_gets_but_not_on_all():
+    step = make_train_step(linear, rule_with(lambda self, g, w, c: g - g.mean(3, True), scope="leaf"))
+    kernels = ones("w", shape=(1, 1, 1, 2))
+    state, _ = step(step.init(kernels), {"w": torch.tensor([0.0, 2.0])}, hyper={"lr": 1.0})
+    assert state.params["w"].flatten().tolist() == [2, 0]
+    with pytest.raises(IndexError):
+        make_train_step(linear, rule_with(lambda self, g, w, c: g.mean(9), scope="leaf"))
+
+
+def test_an_option_may_be_named_like_a_wrappers_and_no_trust_may_be_a_list():
+    @dataclass(frozen=True)
+    class mine(optim.Rule):
+        trust_coefficient: float = optim.hyperparameter(0.25)
+        no_trust: object = None
+        spec: str = "double"
+
+        def apply(self, grad, param, slots, c):
+            return param - c["trust_coefficient"] * grad * (2 if self.spec == "double" else 1), {}
+
+    step = make_train_step(linear, mine(no_trust=["b"]))
+    state, _ = step(step.init(ones("a", "b")), ones("a", "b"))
+    assert [leaf[0, 0] for leaf in state.params.values()] == [0.5, 1]
 
 
 def test_scalars_and_no_decay_work_in_a_users_rule():

@@ -122,9 +122,20 @@ def test_layerwise_factors_multiply_with_each_other_and_with_hyper():
     assert info.lr == 2
 
 
+def test_layerwise_asks_only_about_the_leaves_of_its_own_partition():
+    layers = optim.layerwise(optim.sgd(1.0), lambda path, leaf: 0.5 ** int(path.removeprefix("h")))
+    step = make_train_step(linear, optim.partition({"top": ("top", optim.sgd(0.25)), "layers": (..., layers)}))
+    state, _ = step(step.init(ones("top", "h0", "h1")), ones("top", "h0", "h1"))
+    assert_close(state.params, full(top=0.75, h0=0.0, h1=0.5))
+
+
 @pytest.mark.parametrize(
     ("factors", "message"),
-    [({"haed.*": 2}, r"'haed\.\*' takes none of"), (lambda path, leaf: None, "factor for 'w' must be a finite number")],
+    [
+        ({"haed.*": 2}, r"'haed\.\*' takes none of"),
+        ({"*": 1, "w": 2}, "'w' has no effect"),
+        (lambda path, leaf: None, "factor for 'w' must be a finite number"),
+    ],
 )
 def test_layerwise_refuses_at_init_what_it_could_not_know_before(factors, message):
     with pytest.raises(ValueError, match=message):

@@ -6,8 +6,9 @@ from typing import Literal
 import torch
 
 from ..._messages import unknown
+from .._arguments import check_whole
 from .._from_torch import from_torch
-from .._hyper import Hyper, check_whole, hyperparameter
+from .._hyper import Hyper, hyperparameter
 from .._program import Program
 from .._spec import Spec
 

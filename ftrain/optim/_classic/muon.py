@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..._messages import unknown
 from ..._selectors import Selector
-from .._arguments import check_length, check_real, fixed_number
-from .._hyper import Hyper, Range, check_whole, hyperparameter
+from .._arguments import check_length, check_real, check_whole, fixed_number
+from .._hyper import Hyper, Range, hyperparameter
 from .._rule import Result, Rule, Slots
 from .._terms import decay_coefficient, zeros
 

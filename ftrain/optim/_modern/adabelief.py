@@ -10,7 +10,7 @@ from ..._selectors import Selector
 from ..._tensors import root
 from .._hyper import Hyper, hyperparameter
 from .._rule import Result, Rule, Slots
-from .._terms import moment_coefficients, zeros
+from .._terms import decay_coefficient, moment_coefficients, zeros
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class adabelief(Rule):
             "step_size": h["lr"] / (1 - beta1**step),
             "correction": (1 - beta2**step).rsqrt(),
             "eps": h["eps"],
-            "decay": 1 - h["lr"] * h["weight_decay"],
+            "decay": decay_coefficient(h, decoupled=True),
         }
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:

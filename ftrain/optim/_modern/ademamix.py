@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ..._selectors import Selector
 from ..._tensors import root
-from .._hyper import Hyper, check_whole, hyperparameter
+from .._arguments import check_whole
+from .._hyper import Hyper, hyperparameter
 from .._rule import Result, Rule, Slots
-from .._terms import moment_coefficients, moments, zeros
+from .._terms import decay_coefficient, moment_coefficients, moments, zeros
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class ademamix(Rule):
             "slow_step_size": h["lr"] * alpha,
             "correction": (1 - beta2**step).rsqrt(),
             "eps": h["eps"],
-            "decay": 1 - h["lr"] * h["weight_decay"],
+            "decay": decay_coefficient(h, decoupled=True),
         }
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:

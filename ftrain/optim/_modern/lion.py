@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..._selectors import Selector
 from .._hyper import Hyper, hyperparameter
 from .._rule import Result, Rule, Slots
+from .._terms import decay_coefficient, zeros
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,12 @@ class lion(Rule):
     no_decay: Selector = None
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
-        return {"exp_avg": torch.zeros_like(param)}
+        return zeros(param, "exp_avg")
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         beta1, beta2 = h["betas"]
-        return {"intake1": 1 - beta1, "intake2": 1 - beta2, "lr": h["lr"], "decay": 1 - h["lr"] * h["weight_decay"]}
+        decay = decay_coefficient(h, decoupled=True)
+        return {"intake1": 1 - beta1, "intake2": 1 - beta2, "lr": h["lr"], "decay": decay}
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
         mean = slots["exp_avg"]

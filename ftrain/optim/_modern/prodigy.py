@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from numbers import Real
 from typing import Any
 
 import torch
@@ -11,7 +10,8 @@ from torch import Tensor
 
 from ..._selectors import Selector
 from ..._tensors import root, send
-from .._hyper import Hyper, hyperparameter
+from .._arguments import fixed_number
+from .._hyper import Hyper, Range, hyperparameter
 from .._rule import GlobalRule, Result, Slots
 from .._terms import zeros
 
@@ -50,13 +50,12 @@ class prodigy(GlobalRule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.d0, Real) or not 0 < float(self.d0) < math.inf:
-            raise ValueError(f"prodigy's d0 must be a finite, positive number, not {self.d0!r}.")
+        fixed_number(self, "d0", self.d0, Range(with_low=False))
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         return zeros(param, "exp_avg", "exp_avg_sq", "s") | {"p0": param}
 
-    def shared(self) -> dict[str, float]:
+    def _shared(self) -> dict[str, float]:
         return {"d0": self.d0, "d": self.d0, "d_max": self.d0, "d_numerator": 0.0, "estimates": 0.0}
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -69,7 +68,7 @@ class prodigy(GlobalRule):
             "intake3": (1 - h.get("beta3", beta2.sqrt())) * moves,
         }
 
-    def apply_all(
+    def _apply_all(
         self,
         grads: Sequence[Tensor],
         params: Sequence[Tensor],

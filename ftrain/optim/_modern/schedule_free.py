@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..._selectors import Selector
 from ..._tensors import root
-from .._hyper import Hyper, check_whole, hyperparameter
+from .._arguments import check_whole
+from .._hyper import Hyper, hyperparameter
 from .._rule import Result, Rule, Slots
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from ... import _torch
 from ..._selectors import Selector
 from ..._tensors import root, widest
-from .._hyper import Hyper, check_whole, hyperparameter
+from .._arguments import check_whole
+from .._hyper import Hyper, hyperparameter
 from .._rule import Result, Rule, Slots
 from .._terms import zeros
 

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from torch import Tensor
 
 from ..._selectors import Selector
+from .._arguments import maximizes
 from .._hyper import Hyper, hyperparameter
 from .._rule import Result, Rule, Slots
 from .._terms import zeros
@@ -49,7 +50,7 @@ class add_decayed_weights(Rule):
 
     def _check_followers(self, rules: Sequence[Rule]) -> None:
         for rule in rules:
-            if getattr(rule, "kwargs", vars(rule)).get("maximize"):
+            if maximizes(rule):
                 raise ValueError(
                     f"{rule._kind()} has maximize=True, so it would turn add_decayed_weights into growth. Use its own "
                     "weight_decay, or negate the loss instead."

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import fixed_number
-from .._hyper import Hyper, Range, check_whole, hyperparameter
+from .._arguments import check_whole, fixed_number
+from .._hyper import Hyper, Range, hyperparameter
 from .._rule import Result, Rule, Slots
 
 _WORD = (1 << 32) - 1

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._paths import Index
-from ..._selectors import select_some
+from ..._selectors import check_selector, select_some
 from .._program import Part
 from .wrapper import Wrapper
 
@@ -21,7 +21,7 @@ class layerwise(Wrapper):
     Args:
         spec: An optimizer, a chain or a partition.
         factors: `{glob: factor}`, where the first glob that takes a leaf counts and the others' factor is 1, or a
-            function `(path, leaf) -> factor`.
+            function `(path, leaf) -> factor`, which is asked only about the leaves that `spec` trains.
 
     >>> spec = optim.layerwise(optim.adamw(1e-4), {"embeddings.*": 0.1, "head.*": 10})
     """
@@ -30,18 +30,26 @@ class layerwise(Wrapper):
 
     def __post_init__(self) -> None:
         if isinstance(self.factors, Mapping):
+            for glob in self.factors:
+                check_selector(glob, "layerwise")
             object.__setattr__(self, "factors", {glob: _factor(glob, value) for glob, value in self.factors.items()})
         elif not callable(self.factors):
             raise TypeError("layerwise takes {glob: factor} or a function (path, leaf) -> factor.")
         super().__post_init__()
 
-    def _rates(self, index: Index, leaves: Sequence[Tensor]) -> list[float]:
+    def _rates(self, index: Index, leaves: Sequence[Tensor], members: Sequence[int]) -> dict[int, float]:
         if not isinstance(self.factors, Mapping):
-            return [_factor(path, self.factors(path, leaf)) for path, leaf in zip(index.paths, leaves)]
+            return {i: _factor(index.paths[i], self.factors(index.paths[i], leaves[i])) for i in members}
         found: dict[int, float] = {}
         for glob, factor in self.factors.items():
-            found = dict.fromkeys(select_some(glob, index, leaves, "layerwise's glob"), factor) | found
-        return [found.get(i, 1.0) for i in range(len(leaves))]
+            taken = select_some(glob, index, leaves, "layerwise's glob")
+            if glob != "*" and taken <= found.keys():
+                raise ValueError(
+                    f"layerwise's glob {glob!r} has no effect: the first glob that takes a leaf counts, and earlier "
+                    "ones take all of its leaves. Put the narrower glob first."
+                )
+            found = dict.fromkeys(taken, factor) | found
+        return found
 
     def _change(self, part: Part) -> Part:
         assert part.optimizer is not None

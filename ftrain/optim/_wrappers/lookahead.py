@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._hyper import Hyper, check_whole, hyperparameter
+from .._arguments import check_whole
+from .._hyper import Hyper, hyperparameter
 from .._rule import Result, Slots
 from .wrapper import After
 

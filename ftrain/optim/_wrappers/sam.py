@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from .._arguments import maximizes
 from .._hyper import Hyper, hyperparameter
 from .._program import Part
 from .wrapper import Wrapper
@@ -25,4 +26,6 @@ class sam(Wrapper):
     def _change(self, part: Part) -> Part:
         if part.optimizer and part.optimizer._kind().lower() == "lbfgs":
             raise ValueError("sam can't wrap L-BFGS, whose own evaluations of the loss would not be sharpened.")
+        if maximizes(part.optimizer):
+            raise ValueError("sam can't wrap maximize=True: it would climb towards better weights. Negate the loss.")
         return replace(part, ascent=self)

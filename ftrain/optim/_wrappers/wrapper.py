@@ -47,6 +47,7 @@ class After(Wrapper, Rule):
     """A wrapper that is itself a rule, which follows the optimizer of each partition that it wraps."""
 
     role = "weights"
+    _not_maths = ("spec",)
 
     def _change(self, part: Part) -> Part:
         return followed_by(part, (self,))
