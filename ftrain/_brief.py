@@ -20,7 +20,7 @@ MOST = 6
 def brief(value: Any, *, depth: int = 3) -> str:
     """Like `repr`, with small tensors as their numbers, functions as their names, and no more than a line or two.
 
-    >>> brief({"accuracy": torch.tensor(0.98765), "logits": torch.ones(8, 10), "ids": list(range(100))})
+    >>> brief({"accuracy": torch.tensor(0.98768), "logits": torch.ones(8, 10), "ids": list(range(100))})
     "{'accuracy': 0.9877, 'logits': <float32 8x10>, 'ids': [0, 1, 2, 3, 4, 5, ... 94 more]}"
     """
     try:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import pairwise
 from math import prod
 from typing import NamedTuple, TypeAlias
@@ -19,10 +19,11 @@ class Line(NamedTuple):
     """The positions of its paths."""
 
 
-def outline(paths: Sequence[str], sizes: Sequence[int], most: int) -> list[Line]:
+def outline(paths: Sequence[str], sizes: Sequence[int], most: int, kinds: Sequence[Hashable] = ()) -> list[Line]:
     """At most `most` lines, with each path in one. The branches with the largest `sizes` get the most detail.
 
-    Braces list exactly the numbers that occur, as in a shell. A `*` stands for whatever else differs.
+    Braces list exactly the numbers that occur, as in a shell. A `*` stands for whatever else differs. Where there is
+    room, paths that differ only in their numbers are parted by their `kinds`.
 
     >>> paths = [f"h.{k}.{name}" for k in range(12) for name in ("mlp.weight", "mlp.bias", "norm.weight")]
     >>> [line.pattern for line in outline(paths, [1] * 36, 2)]
@@ -37,13 +38,14 @@ def outline(paths: Sequence[str], sizes: Sequence[int], most: int) -> list[Line]
         return sum(sizes[i] for i in group)
 
     everything = list(range(len(paths)))
-    waiting, groups, rest = _branches(everything, forms), [], []
+    waiting, rest = _branches(everything, forms, ()), []
+    groups: list[list[int]] = []
     if len(waiting) > most:
         waiting.sort(key=size, reverse=True)
         waiting, rest = waiting[: most - 1], [i for group in waiting[most - 1 :] for i in group]
     while waiting:
         waiting.remove(group := max(waiting, key=size))
-        branches = _branches(group, forms)
+        branches = _branches(group, forms, kinds)
         if 1 < len(branches) <= most - len(waiting) - len(groups) - bool(rest):
             waiting += branches
         else:
@@ -54,11 +56,12 @@ def outline(paths: Sequence[str], sizes: Sequence[int], most: int) -> list[Line]
     return lines
 
 
-def _branches(group: list[int], forms: Sequence[tuple[Name, ...]]) -> list[list[int]]:
-    """Parted at the first name that differs by more than its numbers."""
+def _branches(group: list[int], forms: Sequence[tuple[Name, ...]], kinds: Sequence[Hashable]) -> list[list[int]]:
+    """Parted at the first name that differs by more than its numbers, or if none does, by kind."""
     depth, found = _shared([forms[i] for i in group]), defaultdict(list)
+    by_kind = kinds and all(len(forms[i]) == depth for i in group)
     for i in group:
-        found[forms[i][depth : depth + 1]].append(i)
+        found[kinds[i] if by_kind else forms[i][depth : depth + 1]].append(i)
     return list(found.values())
 
 

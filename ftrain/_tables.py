@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 # No colour is set but a translucent grey, so the page's theme shows through. The classes keep MathJax off a "$".
-_BOX = '<div class="tex2jax_ignore mathjax_ignore" style="overflow-x:auto">'
+_BOX = '<div class="tex2jax_ignore mathjax_ignore" style="overflow-x:auto;margin-bottom:0.6em">'
 _TABLE = "border-collapse:collapse;table-layout:auto;margin:0.4em 0;color:inherit;font-variant-numeric:tabular-nums"
-_CELL = "padding:0.2em 0.7em;vertical-align:top;white-space:pre-wrap;max-width:none"
+_CELL = "padding:0.2em 0.7em;vertical-align:top;max-width:none"
 _RULE = "border-top:1px solid rgba(128,128,128,0.35)"
 
 
@@ -62,10 +62,10 @@ class Table:
         return room + cell if self._is_numeric(k) else cell + room
 
     def _row(self, row: Sequence[str], tag: str) -> str:
-        cells = [
-            f'<{tag} style="{_CELL};text-align:{"right" if self._is_numeric(k) else "left"}">{escape(cell)}</{tag}>'
-            for k, cell in enumerate(row)
-        ]
+        cells = []
+        for k, cell in enumerate(row):
+            side, wrap = "right" if self._is_numeric(k) else "left", "pre-wrap" if len(cell) > 32 else "pre"
+            cells.append(f'<{tag} style="{_CELL};text-align:{side};white-space:{wrap}">{escape(cell)}</{tag}>')
         rule = f";{_RULE}" if tag == "td" and row and row[0] else ""
         return f'<tr style="background:none{rule}">{"".join(cells)}</tr>'
 

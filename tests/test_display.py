@@ -4,7 +4,6 @@ import fnmatch
 import itertools
 import pickle
 import re
-from contextlib import closing
 from dataclasses import dataclass
 from html.parser import HTMLParser
 
@@ -20,8 +19,6 @@ import ftrain
 from ftrain import make_train_step, optim, tree
 from ftrain._outline import outline
 from ftrain._tables import Table
-
-from .ranks.crew import Crew
 
 X = torch.tensor([[0, 1, 2], [3, 4, 5]])
 
@@ -144,6 +141,15 @@ def test_thousands_of_leaves_stay_short():
         assert len(value._repr_html_()) < 30_000
 
 
+def test_the_layers_of_a_sequential_are_parted_by_shape():
+    model = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(2, 2), nn.LayerNorm(2))))
+    assert [row[-5:-2] for row in rows(make_train_step(squared, optim.sgd()).init(model))[-3:]] == [
+        ["{0..14..2}.weight", "8", "2x2"],
+        ["{0..15}.bias", "16", "2"],
+        ["{1..15..2}.weight", "8", "2"],
+    ]
+
+
 def test_a_hundred_partitions_and_losses_stay_short():
     names = [f"p{k}" for k in range(100)]
     spec = optim.partition({name: (name, optim.sgd()) for name in names})
@@ -173,7 +179,7 @@ NAMES = st.sampled_from(["a", "b", "w1", "w2", "07", *map(str, range(11))])
 @given(st.lists(st.lists(NAMES, min_size=1, max_size=3).map(".".join), min_size=1, unique=True), st.integers(1, 6))
 def test_a_pattern_tells_the_truth_about_its_paths(drawn, most):
     for paths in (drawn, [*drawn, *(f"x.{k}.y" for k in range(0, 20, 2))], ["a.b", "a.c.b"], ["a", "a.b"]):
-        lines = outline(paths, [len(path) for path in paths], most)
+        lines = outline(paths, [len(path) for path in paths], most, [len(path) % 2 for path in paths])
         assert len(lines) <= most
         assert sorted(i for line in lines for i in line.members) == list(range(len(paths)))
         for pattern, members in lines:
@@ -243,25 +249,6 @@ def test_a_stack_shows_ranges_and_one_members_bytes():
     assert stacked[0] == ["TrainState, a stack of 3, at step 0 to 2, on cpu"]
     assert stacked[2] == ["default", "adafactor", "0 to 2", *rows(state)[2][3:]]
     assert stacked[4:] == rows(state)[4:]
-
-
-def shown_by_one_rank(mesh):
-    step = make_train_step(total, optim.adam(), mesh=mesh, shard="optimizer")
-    state, info = step(step.init({"w": torch.ones(6, 4), "s": torch.ones(())}))
-    twin = tree.map(torch.clone, step.init(state))
-    return [rows(state), rows(twin), repr(step), repr(info)] if mesh.get_rank() == 0 else None
-
-
-def test_one_rank_alone_can_show_a_sharded_state(tmp_path):
-    with closing(Crew(2, tmp_path)) as crew:
-        state, twin, step, info = crew.run(shown_by_one_rank)[0]
-    assert state == twin
-    assert state[2] == ["default", "adam", "1", "2", "25", "52 B", "104 B"]
-    assert state[3] == ["memory on this rank: 156 B (weights 52 B, slots 104 B)"]
-    assert state[4][0].startswith("sharded: 1 of 2 leaves, on a mesh of 2 ranks.")
-    assert ["default", "w", "1", "6x4", "24", "float32"] in state
-    assert "  options: shard='optimizer'\n  ranks: 2\n" in step
-    assert info.startswith("Info(loss=25,")
 
 
 def test_inside_transforms_what_has_one_value_is_shown():

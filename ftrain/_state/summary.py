@@ -33,10 +33,10 @@ class Summary:
 
     def tables(self) -> list[Table]:
         counted = {"updates", "leaves", "values", "weights", "slots"}
-        heads = ("partition", "optimizer", "updates", "leaves", "values", "weights", "slots")
+        heads = ["partition", "optimizer", "updates", "leaves", "values", "weights", "slots"]
         partitions = Table(self._title(), heads, list(self._partitions()), list(self._notes()), counted)
         has_copies = any(leaf.half for leaf in self.layout.leaves)
-        heads = ("partition", "path", "leaves", "shape", "values", "dtype", *["copy"] * has_copies)
+        heads = ["partition", "path", "leaves", "shape", "values", "dtype", *["copy"] * has_copies]
         rows = [row[: len(heads)] for row in self._leaves()]
         return [partitions, Table("Leaves", heads, rows, [*self._ties(), *self._misfits()], counted)]
 
@@ -84,7 +84,8 @@ class Summary:
         shares = _shares([len(members) for _, _, members in sections], LINES)
         for (label, _, members), share in zip(sections, shares):
             paths = [self.layout.paths[i] for i in members]
-            for k, line in enumerate(outline(paths, [self._values([i]) for i in members], share)):
+            kinds = [(leaf.whole_shape, leaf.dtype, leaf.half) for leaf in (self.layout.leaves[i] for i in members)]
+            for k, line in enumerate(outline(paths, [self._values([i]) for i in members], share, kinds)):
                 numbers = [members[position] for position in line.members]
                 leaves = [self.layout.leaves[i] for i in numbers]
                 shapes = {leaf.whole_shape for leaf in leaves}
