@@ -95,7 +95,11 @@ def as_on_first(team: Team, contents: Contents, slots: bool) -> Contents:
         for column in columns.values():
             assert column.flat is not None
             column.flat.copy_(team.from_first(column.flat, but=place.axes if place else ()))
-    return replace(new, **{name: tree.map(first, getattr(new, name)) for name in ("scalars", "counts", "scales")})
+    scalars = {}
+    for group, own in new.scalars.items():
+        order = torch.tensor(group.numbers).argsort()  # a group is packed by the shapes of this rank's pieces
+        scalars[group] = {key: first(vector[order])[order.argsort()] for key, vector in own.items()}
+    return replace(new, scalars=scalars, counts=tree.map(first, new.counts), scales=tree.map(first, new.scales))
 
 
 def _whole_partitions(program: Program) -> dict[str, str]:

@@ -47,7 +47,7 @@ class Company:
         return GivenOnRanks(own, self.exchange, contents)
 
     def agree(self, call: str, contents: Contents, controls: Controls) -> Controls:
-        """Meet the other ranks, and check what the host can see. The controls returned check the rest at each update."""
+        """Meet the other ranks, and check what the host can see. The controls returned check the rest."""
         numbers = {path: float(value) for path, value in _overrides(controls).items() if isinstance(value, Real)}
         facts = {
             "the call": call,

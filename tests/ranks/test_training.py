@@ -1,6 +1,10 @@
 """In every mode, several ranks train as one process does on all their batches."""
 
 import copy
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -191,3 +195,13 @@ def edits_and_another_optimizer(mesh, shard):
 @pytest.mark.parametrize("function", SCENES, ids=lambda function: function.__name__)
 def test_ranks(crews, function, size, shard):
     crews(size).run(function, shard)
+
+
+def test_the_manuals_script_runs_under_torchrun(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "distributed.md").read_text()
+    (tmp_path / "train.py").write_text(re.findall(r"```py\n(.*?)```", page, re.DOTALL)[0])
+    launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    command = [sys.executable, "-m", *launcher, "train.py"]
+    printed = subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True, timeout=300).stdout
+    assert float(printed.split()[-1]) < 0.5  # from about 8
+    assert (tmp_path / "run.safetensors").exists()
