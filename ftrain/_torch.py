@@ -172,8 +172,13 @@ def trace(function: Callable[..., Any], examples: Sequence[Tensor]) -> torch.fx.
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    with FakeTensorMode(allow_non_fake_inputs=True), config.patch(error_on_nested_fx_trace=False):
-        return make_fx(function)(*(_blank(tensor).requires_grad_(tensor.requires_grad) for tensor in examples))
+    base = torch.distributions.Distribution
+    validates, base._validate_args = base._validate_args, False  # it reads values
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True), config.patch(error_on_nested_fx_trace=False):
+            return make_fx(function)(*(_blank(tensor).requires_grad_(tensor.requires_grad) for tensor in examples))
+    finally:
+        base._validate_args = validates
 
 
 def compile_trace(

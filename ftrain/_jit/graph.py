@@ -5,15 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .. import _torch
-from .._autodiff.guard import Refusal
+from .. import _torch, tree
+from .._autodiff.guard import NeedsAutograd, Refusal
 from .._tensors import tracing
-from .surroundings import is_applied
+from .reads import is_applied, is_installed
+from .replay import is_recordable
+from .signature import is_plain
 
 _READS = {"tolist", "numpy", "__array__", "__dlpack__", "item", "__float__", "__int__", "__index__", "__bool__"}
+_MAKERS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
 _OPTIONS = {
     "fallback_random": True,  # the draws of the eager step
     "emulate_precision_casts": True,  # half precision rounds, overflows and underflows where the eager step does
@@ -33,7 +36,7 @@ class Graph:
 
     def __init__(self, function: Callable[[Sequence[Tensor]], list[Tensor]], examples: Sequence[Tensor]) -> None:
         def traced(*tensors: Tensor) -> list[Tensor]:
-            with tracing(), _NoReads():
+            with tracing(), _NoReads(), _NoHiddenUse():
                 return function(tensors)
 
         try:
@@ -49,6 +52,7 @@ class Graph:
         self.outside: list[Tensor] = []
         """Those other tensors, which follow the function's own inputs."""
         self._lift_outside_tensors()
+        self.is_recordable = is_recordable(self._graph)
 
     def write(self, output: int, *, over: int | None, like: Tensor) -> None:
         """Store an output instead of returning it: over an input, or in a new last input."""
@@ -69,6 +73,11 @@ class Graph:
             tensor = getattr(self._module, node.target)
             is_literal = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
             if isinstance(tensor, Tensor) and not is_literal:
+                if not is_plain(tensor):
+                    raise RuntimeError(
+                        "With jit=True the loss can't read a tensor that is sparse or lazily conjugated. Use a plain "
+                        'one, from .to_dense() or .clone(), or use jit="auto".'
+                    )
                 if id(tensor) not in lifted:
                     lifted[id(tensor)] = self._add_input(tensor)
                     self.outside.append(tensor)
@@ -89,20 +98,69 @@ class _NoReads(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         name = getattr(func, "__name__", "")
-        if name in _READS or (func in (torch.tensor, torch.as_tensor) and args and _is_list_of_tensors(args[0])):
-            raise Refusal(
-                f"Python reads a tensor's value there ({name}), and a trace has no values. Choose with torch.where "
-                'instead of `if`, join with torch.stack, and return tensors as aux. Or use jit="auto".'
-            )
+        if name in _READS or (name in _MAKERS and any(map(_is_list_of_tensors, [*args, *(kwargs or {}).values()]))):
+            raise _read(name)
         return func(*args, **(kwargs or {}))
+
+
+class _NoHiddenUse(_torch.DispatchMode):
+    """The same for the reads that torch makes itself, as of an index or a size. And for writes to such a tensor."""
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not hasattr(func, "tags"):  # such as torch.cond
+            return func(*args, **kwargs)
+        if torch.Tag.data_dependent_output in func.tags:
+            raise _read("as a number, an index or a condition")
+        if any(type(t) in (Tensor, nn.Parameter) for t in tree.leaves(_torch.written_arguments(func, args, kwargs))):
+            raise Refusal(
+                "That changes a tensor outside the state in place, and tracing would repeat the change. Make it a "
+                'buffer of a module that init is given, put a module outside the state in eval mode, or use jit="auto".'
+            )
+        return func(*args, **kwargs)
+
+
+class _Read(Refusal):
+    pass
+
+
+def unwrapping(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+    """The loss, asking for the autograd engine if a library reads a value under torch.func.
+
+    Libraries such as transformers skip their checks of values on a stand-in, but don't know one that torch.func wraps.
+    """
+
+    def call(*args: Any) -> Any:
+        try:
+            return loss_fn(*args)
+        except _Read as error:
+            if _torch.transform_level() and any(is_installed(frame.filename) for frame in _applied(error)[-1:]):
+                raise NeedsAutograd("reads a value") from error
+            raise
+
+    return call
+
+
+def _read(how: str) -> Refusal:
+    return _Read(
+        f"Python reads a tensor's value there ({how}), and a trace has no values. Choose with torch.where instead of "
+        '`if`, index with a 1-d tensor, join with torch.stack, and return tensors as aux. Or use jit="auto".'
+    )
 
 
 def _is_list_of_tensors(data: Any) -> bool:
     return isinstance(data, list | tuple) and any(isinstance(x, Tensor) or _is_list_of_tensors(x) for x in data)
 
 
+def _applied(error: Exception) -> list[traceback.FrameSummary]:
+    frames = traceback.extract_tb(error.__traceback__)
+    return [frame for frame in frames if is_applied(frame.filename) and frame.filename != "<string>"]  # make_fx's own
+
+
 def _untraceable(error: Exception) -> RuntimeError:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_applied(frame.filename)]
+    frames = _applied(error)
     where = f" at {frames[-1].filename}:{frames[-1].lineno}: `{frames[-1].line}`" if frames else ""
     cause = str(error)
     if not isinstance(error, Refusal):

@@ -5,7 +5,8 @@ generator's seed serves as a clock: each draw moves it on, and a draw at a time 
 """
 
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -31,17 +32,12 @@ class Draws(_torch.DispatchMode):
 
     def watching(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
         def watched(*args: Any) -> Any:
-            before, self._times = _host_generators(), {torch.initial_seed()}
+            self._times = {torch.initial_seed()}
             try:
-                result = loss_fn(*args)
+                with no_host_draws("The loss"):
+                    return loss_fn(*args)
             finally:
                 self._times = None
-            if _host_generators() != before:
-                raise Refusal(
-                    "The loss draws from Python's or NumPy's generator, and with jit=True that one draw would serve "
-                    'every step. Draw with torch.rand and choose with torch.where, or use jit="auto".'
-                )
-            return result
 
         return watched
 
@@ -79,6 +75,17 @@ class Draws(_torch.DispatchMode):
                 'Use jit="auto".'
             )
         return named["self"].copy_(result) if func.__name__.partition(".")[0].endswith("_") else _copied(result)
+
+
+@contextmanager
+def no_host_draws(subject: str) -> Iterator[None]:
+    before = _host_generators()
+    yield
+    if _host_generators() != before:
+        raise Refusal(
+            f"{subject} draws from Python's or NumPy's generator, and with jit=True that one draw would serve every "
+            'step. Draw with torch.rand and choose with torch.where, or use jit="auto".'
+        )
 
 
 def _copied(result: Any) -> Any:

@@ -1,12 +1,13 @@
 """Runs a compiled step as a CUDA graph, which launches all its kernels in one call."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from .. import _torch
+from .. import _torch, tree
 from .._messages import warn
 from .._update.compiler import first_line
 
@@ -14,6 +15,8 @@ Function: TypeAlias = Callable[..., Sequence[Tensor]]
 
 MOST = 4
 """The sets of addresses to keep a graph for. A donated state has one, and pure ones take turns among a few."""
+_WAITING = re.compile(r"_?(linalg_(?!vector_norm|cross)|cholesky|lu_|triangular_solve|geqrf|ormqr|ctc_|cudnn_ctc|hist)")
+"""The operators that check their results on the host, or copy from it."""
 
 
 class _Recording(NamedTuple):
@@ -79,6 +82,23 @@ def can_replay(inputs: Sequence[Tensor]) -> bool:
     """Whether they are all on one GPU, and no two elements of one share an address, so that it can be copied to."""
     is_expanded = any(size > 1 and not stride for t in inputs for size, stride in zip(t.shape, t.stride()))
     return inputs[0].is_cuda and len({tensor.device for tensor in inputs}) == 1 and not is_expanded
+
+
+def is_recordable(graph: torch.fx.Graph) -> bool:
+    """Whether all its work is on one device, and none of it waits.
+
+    A replay repeats only the GPU's part, so a number that was drawn or computed on the CPU would stay as recorded.
+    """
+    devices = set()
+    for node in graph.nodes:
+        name, tags = getattr(node.target, "__name__", ""), getattr(node.target, "tags", ())
+        if _WAITING.match(name) or torch.Tag.cudagraph_unsafe in tags:
+            return False
+        is_literal = node.op == "get_attr" or name.startswith("lift_fresh")
+        values = [value for value in tree.leaves(node.meta.get("val")) if isinstance(value, Tensor)]
+        if node.users and not (is_literal and not any(value.ndim for value in values)):
+            devices |= {value.device for value in values}
+    return len(devices) <= 1
 
 
 def _twin(tensor: Tensor) -> Tensor:

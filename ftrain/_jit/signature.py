@@ -2,18 +2,23 @@
 
 import enum
 import functools
+import random
 import types
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from .. import tree
 from .._messages import describe
+from .._state.train_state import TrainState
 from .._tensors import attributes
 
 BY_IDENTITY = (nn.Module, type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType, functools.partial)
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _PLAIN = frozenset({int, bool, str, bytes, type(None)})
 
 
@@ -23,7 +28,7 @@ class Signature:
     def __init__(self, value: Any) -> None:
         self.tensors: list[Tensor] = []
         self.objects: list[Any] = []
-        """The modules and functions in it, which the key knows by identity alone."""
+        """The modules, functions and classes in it, which the key knows by identity alone."""
         self._seen: dict[int, int] = {}
         self.key = self._key(value)
 
@@ -38,6 +43,7 @@ class Signature:
         if id(value) in self._seen:
             return self._seen[id(value)]
         if isinstance(value, Tensor):
+            _check_plain(value)
             self._seen[id(value)] = len(self._seen)
             self.tensors.append(value)
             return of_tensor(value)
@@ -47,6 +53,15 @@ class Signature:
         if isinstance(value, float | complex | np.generic | slice):
             return kind, repr(value)  # 0.0 equals -0.0, and a NaN doesn't equal itself
         self._seen[id(value)] = len(self._seen)
+        if isinstance(value, TrainState):
+            leaves, structure = tree.flatten(value)
+            return structure, self._key(leaves)
+        if isinstance(value, (*GENERATORS, Iterator)):
+            raise TypeError(
+                f"With jit=True an argument can't be {describe(value)}: what one call took from it would serve every "
+                'step. Take the values outside and pass them as tensors, or use jit="auto".'
+            )
+        self.objects.append(kind)
         if isinstance(value, dict | tuple | list | deque | set | frozenset):
             return (
                 kind,
@@ -65,7 +80,22 @@ class Signature:
 
 def of_tensor(tensor: Tensor) -> Hashable:
     """What compiled code takes for granted about an input."""
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad
+    order = (tensor.stride(), tensor.is_conj(), tensor.is_neg()) if tensor.layout is torch.strided else tensor.layout
+    return tensor.shape, order, tensor.dtype, tensor.device, tensor.requires_grad
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether compiled code, which knows an address and strides, would read its values."""
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and not tensor.is_conj() and not tensor.is_neg()
+
+
+def _check_plain(tensor: Tensor) -> None:
+    if not is_plain(tensor) or type(tensor) not in (Tensor, nn.Parameter):
+        raise TypeError(
+            "With jit=True an argument can't be a tensor that is sparse, nested, lazily conjugated or of a subclass. "
+            'Pass a plain one, from .to_dense(), .clone() or .as_subclass(torch.Tensor), or use jit="auto".'
+        )
 
 
 def _is_constant(value: Any) -> bool:

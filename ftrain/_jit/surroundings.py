@@ -1,17 +1,20 @@
 """What a loss reads beside its arguments: globals, closures and attributes. A trace holds while they stay the same."""
 
+import argparse
+import array
+import contextvars
+import enum
 import functools
 import hashlib
+import io
 import operator
-import random
 import sys
-import sysconfig
 import types
-from collections import deque
-from collections.abc import Collection, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+import weakref
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from contextlib import suppress
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,48 +23,15 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._messages import is_library
+from .._state.named import FIELDS
+from .._state.train_state import TrainState
 from .._tensors import attributes
-from .signature import of_tensor
+from .reads import Reads
+from .signature import GENERATORS, of_tensor
 
-_INSTALLED = tuple({sysconfig.get_path(kind) for kind in ("purelib", "platlib")})
-_STANDARD, _LAYERS = sysconfig.get_path("stdlib"), str(Path(nn.__file__).parent)
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _PLAIN = (int, float, complex, str, bytes, type(None), np.generic, slice, range, torch.dtype, torch.device)
-
-
-class Reads:
-    """The names that the code of a rehearsal mentions. Whatever has none of them can't have mattered."""
-
-    def __init__(self) -> None:
-        self.names: set[str] = set()
-        self.globals: dict[tuple[int, str], dict[str, Any]] = {}
-        """The namespace of each global that the user's own code mentions."""
-        self.iterates = False
-        self._codes: set[types.CodeType] = set()
-
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        before = sys.getprofile()
-        if before is not None and not callable(before):  # a profiler written in C can't be put back
-            before = None
-        sys.setprofile(self._notice)
-        try:
-            yield
-        finally:
-            sys.setprofile(before)
-
-    def _notice(self, frame: types.FrameType, event: str, argument: Any) -> None:
-        if event != "call" or (code := frame.f_code) in self._codes:
-            return
-        self._codes.add(code)
-        file = code.co_filename
-        if not is_applied(file) and not file.startswith(_LAYERS):
-            return
-        self.names.update(code.co_names, (value for value in code.co_consts if isinstance(value, str)))
-        self.names.update(code.co_freevars)
-        if not file.startswith(_INSTALLED):
-            self.globals |= {(id(frame.f_globals), name): frame.f_globals for name in code.co_names}
-            self.iterates |= "next" in code.co_names or "__next__" in code.co_names
+_BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+_RECORDS = (types.SimpleNamespace, argparse.Namespace)
 
 
 class Surroundings:
@@ -81,17 +51,21 @@ class Surroundings:
         self.facts: dict[str, Hashable] = {}
         """For each place, what a trace may depend on. For a tensor, that is not its values."""
         self.tensors: dict[str, Tensor] = {}
+        self.objects: dict[str, Any] = {}
+        """Those of other classes than Python's containers, in which there may be more than was found."""
         self.streams: list[str] = []
         """The places of the iterators and random generators."""
         self._views: list[Collection[Any]] = []
-        self._entries: list[tuple[Mapping[str, Any], str]] = []
-        self._cells: list[types.CellType] = []
+        self._getters: list[Callable[[], Any]] = []
+        self._parameters: list[Tensor] = []
+        self._undo: list[Callable[[], None]] = []
         self._is_opaque = False
         """Whether something can change without any object being replaced."""
 
         pending, first = deque(roots.items()), dict[int, tuple[str, Any]]()
-        for (_, name), namespace in reads.globals.items():
-            pending.extend(self._entry(name, namespace, name))
+        pending += [self._entry(name, own) for (_, name), own in reads.globals.items() if name in own]
+        flags = [(name, own) for (_, name), own in reads.flags.items() if isinstance(own.get(name, ...), _PLAIN)]
+        pending += [self._entry(*flag) for flag in flags]
         while pending:
             place, value = pending.popleft()
             while place in self.facts:  # the same name in another file
@@ -119,85 +93,139 @@ class Surroundings:
         """The outermost places that both have, with different facts."""
         return [place for place, fact in self.facts.items() if other.facts.get(place, fact) != fact]
 
+    def replaced(self, other: "Surroundings") -> list[str]:
+        """The places at which `other` has a tensor that this one doesn't."""
+        return [place for place, tensor in other.tensors.items() if self.tensors.get(place) is not tensor]
+
+    def successors(self, other: "Surroundings") -> list[str]:
+        """Likewise for any tensor or object."""
+        return self.replaced(other) + [at for at, own in other.objects.items() if self.objects.get(at) is not own]
+
+    def restore(self) -> None:
+        """Put back what each place held."""
+        for undo in self._undo:
+            undo()
+
     def _objects(self) -> list[Any]:
         return [
             *chain.from_iterable(self._views),
-            *[namespace.get(name) for namespace, name in self._entries],
-            *map(_contents, self._cells),
+            *map(operator.call, self._getters),
+            *chain.from_iterable(map(_torch.gradient_hooks, self._parameters)),
         ]
 
     def _inside(self, place: str, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, Tensor):
-            self.tensors[place] = value
-            self.facts[place] = of_tensor(value) if value.layout == torch.strided else id(value)
-        elif isinstance(value, np.ndarray):
-            self.facts[place] = value.shape, value.dtype, hashlib.blake2b(value.tobytes()).digest()
+            self.tensors[place] = plain = torch.func.debug_unwrap(value)  # a rehearsal may have left it wrapped
+            self.facts[place] = of_tensor(plain)
+            yield from self._named(place, vars(value))
+        elif isinstance(value, np.ndarray | array.array | bytearray):
+            data = np.asarray(value)
+            self.facts[place] = data.shape, data.dtype, hashlib.blake2b(data.tobytes()).digest()
             self._is_opaque = True
-        elif isinstance(value, _GENERATORS) or (isinstance(value, Iterator) and self._reads.iterates):
+        elif isinstance(value, (*GENERATORS, Iterator)) and not isinstance(value, io.IOBase):
             self.streams.append(place)
         elif isinstance(value, types.FunctionType):
             yield from self._inside_function(place, value)
         elif isinstance(value, functools.partial):
             yield from ((place, value.func), (f"{place}.args", value.args), (f"{place}.keywords", value.keywords))
-        elif isinstance(value, types.MethodType):
-            yield from ((f"{place}.__func__", value.__func__), (f"{place}.__self__", value.__self__))
-        elif isinstance(value, dict):
-            self.facts[place] = type(value), *value
-            self._views += [value.keys(), value.values()]
-            yield from ((f"{place}[{key!r}]", item) for key, item in value.items())
-        elif isinstance(value, list | tuple | deque | set | frozenset):
-            self.facts[place] = type(value), len(value)
-            self._views.append(value)
-            yield from ((f"{place}[{k}]", item) for k, item in enumerate(value))
+        elif isinstance(value, _BOUND):
+            yield f"{place}.__func__", getattr(value, "__func__", value.__name__)
+            yield f"{place}.__self__", value.__self__
+        elif isinstance(value, dict | types.MappingProxyType | list | tuple | deque | set | frozenset):
+            yield from self._inside_container(place, value)
+        elif isinstance(value, UserDict | UserList | ChainMap):
+            yield f"{place}.data", self._got(lambda: value.maps if isinstance(value, ChainMap) else value.data)
+            yield from self._inside_object(place, value)
         elif isinstance(value, type | types.ModuleType):
             self.facts[place] = value
-            if _is_users(value):
+            if self._is_users(value):
                 yield from self._named(place, vars(value))
                 yield from ((f"{place}.__base__", base) for base in getattr(value, "__bases__", ()))
         elif isinstance(value, property | staticmethod | classmethod):
             yield place, value.fget if isinstance(value, property) else value.__func__
+        elif isinstance(value, weakref.ref | contextvars.ContextVar):
+            yield f"{place}()", self._got(value if callable(value) else lambda: value.get(None))
+        elif isinstance(value, TrainState):
+            with suppress(RuntimeError):  # it is spent, so the loss has not read it, or will raise
+                for field in (field for field in FIELDS if field in self._reads.names):
+                    yield f"{place}.{field}", getattr(value, field)
         else:
             yield from self._inside_object(place, value)
 
+    def _inside_container(self, place: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, Mapping):
+            self.facts[place] = type(value), *value
+            self._views += [value.keys(), value.values()]
+            yield from ((f"{place}[{key!r}]", item) for key, item in value.items())
+        else:
+            self.facts[place] = type(value), len(value)
+            self._views.append(value)
+            yield from ((f"{place}[{k}]", item) for k, item in enumerate(value))
+        if isinstance(value, dict | list | deque):
+            self._undo.append(functools.partial(_refill, value, dict(value) if isinstance(value, dict) else [*value]))
+        if hasattr(value, "__dict__"):
+            yield from self._named(place, vars(value))
+
     def _inside_function(self, place: str, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-        self.facts[place] = code = function.__code__
-        yield from ((f"{place}.__defaults__", function.__defaults__), (f"{place}.keywords", function.__kwdefaults__))
+        self.facts[place] = code = self._got(lambda: function.__code__)  # which a notebook's autoreload replaces
+        yield f"{place}.__defaults__", self._got(lambda: function.__defaults__)
+        yield f"{place}.keywords", function.__kwdefaults__
         yield from self._named(place, vars(function))
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             if name in self._reads.names or is_library(code.co_filename):
-                self._cells.append(cell)
-                yield name, _contents(cell)
+                self._undo.append(functools.partial(setattr, cell, "cell_contents", _contents(cell)))
+                yield name, self._got(functools.partial(_contents, cell))
 
     def _inside_object(self, place: str, value: Any) -> Iterator[tuple[str, Any]]:
+        kind, self.objects[place] = type(value), value
         own = vars(value) if hasattr(value, "__dict__") and not hasattr(value, "__slots__") else attributes(value)
         self._is_opaque |= bool(own) and own is not getattr(value, "__dict__", None)
-        if not own and not hasattr(value, "__dict__"):
-            self.facts[place] = type(value), id(value)
-        if _is_users(type(value)):
-            yield type(value).__name__, type(value)
+        is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names and not self._is_users(kind)
+        is_sealed = is_standard and not isinstance(value, (*_RECORDS, UserDict, UserList, ChainMap))
+        if is_sealed or isinstance(value, enum.Enum) or not (own or hasattr(value, "__dict__")):
+            self.facts[place] = kind, id(value)  # the code that reads it leaves no names
+        if self._is_users(kind):
+            yield kind.__name__, kind
         if isinstance(value, nn.Module):
             yield from ((f"{place}.{name}", child) for name, child in _torch.own_children(value).items())
-        if type(value).__module__.startswith("ftrain.schedules"):  # it may wrap one of the user's
+        if id(value) in self._bound:
+            for name, param in _torch.own_parameters(value).items():
+                yield from self._on_parameter(f"{place}.{name}", param) if param is not None else ()
+        if kind.__module__.startswith("ftrain.schedules"):  # it may wrap one of the user's
             yield from ((f"{place}.{name}", item) for name, item in own.items())
         else:
             yield from self._named(place, own, ("training", *_torch.MODULE_TABLES) if id(value) in self._bound else ())
 
+    def _on_parameter(self, place: str, param: Tensor) -> Iterator[tuple[str, Any]]:
+        """Its values come from the state, but its hooks and attributes from the module."""
+        self._parameters.append(param)
+        self.facts[place] = len(hooks := _torch.gradient_hooks(param))
+        yield from ((f"{place}.hooks[{k}]", hook) for k, hook in enumerate(hooks))
+        yield from self._named(place, vars(param))
+
     def _named(self, place: str, namespace: Mapping[str, Any], but: Collection[str] = ()) -> Iterator[tuple[str, Any]]:
-        names = [name for name in namespace if name in self._reads.names and name not in but]
-        self.facts[place] = self.facts[place], *names
+        def may_be_read(name: str, value: Any) -> bool:
+            is_setting = isinstance(value, (*_PLAIN, Tensor, tuple, enum.Enum)) and not name.startswith("_")
+            return name in self._reads.names or (self._reads.computes_names and is_setting)
+
+        named = {name: value for name, value in namespace.items() if may_be_read(name, value) and name not in but}
+        self.facts[place] = self.facts[place], *named
         self._views += [namespace.keys(), namespace.values()]
-        yield from ((f"{place}.{name}", namespace[name]) for name in names)
+        if isinstance(namespace, dict):
+            self._undo.append(functools.partial(namespace.update, named))
+        yield from ((f"{place}.{name}", value) for name, value in named.items())
 
-    def _entry(self, place: str, namespace: Mapping[str, Any], name: str) -> Iterator[tuple[str, Any]]:
-        if name in namespace:
-            self._entries.append((namespace, name))
-            yield place, namespace[name]
+    def _entry(self, name: str, namespace: dict[str, Any]) -> tuple[str, Any]:
+        self._undo.append(functools.partial(namespace.__setitem__, name, namespace[name]))
+        return name, self._got(functools.partial(namespace.get, name))
 
+    def _got(self, getter: Callable[[], Any]) -> Any:
+        self._getters.append(getter)
+        return getter()
 
-def is_applied(file: str) -> bool:
-    """Whether a source file is the user's or a model library's: not Python's, torch's or ftrain's."""
-    is_standard = file.startswith((_STANDARD, "<frozen")) and not file.startswith(_INSTALLED)
-    return not is_standard and not is_library(file)
+    def _is_users(self, owner: type | types.ModuleType) -> bool:
+        module = sys.modules.get(owner.__module__) if isinstance(owner, type) else owner
+        return self._reads.is_users(getattr(module, "__dict__", {}))
 
 
 def _contents(cell: types.CellType) -> Any:
@@ -207,8 +235,14 @@ def _contents(cell: types.CellType) -> Any:
         return None
 
 
-def _is_users(owner: type | types.ModuleType) -> bool:
-    module = sys.modules.get(owner.__module__) if isinstance(owner, type) else owner
-    name, file = getattr(module, "__name__", ""), getattr(module, "__file__", None) or ""
-    is_standard = name.partition(".")[0] in sys.stdlib_module_names
-    return not is_standard and not file.startswith(_INSTALLED) and not is_library(file)
+def _refill(container: Any, items: Any) -> None:
+    """It writes only what has changed, since a subclass may be read-only."""
+    if isinstance(container, dict):
+        for key in container.keys() - items.keys():
+            del container[key]
+        for key, item in items.items():
+            if container.get(key, items) is not item:
+                container[key] = item
+    elif len(container) != len(items) or any(map(operator.is_not, container, items)):
+        container.clear()
+        container.extend(items)

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 
 from .. import tree
@@ -15,7 +16,7 @@ from .._state.contents import HALF, WEIGHTS, Contents, Key
 from .._state.group import Group
 from .._tensors import map_tensors
 from .graph import Graph
-from .randomness import Draws
+from .randomness import Draws, no_host_draws
 from .replay import Function, Replay, can_replay
 from .signature import Signature, of_tensor
 
@@ -43,7 +44,8 @@ class Inputs:
         self.tensors += self.others + self.signature.tensors
         free = (*contents.frozen.values(), *contents.buffers.values())  # all else follows from the layout
         shapes = [(t.shape, t.dtype) for t in contents.buffers.values()], [t.stride() for t in contents.frozen.values()]
-        self.key = self.structure, self.signature.key, *map(tuple, shapes), *{tensor.device for tensor in free}
+        devices, default = frozenset(tensor.device for tensor in free), torch.get_default_dtype()
+        self.key = self.structure, self.signature.key, *map(tuple, shapes), devices, default
 
     def rebuilt(self, tensors: Sequence[Tensor]) -> tuple[Contents, Any]:
         """The contents and the arguments, with other tensors."""
@@ -64,7 +66,7 @@ class Trace:
 
         def function(tensors: Sequence[Tensor]) -> list[Tensor]:
             old, arguments = inputs.rebuilt(tensors)
-            with draws:
+            with draws, no_host_draws("A schedule, a rule or batch_weight"):
                 new, report, self._aux = play(old, arguments)
             changed = {
                 (group, key): _ready(own, key, False).flat
@@ -90,8 +92,9 @@ class Trace:
 
     def compile(self, inputs: Inputs) -> None:
         self._function: Function = interruptible(self._graph.compile)
+        is_recordable = self._graph.is_recordable
         del self._graph
-        if can_replay(tensors := inputs.tensors + self.outside):
+        if is_recordable and can_replay(tensors := inputs.tensors + self.outside):
             last = len(tensors) + (0 if self.donate else len(self._written))
             in_place = [*range(len(inputs.columns) + len(inputs.contents.frozen)), *range(len(inputs.tensors), last)]
             self._function = Replay(self._function, in_place, tensors[0].device)
@@ -112,10 +115,18 @@ class Trace:
         (scalars, loose, counts, buffers, scales), report = self._structure.unflatten(results[: self._count])
         found = dict(zip(map(id, self._in_aux), results[self._count :]))
         aux = map_tensors(lambda tensor: found[id(tensor)], self._aux, objects=True) if found else self._aux
+        aux = _own_containers(aux) if aux else aux
         new = replace(
             contents, columns=columns, scalars=scalars, loose=loose, counts=counts, buffers=buffers, scales=scales
         )
         return new, report, aux
+
+
+def _own_containers(value: Any) -> Any:
+    """So that an edit of one step's aux doesn't show in the next one's."""
+    if type(value) is dict:
+        return {key: _own_containers(item) for key, item in value.items()}
+    return type(value)(map(_own_containers, value)) if type(value) in (list, tuple) else value
 
 
 def _keys(group: Group, columns: dict[Key, Column]) -> list[Key]:

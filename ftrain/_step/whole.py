@@ -4,6 +4,7 @@ import copy
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -12,10 +13,12 @@ from torch import Tensor
 from .. import tree
 from .._autodiff.objective import Objective
 from .._autodiff.rng import derive_seed
+from .._jit.graph import unwrapping
 from .._jit.job import TracedJob
 from .._jit.randomness import Draws
+from .._jit.reads import Reads
 from .._jit.signature import of_tensor
-from .._jit.surroundings import Reads, Surroundings
+from .._jit.surroundings import Surroundings
 from .._jit.trace import Inputs, Trace
 from .._messages import listing, warn
 from .._state.contents import Contents
@@ -38,11 +41,15 @@ class _Entry:
     surroundings: Surroundings
     sources: list[str | Tensor]
     """For each tensor that the trace reads from outside, the place where it is found, or if there is none, itself."""
+    has_hidden: bool
+    """Whether one of the user's has no place. Any other object that is replaced may then have been its holder."""
 
     def outside(self) -> list[Tensor] | None:
         """Those tensors as they are now, or None if the trace is stale."""
         if not self.surroundings.is_current():
             if (now := self.surroundings.again()).facts != self.surroundings.facts:
+                return None
+            if self.has_hidden and set(self.surroundings.successors(now)).difference(self.sources):
                 return None
             self.surroundings = now
         found = [self.surroundings.tensors[source] if isinstance(source, str) else source for source in self.sources]
@@ -114,16 +121,23 @@ class WholeStep:
         before = self._surroundings(inputs, reads)
         watched = {key: copy.copy(objective) for key, objective in self.objectives.items()}
         for objective in watched.values():
-            objective.loss_fn = draws.watching(objective.loss_fn)
-        trace = Trace(lambda *given: play(*given, watched, lambda update: update()), inputs, draws, options.donate)  # type: ignore[call-arg]
-        if changed := before.changes(before.again()):
-            warn(
-                f"The loss changes {listing(changed)}. With jit=True its Python code runs only while it is traced, so "
-                "that will not happen at later steps. Keep running values in buffers, and return what you log as aux."
-            )
-        surroundings = before.again(changed)
+            own = draws.watching(objective.loss_fn)
+            objective.loss_fn = unwrapping(own) if objective.autodiff == "auto" else own
+        try:
+            traced = partial(play, objectives=watched, write=lambda update: update())
+            trace = Trace(traced, inputs, draws, options.donate)
+        finally:
+            after = before.again()
+            if replaced := before.replaced(after):  # by stand-ins, which have no values
+                before.restore()
+        carried = [at for at in replaced if any(before.tensors.get(at) is tensor for tensor in trace.outside)]
+        surroundings = before.again(
+            _side_effects(before.changes(after) + [at for at in replaced if at in before.tensors], carried)
+        )
         places = {id(tensor): place for place, tensor in surroundings.tensors.items()}
-        entry = _Entry(trace, surroundings, [places.get(id(tensor), tensor) for tensor in trace.outside])
+        tables = {id(table) for group in inputs.contents.columns for table in group.row_leaves}
+        has_hidden = any(id(tensor) not in places and id(tensor) not in tables for tensor in trace.outside)
+        entry = _Entry(trace, surroundings, [places.get(id(tensor), tensor) for tensor in trace.outside], has_hidden)
         try:
             trace.compile(inputs)
         except Exception as error:
@@ -144,9 +158,9 @@ class WholeStep:
         values = [declared.value for stage in stages for declared in stage._hyperparameters.values()]
         roots |= {"rules": list(map(type, stages)), "hyperparameters": values}
         found = Surroundings(roots, reads, {id(site.module) for site in model.sites})
-        if found.streams:
+        if streams := found.streams + [f"the generator made at {line}" for line in reads.generators[:1]]:
             raise RuntimeError(
-                f"The loss takes values from {listing(found.streams)}, and with jit=True those of one call would serve "
+                f"The loss takes values from {listing(streams)}, and with jit=True those of one call would serve "
                 'every step. Pass them to the step as tensors, or use jit="auto".'
             )
         return found
@@ -155,11 +169,29 @@ class WholeStep:
         self.traces += 1
         if self.traces >= MANY and self.traces.bit_count() == 1:
             old = stale[0].surroundings if stale else None
-            cause = listing(old.changes(old.again())) if old else "the shapes or the Python values of its arguments"
+            cause = "the shapes or the Python values of its arguments"
+            if old:
+                now = old.again()
+                cause = listing(old.changes(now) or old.successors(now))
             warn(
                 f"jit=True is compiling this step for the {self.traces}th time, now because {cause} changed. Pad "
                 'batches to a few shapes, pass changing numbers as tensors, or use jit="auto".'
             )
+
+
+def _side_effects(changed: list[str], carried: list[str]) -> list[str]:
+    """Speak up about the places that the loss changes, of which it also reads the tensors in `carried`."""
+    if carried:
+        raise RuntimeError(
+            f"The loss reads the tensor {listing(carried)} and replaces it. With jit=True its Python code runs only "
+            'while it is traced, so the value would not carry over. Keep it in a buffer, or use jit="auto".'
+        )
+    if changed := list(dict.fromkeys(changed)):
+        warn(
+            f"The loss changes {listing(changed)}. With jit=True its Python code runs only while it is traced, so "
+            "that will not happen at later steps. Keep running values in buffers, and return what you log as aux."
+        )
+    return changed
 
 
 def _as_tensors(controls: Controls, contents: Contents) -> tuple[Any, Any]:

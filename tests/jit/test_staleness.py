@@ -47,7 +47,7 @@ def assert_sees(loss, change, traces, model=None):
     assert [step(state)[1].loss for _ in range(2)] == [1, 1]
     change()
     assert [step(state)[1].loss for _ in range(2)] == [2, 2]
-    assert f"in {traces} trace" in repr(step)
+    assert traces is None or f"in {traces} trace" in repr(step)
 
 
 def test_a_global_that_another_function_reads(monkeypatch):

@@ -38,9 +38,10 @@ def test_reentrant_checkpointing_with_dropout():
         optim.sam(optim.sgd(0.1), 0.5),
         optim.chain(optim.lamb(0.05), optim.clip_weights(0.3)),
         optim.ema(optim.adam(0.05), 0.5),
+        optim.partition({"matrices": ("*.weight", optim.muon(0.1)), "rest": (..., optim.sgd(0.1))}),
         optim.chain(optim.add_noise(0.1, 0.0, seed=0), optim.sgd(0.1)),
     ],
-    ids=["sam", "lamb", "ema", "noise"],
+    ids=["sam", "lamb", "ema", "muon", "noise"],
 )
 def test_other_optimizers(spec):
     model = nn.Sequential(nn.Linear(4, 3), nn.Dropout(0.5))
@@ -75,6 +76,23 @@ def test_a_gradient_penalty_and_a_compiled_submodule():
     assert_matches_eager(loss, optim.sgd(0.5), model, plain(*torch.randn(2, 5, 4)))
     model = nn.Sequential(torch.compile(nn.Linear(4, 3), backend="eager"))
     assert_matches_eager(squared, optim.sgd(0.5), model, plain(*torch.randn(2, 5, 4)))
+
+
+def test_a_hugging_face_model_with_a_mask_that_changes():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(
+        vocab_size=16,
+        hidden_size=8,
+        intermediate_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        attention_dropout=0.5,
+    )
+    ids, masks = torch.randint(16, (2, 6)), [(torch.arange(6) >= start).long().repeat(2, 1) for start in (0, 3)]
+    batches = [transformers.BatchEncoding({"input_ids": ids, "attention_mask": mask, "labels": ids}) for mask in masks]
+    model = transformers.LlamaForCausalLM(config)
+    step = assert_matches_eager(lambda m, batch: m(**batch).loss, optim.sgd(0.1), model, plain(*batches))
+    assert "in 1 trace" in repr(step)
 
 
 def test_each_microbatch_and_each_step_has_its_own_draws():
