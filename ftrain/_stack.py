@@ -15,7 +15,6 @@ from ._state.model import Site
 from ._state.train_state import TrainState, check_state
 from ._tensors import address, map_tensors, own_modes
 
-
 T = TypeVar("T")
 
 _REMEDY = "The members of a stack may differ only in their values: build them alike, and init them with one step."
@@ -39,6 +38,11 @@ def stack(states: Iterable[TrainState]) -> TrainState:
     twins = []
     for state in states:
         check_state(state, "stack")
+        if (layout := state._layout).places:
+            raise ValueError(
+                f"stack needs whole states, and this rank has only a piece of {layout.paths[min(layout.places)]!r}. "
+                "Stack states from a step without shard=, whose weights are not DTensors."
+            )
         twins.append(state.replace())  # flattening lends a state's tensors, which would cost its next step a copy
     if not twins:
         raise ValueError("stack needs at least one state.")

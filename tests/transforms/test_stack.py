@@ -5,6 +5,8 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.func import vmap
 from torch.testing import assert_close
 
@@ -92,3 +94,13 @@ def test_bad_arguments():
 def test_a_stack_outside_vmap_is_refused(use):
     with pytest.raises(ValueError, match=r"a stack of 2 states.*ftrain\.member"):
         use(ftrain.stack([STEP.init(mlp())] * 2))
+
+
+def test_a_sharded_state_is_refused():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        weight = distribute_tensor(torch.ones(4, 2), init_device_mesh("cpu", (1,)), [Shard(0)])
+        with pytest.raises(ValueError, match="this rank has only a piece of 'w'"):
+            ftrain.stack([STEP.init({"w": weight})])
+    finally:
+        torch.distributed.destroy_process_group()
