@@ -3,7 +3,7 @@
 import copy
 import re
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch, tree
-from .._messages import describe, listing
+from .._messages import describe, listing, warn
 from .._paths import Index, dotted_paths, join, mismatch
+from .edits import Reading
 from .supported import check_module, check_no_shared_memory
 
 RELEASED = "_ftrain_released"
@@ -66,6 +67,7 @@ class Model:
     """The first path of each buffer that has several."""
     loose: "Watched"
     """The plain tensors that were given and that require grad."""
+    reading: Reading
 
     @cached_property
     def entry_paths(self) -> list[str]:
@@ -136,6 +138,16 @@ class Model:
                 if param.shape != self.shapes[i] and not getattr(param, RELEASED, False):
                     raise _changed(site, name, f"resized from {tuple(self.shapes[i])} to {tuple(param.shape)}")
 
+    def warn_of_toggles(self, trained: Container[int]) -> None:
+        """Of a `requires_grad` that was changed after `init`, and now disagrees with which leaves are `trained`."""
+        params = {i: self.own(i) for i in self.owners}
+        toggled = [i for i in sorted(self.reading.toggled(params)) if params[i].requires_grad != (i in trained)]
+        if paths := [self.index.paths[i] for i in toggled if self.reading.is_latest(self.owners[i][0].module)]:
+            warn(
+                f"requires_grad of {listing(paths)} was changed after init, which a step ignores. Call "
+                "step.init(state) to freeze or unfreeze, or pass active= to switch a partition off for one step."
+            )
+
     def check_buffers(self, tables: Mapping[str, Mapping[str, Tensor]]) -> None:
         """Refuse a buffer that the user has added, and of which a state with these `buffer_tables` knows nothing."""
         for site in self.sites:
@@ -197,7 +209,9 @@ def read_model(params: Any) -> tuple[Model, list[Tensor], dict[str, Tensor]]:
     entries = tuple(value if isinstance(value, nn.Module) else i for value, i in zip(given, shape))
     loose = Watched({i: leaves[i] for i in entries if isinstance(i, int) and leaves[i].requires_grad})
     devices, shapes = tuple(leaf.device for leaf in leaves), tuple(leaf.shape for leaf in leaves)
-    model = Model(treespec, entries, tuple(sites.values()), index, devices, shapes, ties, loose)
+    owned = {i: leaves[i] for site in sites.values() for i in site.params.values() if i is not None}
+    reading = Reading([site.module for site in sites.values()], owned)
+    model = Model(treespec, entries, tuple(sites.values()), index, devices, shapes, ties, loose, reading)
     check_no_shared_memory({index.paths[i]: leaves[i] for i in sorted(model.owners)})
     return model, leaves, buffers
 

@@ -43,6 +43,7 @@ class Computed:
                 'them. Use precision="fp32" for the inner step.'
             )
         _check_transformable(options)
+        _warn_of_ignored_edits(contents)
         self.options, self.objectives, self.args, self.active = options, objectives, args, active
 
     def scale(self, contents: Contents, loss: Loss) -> Tensor:
@@ -124,6 +125,11 @@ def warn_of_no_gradient(loss: Loss) -> None:
         "torch.no_grad() or inference_mode, it passes through .detach(), .item() or torch.tensor(...), or it "
         "uses another model or tensors than the params that it is given."
     )
+
+
+def _warn_of_ignored_edits(contents: Contents) -> None:
+    if not _torch.transform_level():
+        contents.layout.model.warn_of_toggles(contents.layout.parts_of)
 
 
 def _check_transformable(options: Options) -> None:
