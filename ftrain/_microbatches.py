@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMappin
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ._messages import describe
 from ._paths import join, register_node
 
-_SHARED = (str, bytes, int, float, complex, np.generic, type(None))
+_SHARED = (str, bytes, int, float, complex, np.generic, type(None), torch.device, torch.dtype)
 
 
 class Microbatches:
@@ -36,6 +37,8 @@ class Microbatches:
         self._rows: tuple[int, ...] | None = None
         if not self._batches:
             raise ValueError("Microbatches needs at least one batch.")
+        if any(isinstance(batch, Microbatches) for batch in self._batches):
+            raise TypeError("Microbatches don't nest. Put all the parts in one list, and weigh them with batch_weight.")
 
     @classmethod
     def split(cls, batch: Any, n: int) -> "Microbatches":

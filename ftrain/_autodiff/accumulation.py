@@ -6,15 +6,15 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .. import _torch
 from .._messages import describe
 from .._microbatches import Microbatches
-from .._tensors import alias, constant, is_readable, send
+from .._tensors import alias, constant, is_readable, send, widest
 from .objective import Evaluation
-
 
 Evaluate: TypeAlias = Callable[[Sequence[Any], dict[str, Tensor], Tensor, int], Evaluation]
 """From a microbatch's arguments, the buffers, the scale and its number."""
@@ -41,7 +41,8 @@ def accumulate(
     if not any(isinstance(arg, Microbatches) for arg in args):
         return evaluate(args, buffers, scale, 0)
     weights = part_weights(args, batch_weight, scale.device)
-    return mean_of(summed(evaluate, args, buffers, scale, weights, sum(weights)))
+    exact = scale.to(widest(scale.device))  # a share of it must not round a float64 model's gradients
+    return mean_of(summed(evaluate, args, buffers, exact, weights, sum(weights)))
 
 
 def summed(
@@ -112,6 +113,8 @@ def _checked(weight: Any, number: int) -> float | Tensor:
         if not is_readable(weight):
             weight = alias(weight).reshape(()).float()
             return torch.where(weight >= 0, weight, torch.nan)  # which makes the step a skip
+        weight = weight.item()
+    elif isinstance(weight, np.ndarray | np.generic) and weight.size == 1:
         weight = weight.item()
     if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
         shown = weight if isinstance(weight, Real) else describe(weight)

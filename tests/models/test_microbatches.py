@@ -171,3 +171,20 @@ def test_microbatches_are_a_pytree_that_keeps_its_weights():
 def test_a_bad_weight_is_refused(weight):
     with pytest.raises(ValueError, match=r"batch_weight must give a finite number.*microbatch 0"):
         one_step(lambda w, x: w * x, torch.ones(()), Microbatches([1, 2]), batch_weight=lambda x: weight)
+
+
+def test_a_float64_model_keeps_its_digits():
+    w, x = torch.randn(3, dtype=torch.float64), torch.randn(7, 3, dtype=torch.float64)
+    step = make_train_step(lambda w, x: (x @ w).mean(), optim.sgd())
+    assert_close(step.grad(step.init(w), Microbatches.split(x, 3)), x.mean(0), rtol=1e-13, atol=0)
+
+
+def test_a_weight_may_come_from_numpy():
+    step = make_train_step(lambda w, x: (w * x).mean(), optim.sgd(), batch_weight=lambda x: x.sum().numpy())
+    parts = Microbatches([torch.tensor([1.0]), torch.tensor([3.0])])
+    assert step.grad(step.init(torch.zeros(())), parts) == 2.5
+
+
+def test_microbatches_do_not_nest():
+    with pytest.raises(TypeError, match="don't nest"):
+        Microbatches([Microbatches.split(torch.ones(4), 2)])

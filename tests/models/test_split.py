@@ -106,3 +106,8 @@ def test_one_batch_or_none_in_place_of_a_list_is_refused():
             Microbatches(batch)
     with pytest.raises(ValueError, match="at least one"):
         Microbatches([])
+
+
+def test_a_device_and_a_dtype_go_to_every_part():
+    parts = Microbatches.split({"x": torch.ones(4), "device": torch.device("cpu"), "dtype": torch.half}, 2)
+    assert [(len(part["x"]), part["device"].type, part["dtype"]) for part in parts] == [(2, "cpu", torch.half)] * 2
