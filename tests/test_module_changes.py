@@ -174,3 +174,48 @@ def test_a_hidden_state_in_a_buffer_that_starts_as_none_carries_over():
     model = nn.Linear(2, 2)
     model.register_buffer("hidden", None)
     assert_trains_like_torch(model, loss, [X] * 3)
+
+
+def test_a_change_of_requires_grad_is_warned_of_once():
+    model, step, state = pair()
+    model[1].requires_grad_(False)
+    with pytest.warns(UserWarning, match=r"requires_grad of '1.weight' was changed.*step.init\(state\)"):
+        new, _ = step(state, X)
+    assert not torch.equal(new.params["1.weight"], state.params["1.weight"])
+    frozen = step.init(step(new, X)[0])
+    model[1].requires_grad_(True)
+    with pytest.warns(UserWarning, match="requires_grad of '1.weight' was changed"):
+        step(frozen, X)
+
+
+def test_requires_grad_is_not_warned_of_where_nothing_is_lost():
+    model, step, state = pair()
+    model.requires_grad_(False).requires_grad_(True)
+    step(state, X)
+    with ftrain.bind(state):
+        model.requires_grad_(False)
+        step(state, X)
+    model[1].requires_grad_(False)
+    step(step.init(model), X)
+    step(state, X)  # the change was for the other state
+    partly = make_train_step(squared, optim.partition({"off": ("0.*", optim.frozen()), "on": (..., optim.sgd())}))
+    state = partly.init(model.requires_grad_(True))
+    model[0].requires_grad_(False)
+    partly(state, X)
+
+
+@pytest.mark.parametrize("autodiff", ENGINES)
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_forward_pass_may_move_a_module_to_where_it_is(precision, autodiff):
+    def loss(m, x):
+        m.to("cpu")[1].float()
+        return squared(m, x)
+
+    assert_trains_like_torch(pair()[0], loss, [X] * 3, precision, tolerance=2e-4, autodiff=autodiff)
+
+
+@pytest.mark.parametrize("change", [nn.Module.double, lambda m: m._apply(lambda weight: weight.float().mul_(2))])
+def test_but_it_may_not_change_the_weights_so(change):
+    step = make_train_step(lambda m: change(m).weight.sum(), optim.sgd(), "fp16")
+    with pytest.raises(RuntimeError, match="tried to change the weight 'weight'"):
+        step(step.init(nn.Linear(2, 2, bias=False)))

@@ -84,7 +84,7 @@ def by_autograd(
         # A reentrant checkpoint hides its leaves from autograd.grad. Only backward() reaches them.
         private = {id(leaf) for leaf in inputs.values()}
         foreign = {key: leaf for key, leaf in (found | forward.guard.unrecorded).items() if key not in private}
-        with _sparing(foreign), forward.widening():
+        with _sparing(foreign), forward.widening(), forward.guard.recomputation():
             interruptible(torch.autograd.backward, start, cotangent)
             _refuse_own_parameters(forward, {key: leaf for key, leaf in foreign.items() if leaf.grad is not None})
         grads = [leaf.grad for leaf in inputs.values()]

@@ -44,6 +44,7 @@ class Forward:
         """The modules' own parameters, which the pass must not use."""
         self.loss: Tensor | None = None
         self._borrowed: list[Tensor] = []
+        self._copies: list[tuple[Tensor, Tensor]] = []
         self._stack = ExitStack()
         self._is_nested = _torch.transform_level() > 0
         self._second_order = SecondOrder() if self._is_nested and _torch.is_differentiating() else nullcontext()
@@ -68,7 +69,7 @@ class Forward:
         attribute = partial(_attribute, self.engine, self._borrowed)  # a method would make a cycle that holds the state
         self.binding = Binding(self.model, self.weights, self._first_buffers, attribute)
         params = self._stack.enter_context(self.binding.applied())
-        self.guard = Guard(self.weights, self.model.index.paths, self._borrowed, self.engine)
+        self.guard = Guard(self.weights, self.model.index.paths, self._borrowed, self._copies, self.engine)
         device_types = {device.type for device in set(self.contents.devices)}
         with autocast(self.policy.compute, device_types), self.widening(), self._second_order, self.guard:
             result = interruptible(self.loss_fn, params, *args)
@@ -88,7 +89,7 @@ class Forward:
             vars(leaf).update(vars(own))
             _torch.pass_as_parameter(leaf)
             for hook in _torch.gradient_hooks(own) if leaf.requires_grad else ():
-                leaf.register_hook(hook)
+                leaf.register_hook(partial(_call_hook, hook, own.dtype) if leaf.dtype in HALF_DTYPES else hook)
         return leaf
 
     def _constant(self, i: int, weight: Tensor) -> Tensor:
@@ -134,7 +135,10 @@ class Forward:
     def _argument(self, tensor: Tensor) -> Tensor:
         if self.engine == "autograd":  # torch.func refuses to change what it didn't make, but autograd would not
             dtype = torch.float32 if self._must_follow(tensor) else tensor.dtype
-            return tensor.detach().to(dtype, copy=True).requires_grad_(tensor.requires_grad)
+            copy = tensor.detach().to(dtype, copy=True).requires_grad_(tensor.requires_grad)
+            if tensor.requires_grad and not tensor.is_inference():
+                self._copies.append((copy, tensor))
+            return copy
         self._borrowed.append(tensor)
         return alias(tensor).float() if self._must_follow(tensor) else alias(tensor)
 
@@ -142,10 +146,18 @@ class Forward:
         """After the backward pass: the buffers as the modules left them, in the dtypes that they had."""
         buffers = {}
         for path, buffer in self.binding.buffers().items():
-            old, buffer = self.old_buffers.get(path), buffer.detach()
+            old, buffer = (
+                self.old_buffers.get(path),
+                buffer.clone() if self._is_input(path, buffer) else buffer.detach(),
+            )
             is_cast = old is not None and old.is_floating_point() and buffer.is_floating_point()
             buffers[path] = buffer.to(old.dtype) if is_cast and old is not None else buffer
         return buffers
+
+    def _is_input(self, path: str, buffer: Tensor) -> bool:
+        """Whether a meta-gradient may be wanted for a buffer: one that the pass only read is the next step's too."""
+        is_same = self._is_nested and buffer is self._first_buffers.get(path)
+        return is_same and _torch.is_differentiating() and not _torch.was_written(buffer)
 
     def check_buffers_are_kept(self) -> None:
         """After the backward pass. Some kernels write without a trace, so where it can, this compares values too."""
@@ -172,6 +184,15 @@ class Forward:
             return map_tensors(torch.clone, self._aux, objects=True)
         owned = {address(weight) for weight in self.weights}
         return map_tensors(lambda t: t.detach().clone() if address(t) in owned else t.detach(), self._aux, objects=True)
+
+
+def _call_hook(hook: Callable[[Tensor], Any], dtype: torch.dtype, grad: Tensor | None) -> Tensor | None:
+    """A parameter's hook gets the gradient of a half copy in the dtype of the parameter that it was written for."""
+    if grad is None:
+        return None
+    given = grad.to(dtype)
+    result = hook(given)
+    return (given if result is None else result).to(grad.dtype)
 
 
 def _attribute(engine: str, borrowed: list[Tensor], tensor: Tensor) -> Tensor:

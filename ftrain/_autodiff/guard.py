@@ -3,22 +3,29 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, NoReturn
 
 import torch
 import torch.utils.checkpoint
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils import stateless
 from torch.overrides import TorchFunctionMode
 
 from .. import _torch, tree
-from .._tensors import address
+from .._tensors import HALF_DTYPES, address
+from .severed import misses_a_path
 
 _AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 _ASSIGNMENTS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
 _KEEP_VALUES = {"requires_grad_", "detach_", "share_memory_", "squeeze_", "unsqueeze_", "t_", "transpose_"}
+_RECOMPUTED = (
+    "loss_fn runs {} inside its own functional_call. That puts the module's weights back before the backward pass "
+    "recomputes with them, so the gradient would be wrong. Give step.init the module itself, and call the module in "
+    "loss_fn."
+)
 
 
 class Refusal(RuntimeError):
@@ -36,14 +43,21 @@ class Guard(TorchFunctionMode):
         weights: What the loss was given, by leaf number.
         paths: Their names.
         borrowed: The user's other tensors that the loss can reach, where those are not copies.
+        copies: The arguments that require grad and of which the loss has a copy, each after that copy.
         engine: `"func"`, `"autograd"`, or `"auto"` for torch.func with autograd to fall back on.
     """
 
     def __init__(
-        self, weights: Sequence[Tensor], paths: Sequence[str], borrowed: Sequence[Tensor], engine: str
+        self,
+        weights: Sequence[Tensor],
+        paths: Sequence[str],
+        borrowed: Sequence[Tensor],
+        copies: Sequence[tuple[Tensor, Tensor]],
+        engine: str,
     ) -> None:
         super().__init__()
         self.weights, self.paths, self.borrowed, self.engine = weights, paths, borrowed, engine
+        self.copies = copies
         self.level = None if engine == "autograd" else _torch.transform_level()
         self.objection: RuntimeError | None = None
         """What was raised, in case the loss catches it."""
@@ -52,6 +66,10 @@ class Guard(TorchFunctionMode):
         self._region: object = None
         self._arrays: list[tuple[Tensor, Tensor]] = []
         """Weights that NumPy was given a copy of, each with that copy."""
+        self._swapped: dict[nn.Module, dict[str, Tensor]] = {}
+        """Modules that ran unrecorded inside a `functional_call`, with the weights that they held then."""
+        self._widened: tuple[Tensor, Tensor] | None = None
+        """The last half weight that was cast to float32 without a graph, and the result."""
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         super().__exit__(kind, error, traceback)
@@ -68,14 +86,52 @@ class Guard(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if self.level is None:
             self._watch_recomputation(args)
+            if func is torch.autograd.grad and self.copies:
+                self._check_paths(args)
         elif name in ("grad", "backward", "custom_function_call"):
             self._check_derivative(func, name, args)
         if name in ("numpy", "__array__") and self.level is None and address(args[0]) in self._addresses:
             self._arrays.append((args[0], args[0].clone()))  # a write through NumPy is out of this guard's sight
             args = (self._arrays[-1][1], *args[1:])
+        if name == "__set__" and func.__self__.__name__ == "data" and self._changes_nothing(*args):  # type: ignore[attr-defined]
+            return None
         if name[-1:] == "_" or kwargs:
             self._check_edit(func, name, args, kwargs)
-        return func(*args, **kwargs)
+        if kwargs.get("sparse") and name.startswith("embedding") and (self.level or 0) > 1:
+            kwargs = {**kwargs, "sparse": False}  # vmap has no sparse tensors, and the step wants a dense gradient
+        result = func(*args, **kwargs)
+        if name in ("to", "float") and not torch.is_grad_enabled() and self._is_master_dtype(args[0], result):
+            self._widened = args[0], result
+        return result
+
+    def recomputation(self) -> AbstractContextManager[Any]:
+        """For the backward pass, in which a custom `autograd.Function` may run a module again."""
+        restored = [
+            param
+            for module, held in self._swapped.items()
+            for name, param in module.named_parameters()
+            if held.get(name) is not param
+        ]
+        return _Forbidding(restored) if restored else nullcontext()
+
+    def _is_master_dtype(self, weight: Tensor, cast: Tensor) -> bool:
+        is_widened = weight.dtype in HALF_DTYPES and (cast.dtype, cast.device) == (torch.float32, weight.device)
+        return is_widened and weight.requires_grad and any(weight is own for own in self.weights)
+
+    def _changes_nothing(self, target: Tensor, value: Tensor) -> bool:
+        """`Module.to` assigns each parameter its own value. So does `Module.float`, where that is float32."""
+        weight, cast = self._widened or (None, None)
+        return value is target or (target is weight and value is cast and not _torch.was_written(value))
+
+    def _check_paths(self, args: Sequence[Any]) -> None:
+        if misses_a_path(args[0], args[1], self.copies):
+            self._object(
+                Refusal(
+                    "loss_fn takes a derivative through a tensor that was computed from the input before the step, or "
+                    "has that input both as an argument and from outside. A step cuts its arguments from their graphs, "
+                    "so the derivative would miss a term. Pass only the input, and compute the rest from it in loss_fn."
+                )
+            )
 
     def _object(self, error: RuntimeError) -> NoReturn:
         """Raises a copy: its traceback holds this frame and this guard, and a cycle would hold the whole pass."""
@@ -142,14 +198,29 @@ class Guard(TorchFunctionMode):
         region = _torch.saved_tensor_hook() if is_recording else True
         if region is not self._region:
             self._region = region
-            if region and _is_checkpoint_inside_functional_call():
-                self._object(
-                    Refusal(
-                        "loss_fn runs activation checkpointing inside its own functional_call. That puts the module's "
-                        "weights back before the backward pass recomputes with them, so the gradient would be wrong. "
-                        "Give step.init the module itself, and call the module in loss_fn."
-                    )
-                )
+            module, has_checkpoint = _functional_call() if region else (None, False)
+            if has_checkpoint:
+                self._object(Refusal(_RECOMPUTED.format("activation checkpointing")))
+            if module is not None and module not in self._swapped:
+                self._swapped[module] = dict(module.named_parameters(remove_duplicate=False))
+
+
+class _Forbidding(TorchFunctionMode):
+    """Refuses to compute with the parameters that a `functional_call` has put back."""
+
+    def __init__(self, params: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.ids = set(map(id, params))
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        is_computed = isinstance(result, Tensor | tuple) and not isinstance(result, torch.Size)
+        if is_computed and any(id(leaf) in self.ids for leaf in tree.leaves((args, dict(kwargs)))):
+            raise Refusal(_RECOMPUTED.format("an autograd.Function that uses the module in its backward"))
+        return result
 
 
 def edits_first_argument(name: str, kwargs: Mapping[str, Any]) -> bool:
@@ -157,12 +228,15 @@ def edits_first_argument(name: str, kwargs: Mapping[str, Any]) -> bool:
     return is_method or name in _ASSIGNMENTS or bool(kwargs.get("inplace"))
 
 
-def _is_checkpoint_inside_functional_call() -> bool:
-    frame, in_checkpoint = inspect.currentframe(), False
+def _functional_call() -> tuple[nn.Module | None, bool]:
+    """The module of the innermost running `functional_call`, and whether a checkpoint runs inside any."""
+    frame, in_checkpoint, module = inspect.currentframe(), False, None
     while frame := frame and frame.f_back:
         code = frame.f_code
         if code.co_filename == torch.utils.checkpoint.__file__ or code.co_qualname == "CheckpointFunction.forward":
             in_checkpoint = True
-        elif in_checkpoint and code.co_filename == stateless.__file__:
-            return True
-    return False
+        elif code.co_filename == stateless.__file__:
+            module = frame.f_locals.get("module") if module is None else module
+            if in_checkpoint:
+                return module, True
+    return module, False

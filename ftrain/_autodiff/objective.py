@@ -79,7 +79,9 @@ class Objective:
         def run(engine: str) -> Evaluation:
             forward = Forward(self.loss_fn, args, contents, buffers, self.policy, engine)
             with seeded(seed, set(contents.devices)), forward:
-                grads = (partial(by_autograd, sink=sink) if engine == "autograd" else by_func)(forward, weights, wanted, scale)
+                grads = (partial(by_autograd, sink=sink) if engine == "autograd" else by_func)(
+                    forward, weights, wanted, scale
+                )
                 if keeps_buffers:
                     forward.check_buffers_are_kept()
                 dense = {i: grad if grad.layout is torch.strided else grad.to_dense() for i, grad in grads.items()}

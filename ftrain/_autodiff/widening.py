@@ -19,6 +19,9 @@ _EMBEDDINGS = ("embedding", "embedding_bag")
 _SAVING_TABLE = ("gather", "take", "take_along_dim")
 """These keep the table for the backward pass, so a checkpoint's recomputation must treat it as the first pass did."""
 _LOOK_UPS = {*_EMBEDDINGS, *_SAVING_TABLE, "index_select", "repeat_interleave", "__getitem__"}
+_PENALTIES = {"square", "pow", "__pow__", "abs", "__abs__", "exp", "sum", "mean", "var", "std", "norm", "complex"}
+_PENALTIES |= {"linalg_norm", "linalg_vector_norm", "linalg_matrix_norm", "view_as_complex"}
+"""Autocast leaves these to the weight's dtype, and fp16 is too narrow for a sum of squares, or for complex kernels."""
 _SILENTLY_NAN = ("matrix_exp", "linalg_matrix_exp")
 _FLOATS = (*HALF_DTYPES, torch.float32, torch.float64)
 _SHALLOW = 16
@@ -26,9 +29,10 @@ _SHALLOW = 16
 
 
 class Widening(TorchFunctionMode):
-    """Runs two kinds of call in a wider dtype.
+    """Runs three kinds of call in a wider dtype.
 
     - A look-up in a table. A much-used row's gradient would be summed in half precision, and stall: at 256 in bf16.
+    - A power or a sum of a weight itself, as in a penalty, which would overflow.
     - A call that fails on a mix of floating dtypes, where autocast is off or doesn't know the function, or that has no
       half-precision form, like `slogdet` and `numpy`.
     """
@@ -48,6 +52,10 @@ class Widening(TorchFunctionMode):
             return _call_in(torch.float32, func, args, {**kwargs, **_dense(kwargs)}).to(dtype)
         if name in _SILENTLY_NAN and args and args[0].dtype in HALF_DTYPES:
             return _call_in(torch.float32, func, args, kwargs)
+        if (name in _PENALTIES or name in ("mul", "__mul__")) and self._is_on_weights(name, args, kwargs):
+            return _call_in(torch.float32, func, args, kwargs)
+        if name == "group_norm" and _torch.transform_level() > 1 and args[0].is_cpu and args[0].dtype in HALF_DTYPES:
+            return _call_in(torch.float32, func, args, kwargs).to(args[0].dtype)  # vmap's backward can't mix dtypes
         if func is torch.autograd.backward or func is torch.autograd.grad:
             return self._differentiate(func, args, kwargs)
         try:
@@ -85,6 +93,13 @@ class Widening(TorchFunctionMode):
     @cached_property
     def _addresses(self) -> set[int]:
         return {address(weight) for weight in self.weights if weight.dtype in HALF_DTYPES}
+
+    def _is_on_weights(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        operands = args[: 1 if name in _PENALTIES else 2]
+        if not operands or kwargs.get("dtype") or kwargs.get("out") is not None:
+            return False
+        is_half = all(isinstance(t, Tensor) and t.dtype in HALF_DTYPES and t.requires_grad for t in operands)
+        return is_half and all(address(tensor) in self._addresses for tensor in operands)
 
     def _half_table(self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.dtype | None:
         position = int(name in _EMBEDDINGS and func is not torch.embedding)

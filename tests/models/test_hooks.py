@@ -35,3 +35,14 @@ def test_bind_leaves_no_hook_behind():
     with ftrain.bind(make_train_step(squared, optim.sgd()).init(model)) as bound:
         inside = bound(x)
     assert torch.equal(model(x), inside)
+
+
+@pytest.mark.parametrize("autodiff", ENGINES)
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_hook_that_masks_a_float32_gradient_works_on_the_half_copy(precision, autodiff):
+    model, twin = nn.Linear(4, 4), nn.Linear(4, 4)
+    twin.load_state_dict(model.state_dict())
+    for layer in (model, twin):
+        layer.weight.register_hook(lambda grad: grad * torch.eye(4))
+    batches = torch.randn(3, 6, 4)
+    assert_trains_like_torch(model, squared, batches, precision, twin=twin, tolerance=1e-3, autodiff=autodiff)

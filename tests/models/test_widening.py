@@ -111,3 +111,24 @@ def test_numpy_cannot_write_to_a_weight():
     with pytest.raises(RuntimeError, match="'w' in place, by writing to its NumPy array"):
         step(state := step.init({"w": torch.ones(2)}))
     assert state.params["w"].tolist() == [1, 1]
+
+
+PENALTIES = {
+    "square": lambda w: w.square().sum(),
+    "power of a view": lambda w: (w.T**2).sum(),
+    "product": lambda w: (w * w).sum(),
+    "absolute": lambda w: w.abs().sum(),
+    "norm": lambda w: w.norm() ** 2,
+    "complex": lambda w: torch.complex(w, w).exp().real.sum(),
+}
+
+
+@pytest.mark.parametrize("autodiff", ENGINES)
+@pytest.mark.parametrize("penalty", PENALTIES.values(), ids=PENALTIES)
+def test_a_penalty_on_a_weight_does_not_overflow(penalty, autodiff):
+    weight = torch.ones(300, 300, requires_grad=True)
+    expected = penalty(weight)
+    state, info = one_step(penalty, weight.detach(), precision="fp16", loss_scale=1.0, autodiff=autodiff)
+    assert expected > 65520
+    assert_close(info.loss, expected.detach())
+    assert_close(weight.detach() - state.params, torch.autograd.grad(expected, weight)[0], rtol=1e-3, atol=0)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 from torch.func import grad, jvp, vmap
 from torch.testing import assert_close
 
@@ -173,3 +174,19 @@ def test_a_state_made_outside_is_untouched():
     state = step.init(torch.ones(2))
     assert grad(lambda lr: step(state, hyper={"lr": lr})[0].params.sum() + state.step)(torch.tensor(0.1)) == -4
     assert (state.params.numpy().tolist(), state.step.numpy()) == ([1, 1], 0)
+
+
+def test_a_buffer_that_is_only_read_has_its_derivative_through_every_step():
+    model, x = nn.Linear(4, 2).double(), torch.randn(6, 4, dtype=torch.float64)
+    model.register_buffer("gain", torch.ones(2, dtype=torch.float64))
+    step = make_train_step(lambda m: (m(x) * m.gain).square().mean(), optim.sgd(0.1))
+    first = step.init(model)
+
+    def trained(gain):
+        state = first.replace(buffers={"gain": gain})
+        for _ in range(3):
+            state, _ = step(state)
+        return state.params["weight"].sum()
+
+    gain, steps = torch.tensor([0.5, 1.5], dtype=torch.float64), 1e-6 * torch.eye(2, dtype=torch.float64)
+    assert_close(grad(trained)(gain), torch.stack([(trained(gain + h) - trained(gain - h)) / 2e-6 for h in steps]))

@@ -130,3 +130,21 @@ def test_a_stale_reference_is_refused_under_vmap_too():
     step = make_train_step(lambda m, x: m(x).sum() + (x @ weight.T).sum(), optim.sgd())
     with pytest.raises(RuntimeError, match="uses the original 'weight'"):
         vmap(step)(ftrain.stack([step.init(model)] * 2), torch.ones(2, 4))
+
+
+@pytest.mark.parametrize(
+    ("build", "x"),
+    [
+        (lambda: nn.Sequential(nn.Linear(4, 4), nn.GroupNorm(1, 4), nn.Linear(4, 2)), torch.linspace(-2, 2, 8)),
+        (lambda: nn.Sequential(nn.Embedding(5, 4, sparse=True), nn.Linear(4, 2)), torch.arange(8) % 3),
+    ],
+    ids=["GroupNorm", "sparse embedding"],
+)
+def test_layers_that_vmap_alone_cannot_differentiate_in_fp16(build, x):
+    models, x = [build(), build()], x.view(2, 4)
+    step = make_train_step(lambda m, x: m(x).float().square().mean(), optim.sgd(1.0), "fp16", loss_scale=16.0)
+    stack, _ = vmap(step, in_dims=(0, None))(ftrain.stack(map(step.init, models)), x)
+    for k, model in enumerate(models):
+        model(x).square().mean().backward()
+        expected = {name: param.detach() - param.grad.to_dense() for name, param in model.named_parameters()}
+        assert_close(dict(ftrain.member(stack, k).params), expected, rtol=0, atol=1e-2)
