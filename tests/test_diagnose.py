@@ -132,7 +132,9 @@ def test_every_pass_draws_the_steps_random_numbers(checkpointed, parts):
     assert all(leaf.error < 0.01 for leaf in report.leaves.values())
 
 
-def test_a_compiled_step_draws_one_stream_for_its_losses_and_microbatches():
+def test_a_compiled_step_draws_one_stream_for_its_losses_and_microbatches(monkeypatch):
+    monkeypatch.setattr(ftrain._torch, "compile_trace", lambda graph, examples, options: graph)  # that takes seconds
+
     def noisy(name):
         return lambda p, x: (F.dropout(x, 0.5) * p[name]).sum()
 
@@ -212,6 +214,22 @@ def test_a_bad_input_is_named_in_any_microbatch():
     parts = [Batch(torch.ones(2), {"x": torch.tensor([1.0, value])}) for value in (1.0, NAN, 1.0)]
     report = examined(lambda p, b: dot(p, b.clean + b.fields["x"]), {"w": torch.ones(2)}, Microbatches(parts))
     assert (report.fault.source, report.fault.module, report.fault.operation) == ("args[0].fields['x']", None, "add")
+    assert "args[0][1].fields['x']" in str(report)
+
+
+def test_a_mask_that_was_computed_is_not_blamed_for_the_overflow_that_it_meets():
+    def loss_fn(params, x):
+        mask = torch.tensor([1.0, 0.0]).log()
+        return ((params["w"] * x).exp() + mask).softmax(0)[0]
+
+    assert examined(loss_fn, {"w": torch.ones(2)}, torch.tensor([100.0, 1.0])).fault.operation == "exp"
+
+
+def test_a_loss_that_reaches_nothing():
+    step = make_train_step(lambda p, x: dot(p, x).detach(), optim.sgd(0.1), "fp16")
+    with pytest.warns(UserWarning, match="Likely causes"):
+        report = diagnose(step, step.init({"w": torch.ones(2)}), 1.0)
+    assert (report.loss, report.unreached, report.found_inf) == (2, ("w",), False)
 
 
 def test_a_bad_frozen_weight_and_a_tensor_that_is_closed_over_are_named():
@@ -327,5 +345,11 @@ def test_a_mesh_is_refused_with_remedies_that_work(tmp_path):
         with pytest.raises(ValueError, match=r"diagnose\(local_step, local_step.init\(state\), batch\)"):
             diagnose(step, state, x)
         assert diagnose(local, local.init(state), x).grad_norm == 4
+        sharded = make_train_step(dot, optim.adam(), mesh=step._options.mesh, shard="params")
+        state = sharded.init(params)
+        with pytest.raises(ValueError, match=r"ftrain\.save"):
+            diagnose(sharded, state, x)
+        ftrain.save(tmp_path / "saved", state)
     finally:
         dist.destroy_process_group()
+    assert diagnose(local, ftrain.load(tmp_path / "saved", like=local.init(params)), x).grad_norm == 4

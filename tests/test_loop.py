@@ -50,7 +50,7 @@ def two_losses(second=lambda p, x: (p["b"] * x).square().sum(), **options):
 
 @pytest.mark.parametrize(
     ("limits", "count"),
-    [({}, 5), ({"epochs": 2}, 10), ({"steps": 72}, 72), ({"epochs": 2, "steps": 7}, 7), ({"epochs": 1, "steps": 7}, 5)],
+    [({}, 5), ({"epochs": 2}, 10), ({"steps": 66}, 66), ({"epochs": 2, "steps": 7}, 7), ({"epochs": 1, "steps": 7}, 5)],
 )
 def test_it_is_the_loop_by_hand(limits, count):
     state, history = fit(*start(), BATCHES, **limits)
@@ -168,6 +168,16 @@ def test_an_exception_carries_the_state(where, donate):
     assert_same(first, by_hand(BATCHES[: 3 * donate])[0])
     assert_same(fit(step, state, BATCHES[3:])[0], by_hand(BATCHES)[0])
     assert len(history) == 3
+
+
+def test_a_donated_state_survives_a_function_that_fails_after_the_step():
+    def wrapped(state, batch):
+        return step(state, batch) if batch[1] < 2 else (step(state, batch), 1 / 0)
+
+    step, first = start(donate=True)
+    with pytest.raises(ZeroDivisionError) as caught:
+        fit(wrapped, first, BATCHES)
+    assert_same(caught.value.fit_result[0], by_hand(BATCHES[:3])[0])
 
 
 def test_the_history_keeps_the_numbers_in_the_aux_and_nothing_else():

@@ -79,13 +79,14 @@ def _examine(passes: Passes) -> Diagnosis:
     if not is_sound:
         fault = passes.forward_fault()
         if first.is_finite_in_float32:
-            remedy = "make its values smaller" + ", or use bf16" * (dtype == torch.float16)
-            notes.append(f"In float32 the loss is finite. No loss scale helps: run that part in float32, or {remedy}.")
+            remedy = "use bf16" if dtype == torch.float16 else "rewrite it"
+            notes.append(f"In float32 the loss is finite. No loss scale helps: keep that part in float32, or {remedy}.")
     elif has_overflow:
         fault = passes.backward_fault(in_float32=first.is_finite_in_float32 is False)
         if first.is_finite_in_float32 is False:
             notes.append("The gradient isn't finite in float32 either, so no loss scale helps.")
-    if (not is_sound or has_overflow) and not (fault and fault.source) and (inputs := nonfinite_inputs(passes.args)):
+    inputs = nonfinite_inputs(passes.args) if has_overflow or not is_sound else []
+    if inputs and inputs != [fault and fault.source]:
         notes.append(f"There is NaN or infinity in {listing(inputs, 3)}.")
 
     can_scale = is_sound and first.is_finite_in_float32 is not False and any(leaf.reached for leaf in leaves.values())
@@ -112,4 +113,4 @@ def _largest_scale(passes: Passes, fits_now: bool, room: float) -> float | None:
         else:
             bad, guess = k, k - stride
         stride *= 2
-    return passes.scale * 2.0**good if has_fitted else None
+    return None if not has_fitted else math.inf if good >= most else passes.scale * 2.0**good

@@ -63,28 +63,34 @@ class ForwardWatch(Watch):
             self.time += 1
             call = self.call(func)
             kinds = before or [flaw(tensor) for tensor in inputs]
-            given = [self._origin(tensor, kind, lambda: call) for tensor, kind in zip(inputs, kinds) if kind]
+            found = [(kind, self._origin(tensor, kind, lambda: call)) for tensor, kind in zip(inputs, kinds) if kind]
+            given = [(own.is_meant, kind == "-inf", own.time, own) for kind, own in found]  # likely masks come last
             numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, float)]
-            is_meant = "empty" in name or any(map(math.isinf, numbers))
             for output, kind in flawed:
-                origin = min(given, key=lambda own: own[:2], default=None)
+                origin = min(given, key=lambda own: own[:3])[-1] if given else None
                 if origin is None or (origin.is_meant and kind == "NaN" and "NaN" not in kinds):
-                    origin = self._made(call, output, kind, inputs, origin, is_meant and origin is None)
+                    origin = self._made(call, output, kind, inputs, numbers, origin)
                 self._remember(output, origin)
         return result
 
     def _made(
-        self, call: Call, output: Tensor, kind: str, inputs: list[Tensor], mask: Origin | None, is_meant: bool
+        self, call: Call, output: Tensor, kind: str, inputs: list[Tensor], numbers: list[float], mask: Origin | None
     ) -> Origin:
         with _torch.outside_modes():
             dtype = str(output.dtype).removeprefix("torch.")
-            ends = [
-                end for tensor in inputs if tensor.is_floating_point() and tensor.numel() for end in extremes(tensor)
-            ]
-        cause = f", from finite inputs between {min(ends):.4g} and {max(ends):.4g}" if ends and not is_meant else ""
-        cause = f", from the infinity {mask.what}" if mask else cause
+            ends = [end for own in inputs if own.is_floating_point() and own.numel() for end in extremes(own)]
+        number = next((value for value in numbers if not math.isfinite(value)), None)
+        if mask:
+            cause = f", from the infinity {mask.what}"
+        elif number is not None:
+            cause = f", from the Python number {number}"
+        elif len(set(ends)) > 1:
+            cause = f", from inputs between {min(ends):.4g} and {max(ends):.4g}"
+        else:
+            cause = f", from an input of {ends[0]:.4g}" if ends else ""
+        is_meant = not mask and ("empty" in call.operation or (number is not None and kind != "NaN"))
         message = f"The forward pass fails at {call}, which gives {kind} in {dtype}{cause}."
-        return Origin(is_meant, self.time, call.fault("forward", message), f"that {call} wrote")
+        return Origin(is_meant, self.time, call.fault("forward", message), f"that came from {call}")
 
     def _origin(self, tensor: Tensor, kind: str, reader: Callable[[], Call]) -> Origin:
         """Of a tensor that isn't finite."""

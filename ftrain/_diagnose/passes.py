@@ -59,13 +59,8 @@ class Passes:
         return self._watched(BackwardWatch(self.contents.layout.model), in_float32)
 
     def _watched(self, watch: Watch, in_float32: bool) -> Fault | None:
-        if isinstance(watch, BackwardWatch) and self.objective.autodiff == "auto":
-            self.objective.autodiff = "autograd"
-        try:
-            with _uncompiled():
-                self._run(watch.around(self.loss.function), 1.0 if in_float32 else self.scale, in_float32)
-        finally:
-            self.objective.autodiff = self.options.autodiff
+        with _uncompiled():
+            self._run(watch.around(self.loss.function), 1.0 if in_float32 else self.scale, in_float32)
         return watch.fault
 
     def _run(self, function: Callable[..., Any], scale: float, in_float32: bool) -> Evaluation:

@@ -114,7 +114,9 @@ class Diagnosis:
         found = [*([self.fault.message] if self.fault else []), *self._notes]
         if self.nonfinite_buffers:
             found.append(f"The pass leaves NaN or infinity in the buffers {listing(self.nonfinite_buffers, 3)}.")
-        if self.largest_scale is not None:
+        if self.largest_scale == math.inf:
+            found.append("No scale up to 2**64 overflows on this batch.")
+        elif self.largest_scale is not None:
             ratio = self.largest_scale / self.loss_scale
             than = "the present one" if ratio == 1 else f"{number(ratio)} times the present one"
             than = f"1/{number(1 / ratio)} of the present one" if ratio < 1 else than
@@ -157,7 +159,10 @@ def worst_first(leaves: dict[str, LeafReport], is_fp16: bool) -> dict[str, LeafR
 
 
 def _row(path: str, leaf: LeafReport) -> list[str]:
-    headroom = "" if leaf.headroom is None else "inf" if leaf.headroom == math.inf else f"{leaf.headroom:.3g}x"
+    room = leaf.headroom
+    headroom = (
+        "" if room is None else "inf" if room == math.inf else f"{room:,.0f}x" if 100 <= room < 1e6 else f"{room:.3g}x"
+    )
     shares = map(_percent, (leaf.nonfinite, leaf.underflow))
     return [path or "(params)", number(leaf.grad_norm), *shares, headroom, _percent(leaf.error)]
 

@@ -25,11 +25,13 @@ class Call:
     kind: str | None
     """The class of the innermost running module, which may be one that the state doesn't have."""
     line: str | None
+    place: str = ""
+    """The line, for people."""
 
     def __str__(self) -> str:
         inside = f" in the module {self.module!r}" if self.module else " in the model" if self.module == "" else ""
         kind = "" if not self.kind else f" ({self.kind})" if inside else f" in a {self.kind}"
-        return f"{self.operation}{inside}{kind}{f' at {os.path.basename(self.line)}' if self.line else ''}"
+        return f"{self.operation}{inside}{kind}{self.place if self.line else ''}"
 
     def fault(self, phase: str, message: str, source: str | None = None) -> Fault:
         return Fault(phase, self.module, self.operation, source, self.line, message)
@@ -62,16 +64,18 @@ class Watch(TorchFunctionMode):
         pass
 
     def call(self, func: Any) -> Call:
-        frame, module, kind, line = inspect.currentframe(), None, None, None
+        frame, module, kind, line, place = inspect.currentframe(), None, None, None, ""
         while frame and frame.f_code.co_qualname != "Watch.around.<locals>.watched":
             code = frame.f_code
             if line is None and not is_library(code.co_filename):
-                line = f"{code.co_filename}:{frame.f_lineno}"
+                line, file = f"{code.co_filename}:{frame.f_lineno}", os.path.basename(code.co_filename)
+                is_cell = file.removesuffix(".py").isdigit() or file.startswith("<")
+                place = f", on line {frame.f_lineno} {f'in {code.co_qualname}' if is_cell else f'of {file}'}"
             is_method = module is None and code.co_argcount and code.co_varnames[0] == "self"
             if is_method and isinstance(owner := frame.f_locals.get("self"), nn.Module):
                 module, kind = self.paths.get(id(owner)), kind or type(owner).__name__
             frame = frame.f_back
-        return Call(name_of(func), module, kind, line)
+        return Call(name_of(func), module, kind, line, place)
 
 
 def name_of(func: Any) -> str:

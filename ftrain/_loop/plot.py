@@ -57,9 +57,9 @@ def draw(table: Mapping[str, Any], losses: Sequence[str], figure: Figure | None)
         x, y = map(np.concatenate, zip(*skips))
         scale.plot(x, y, "x", color=SKIP, markersize=6, label=f"{len(x)} skipped")
     scale.set_yscale("log", base=2)
-    for panel in (loss, norm, rate):
+    for panel in (loss, norm):
         values = np.concatenate([np.empty(0), *(drawn.get_ydata() for drawn in panel.lines)])
-        if len(values) and values.min() > 0 and values.max() > 30 * values.min() and panel is not rate:
+        if len(values) and values.min() > 0 and values.max() > 30 * values.min():
             panel.set_yscale("log")
     for panel, title in zip(panels, ("loss", "loss scale", "gradient norm", "learning rate")):
         _dress(panel, title)
@@ -83,4 +83,8 @@ def _dress(panel: Any, title: str) -> None:
         panel.set_yticks([])
     if named := [drawn for drawn in panel.lines if not drawn.get_label().startswith("_child")]:
         labels = [drawn.get_label().replace("$", r"\$") for drawn in named]
-        panel.legend(named, labels, frameon=False, labelcolor=INK, fontsize=9, ncols=1 + len(named) // 6)
+        above = {"loc": "lower right", "ncols": len(named), "borderpad": 0.2}
+        beside = {"loc": "upper left", "ncols": 1 + (len(named) - 1) // 10}
+        place = above if sum(len(label) + 6 for label in labels) < 40 else beside  # never over the lines
+        look = {"frameon": False, "labelcolor": INK, "fontsize": 9, "columnspacing": 1, "handletextpad": 0.4}
+        panel.legend(named, labels, bbox_to_anchor=(1, 1), borderaxespad=0, **place, **look)

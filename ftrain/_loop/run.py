@@ -86,7 +86,9 @@ def _says_stop(answer: Any) -> bool:
 def _rescue(error: BaseException, given: TrainState, last: TrainState, history: History) -> None:
     """The caller's variable still names `given`. If that was donated it is filled again, as a failed step does."""
     if _is_spent(last):
-        return
+        if not last._legacy:
+            return
+        last = TrainState._of(last._legacy[1])  # a function around the step failed after the step had returned
     note = (
         f"fit took {len(history)} steps before this, and they are not lost: state, history = error.fit_result. In a "
         "notebook the error is sys.last_value."
