@@ -1,5 +1,6 @@
 """Selectors: the ways to say which leaves are meant."""
 
+import difflib
 import fnmatch
 import inspect
 import re
@@ -18,6 +19,11 @@ Selector: TypeAlias = Any
 
 
 def check_selector(selector: Selector, where: str) -> None:
+    if isinstance(selector, type):
+        raise TypeError(
+            f"The selector of {where} is the class {selector.__name__}, but selectors go by path. Use a glob, such as "
+            "'*norm*', or a function (path, leaf) -> bool."
+        )
     is_predicate = callable(selector) and not isinstance(selector, nn.Module)
     if is_predicate and not _takes_two(selector):
         raise TypeError(f"The selector of {where} is a function, so it must take two arguments: (path, leaf) -> bool.")
@@ -67,11 +73,14 @@ def select_some(selector: Selector, index: Index, leaves: Sequence[Tensor], wher
 
 
 def suggestion(selector: Selector, index: Index) -> str:
-    """A sentence for globs that take nothing because they name only a part of a path, or else nothing."""
+    """A sentence for globs that take nothing because they are misspelt or name only a part of a path, or else nothing."""
     for glob in _globs(selector) or ():
         for guess in (f"{glob}.*", f"*.{glob}", f"*.{glob}.*"):
             if _match(guess, index):
                 return f" A glob matches a whole path: did you mean {guess!r}?"
+        branches = {f"{path[: dot.end()]}*" for path in index.paths for dot in re.finditer(r"\.", path)}
+        if close := difflib.get_close_matches(glob, [*index.paths, *sorted(branches)], n=1, cutoff=0.8):
+            return f" Did you mean {close[0]!r}?"
     return ""
 
 

@@ -177,7 +177,10 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any, *, objects: bo
             (setattr if isinstance(twin, types.SimpleNamespace) else object.__setattr__)(twin, name, attribute)
         return twin
 
-    return visit(value)
+    try:
+        return visit(value)
+    finally:
+        visit = None  # type: ignore[assignment]  # its cycle would hold `function` and the tensors
 
 
 def attributes(node: Any) -> dict[str, Any]:

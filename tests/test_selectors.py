@@ -71,3 +71,12 @@ def test_another_steps_predicate_sees_the_parameters_that_init_saw():
     model.bias.marked = True
     state, _ = build()(build().init(model))
     assert state.opt_state["chosen"]["step"] == {"bias": 1}
+
+
+@pytest.mark.parametrize(
+    ("selector", "error", "message"),
+    [("encodr.*", ValueError, r"Did you mean 'encoder\.\*'"), (torch.nn.LayerNorm, TypeError, "the class LayerNorm")],
+)
+def test_a_near_miss_gets_a_hint(selector, error, message):
+    with pytest.raises(error, match=message):
+        make_train_step(sum, optim.adamw(no_decay=selector)).init({"encoder": {"w": torch.ones(1)}})

@@ -212,3 +212,9 @@ def test_a_step_pickles():
 def test_the_tree_functions_keep_the_order_of_dicts():
     assert tree.leaves({"b": 1, "a": 2}) == [1, 2]
     assert optree.tree_leaves({"b": 1, "a": 2}) == [2, 1]
+
+
+def test_rmsprops_momentum_is_not_taken_for_sgds():
+    old, new = (make_train_step(torch.sum, spec(0.1, momentum=0.9)) for spec in (optim.rmsprop, optim.sgd))
+    state, _ = old(old.init(torch.ones(())))
+    assert_close(new(new.init(state))[0].params, state.params - 0.1)

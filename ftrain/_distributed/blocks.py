@@ -123,7 +123,7 @@ class Blocks:
 
     def _reduce(self, b: int) -> None:
         block = self.blocks[b]
-        buffer, arrived = self._staged.pop(b, None) or (block.empty(block.rows, block.dtype), set())
+        buffer, arrived = self._staged.pop(b) if b in self._staged else (block.empty(block.rows, block.dtype), set())
         for i in block.leaves.keys() - arrived:
             block.put(buffer, i, None)
         row = block.reduce(buffer)

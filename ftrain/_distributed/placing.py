@@ -104,7 +104,7 @@ def as_on_first(team: Team, contents: Contents, slots: bool) -> Contents:
 
 def _whole_partitions(program: Program) -> dict[str, str]:
     """The partitions that can't be updated piece by piece, each with the name of the rule to blame."""
-    found = {}
+    found: dict[str, str] = {}
     for name, part in program.kept.items():
         rules = ["sam"] * bool(part.ascent) + [rule._kind() for _, rule in part.prefixed if rule.scope != "elementwise"]
         found |= {name: rules[0]} if rules else {}

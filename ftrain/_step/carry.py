@@ -19,6 +19,8 @@ from ..optim._maths import COUNT, STEP
 
 _AVERAGES = ("ema", "lookahead")
 """The rules whose slots depend on the weights alone, and so outlast any optimizer."""
+_FALSE_FRIENDS = {"rmsprop", "sgd"}
+"""Each has a `momentum_buffer`, but rmsprop's is of normalised gradients."""
 
 
 class Carried:
@@ -66,7 +68,12 @@ class Carried:
                 slots[COUNT] = before[name][COUNT]
             others = sorted(before, key=lambda other: other != name)
             own = _optimizer_kinds(layout, name)
-            alike = [before[other] for other in others if _optimizer_kinds(old.layout, other) == own]
+            alike = [
+                before[other]
+                for other in others
+                if _optimizer_kinds(old.layout, other) == own
+                and {old.layout.optimizers.get(other), layout.optimizers.get(name)} != _FALSE_FRIENDS
+            ]
             (_carry_whole if own else _carry_by_leaf)(slots, alike, paths)
             _carry_averages(slots, [before[other] for other in others], paths)
         new = absorb(layout, replace(new, loose={}), {"opt_state": opt_state}).separated(new, spent=True)

@@ -48,7 +48,7 @@ def sharpened(request: Request, grads: Mapping[int, Tensor], evaluate: Evaluate)
     }
     slopes, sizes = {}, {}
     for i in sorted(owners.keys() & grads.keys()):
-        grad, toggle = grads[i].to(weights[i].dtype) / send(request.scale, grads[i].device), request.toggles[owners[i]]
+        grad, toggle = grads[i].to(weights[i].dtype) / send(request.scale, grads[i].device), _toggle(request, i)
         sizes[i] = weights[i].abs() if request.settings[owners[i]].part.ascent.adaptive else None
         slope = grad if (size := sizes[i]) is None else grad * size
         slopes[i] = slope if toggle is None else torch.where(send(toggle, grad.device), slope, 0.0)
@@ -66,6 +66,19 @@ def sharpened(request: Request, grads: Mapping[int, Tensor], evaluate: Evaluate)
     loss, second = evaluate(moved)
     kept = {i: grad for i, grad in grads.items() if i not in owners}
     return kept | {i: grad for i, grad in second.items() if i in owners}, finite(loss, request)
+
+
+def _toggle(request: Request, i: int) -> Tensor | None:
+    """Whether any partition of a leaf is on. They share its one gradient, so they must share their `sam`."""
+    layout = request.contents.layout
+    names = [name for name in layout.parts_of[i] if name in request.toggles]
+    if len({id(request.settings[name].part.ascent) for name in names}) > 1:
+        raise ValueError(
+            f"{layout.paths[i]!r} is in the partitions {names}, which step on one gradient, but are not under one "
+            "sam. Wrap the whole partition in sam, or give each its own loss."
+        )
+    flags = [flag for name in names if (flag := request.toggles[name]) is not None]
+    return torch.stack(flags).any() if len(flags) == len(names) else None
 
 
 def finite(loss: Tensor | None, request: Request) -> list[Tensor]:
