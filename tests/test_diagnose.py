@@ -108,7 +108,7 @@ def test_an_activation_may_overflow_while_the_leaves_have_room():
 class Noisy(nn.Module):
     def __init__(self, checkpointed):
         super().__init__()
-        self.first, self.last, self.checkpointed = nn.Linear(8, 32), nn.Linear(32, 4), checkpointed
+        self.first, self.last, self.checkpointed = nn.Linear(8, 30), nn.Linear(30, 4), checkpointed
 
     def block(self, x):
         x = self.first(x)
@@ -127,7 +127,8 @@ class Noisy(nn.Module):
 @pytest.mark.parametrize("checkpointed", [False, True])
 @pytest.mark.parametrize("parts", [1, 3])
 def test_every_pass_draws_the_steps_random_numbers(checkpointed, parts):
-    batch = Microbatches.split(rows(), parts) if parts > 1 else rows()
+    """On the CPU, randn depends on the dtype where the count is no multiple of 16."""
+    batch = Microbatches.split(rows(15), parts) if parts > 1 else rows(15)
     report = examined(mse, Noisy(checkpointed), batch, precision="fp16", loss_scale=256.0)
     assert all(leaf.error < 0.01 for leaf in report.leaves.values())
 

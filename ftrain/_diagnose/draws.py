@@ -53,7 +53,7 @@ class OneStream:
 
 
 class HalfDraws(_torch.DispatchMode):
-    """From one seed, a draw gives other numbers in half precision than in float32.
+    """From one seed, a draw may give other numbers in half precision than in float32.
 
     So this notes which of the step's draws are in half precision, and has the float32 pass make them so too. A draw is
     known by the generators' state before it, which also finds its repetition in a checkpointed block.
