@@ -222,3 +222,33 @@ def test_checkpointing_inside_functional_call_is_refused_and_around_it_is_right(
         one_step(lambda p: functional_call(Square(True), p, x), params)
     around = lambda p: checkpoint(lambda x: functional_call(Square(False), p, x), x, use_reentrant=reentrant)
     assert (one_step(around, params)[0].params["w"], x.grad) == (-3, None)
+
+
+@pytest.mark.parametrize("autodiff", ENGINES)
+def test_a_loss_that_leaves_grad_mode_off_still_trains(autodiff):
+    def loss(w):
+        value = 2 * w.sum()
+        torch.set_grad_enabled(False)
+        return value
+
+    assert one_step(loss, torch.zeros(1), autodiff=autodiff)[0].params == -2
+    assert torch.is_grad_enabled()
+
+
+def test_a_backward_that_edits_a_weight_is_stopped_first():
+    class Clamping(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, weight):
+            ctx.weight = weight
+            return weight.sign()
+
+        @staticmethod
+        def backward(ctx, grad):
+            ctx.weight.data.clamp_(-1, 1)
+            return grad
+
+    step = make_train_step(lambda p: Clamping.apply(p["w"]).sum(), optim.sgd())
+    state = step.init({"w": torch.tensor([3.0])})
+    with pytest.raises(RuntimeError, match="tried to change the weight 'w' in place"):
+        step(state)
+    assert state.params["w"] == 3

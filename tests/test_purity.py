@@ -196,6 +196,15 @@ def test_a_donated_state_survives_a_loss_that_raises():
     assert step(state, active="a")[0].params == {"a": -1, "b": 1}
 
 
+@pytest.fixture
+def _ctrl_c():
+    """A process that a shell starts in the background ignores SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("_ctrl_c")
 def test_ctrl_c_in_the_middle_of_a_donated_update_leaves_a_whole_state(monkeypatch):
     model, x = batchnorm_net(), torch.randn(8, 4)
     step = make_train_step(squared, optim.adam(0.1), "fp16", loss_scale=2.0, donate=True)
@@ -212,6 +221,7 @@ def test_ctrl_c_in_the_middle_of_a_donated_update_leaves_a_whole_state(monkeypat
     assert_identical(state, expected)
 
 
+@pytest.mark.usefixtures("_ctrl_c")
 def test_ctrl_c_stops_a_loss_at_once():
     def loss(m):
         os.kill(os.getpid(), signal.SIGINT)

@@ -1,7 +1,7 @@
 """The two ways to differentiate a forward pass. Each gives the scaled gradients of the leaves that were reached."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, Protocol
 
@@ -84,7 +84,8 @@ def by_autograd(
         # A reentrant checkpoint hides its leaves from autograd.grad. Only backward() reaches them.
         private = {id(leaf) for leaf in inputs.values()}
         foreign = {key: leaf for key, leaf in (found | forward.guard.unrecorded).items() if key not in private}
-        with _sparing(foreign), forward.widening(), forward.guard.recomputation():
+        watching = nullcontext() if sink else forward.guard  # a sink refills the weights' memory itself
+        with _sparing(foreign), forward.widening(), watching, forward.guard.recomputation():
             interruptible(torch.autograd.backward, start, cotangent)
             _refuse_own_parameters(forward, {key: leaf for key, leaf in foreign.items() if leaf.grad is not None})
         grads = [leaf.grad for leaf in inputs.values()]

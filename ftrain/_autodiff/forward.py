@@ -73,6 +73,7 @@ class Forward:
         device_types = {device.type for device in set(self.contents.devices)}
         with autocast(self.policy.compute, device_types), self.widening(), self._second_order, self.guard:
             result = interruptible(self.loss_fn, params, *args)
+        torch.set_grad_enabled(True)  # the loss may have left it off, and the engine puts the caller's back
         if self.guard.objection:
             raise self.guard.objection
         self.binding.check_nothing_is_lost()

@@ -37,7 +37,7 @@ class NeedsAutograd(RuntimeError):
 
 
 class Guard(TorchFunctionMode):
-    """Active during one forward pass.
+    """Active during one forward pass, and during its backward pass if part of that is written in Python.
 
     Args:
         weights: What the loss was given, by leaf number.
