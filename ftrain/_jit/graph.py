@@ -17,6 +17,7 @@ from .signature import is_plain
 
 _READS = {"tolist", "numpy", "__array__", "__dlpack__", "item", "__float__", "__int__", "__index__", "__bool__"}
 _MAKERS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
+_IN_TORCH = "as a number, an index or a condition"
 _OPTIONS = {
     "fallback_random": True,  # the draws of the eager step
     "emulate_precision_casts": True,  # half precision rounds, overflows and underflows where the eager step does
@@ -36,7 +37,7 @@ class Graph:
 
     def __init__(self, function: Callable[[Sequence[Tensor]], list[Tensor]], examples: Sequence[Tensor]) -> None:
         def traced(*tensors: Tensor) -> list[Tensor]:
-            with tracing(), _NoReads(), _NoHiddenUse():
+            with tracing(), _NoReads(), _PlainLSTM(), _NoHiddenUse():
                 return function(tensors)
 
         try:
@@ -103,6 +104,22 @@ class _NoReads(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class _PlainLSTM(TorchFunctionMode):
+    """oneDNN's kernel keeps what its backward pass needs only in grad mode, and a trace runs outside that."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if func is not torch.lstm:
+            return func(*args, **(kwargs or {}))
+        backend: Any = torch.backends.mkldnn
+        was_enabled, backend.enabled = backend.enabled, False
+        try:
+            return func(*args, **(kwargs or {}))
+        finally:
+            backend.enabled = was_enabled
+
+
 class _NoHiddenUse(_torch.DispatchMode):
     """The same for the reads that torch makes itself, as of an index or a size. And for writes to such a tensor."""
 
@@ -113,7 +130,7 @@ class _NoHiddenUse(_torch.DispatchMode):
         if not hasattr(func, "tags"):  # such as torch.cond
             return func(*args, **kwargs)
         if torch.Tag.data_dependent_output in func.tags:
-            raise _read("as a number, an index or a condition")
+            raise _read(_IN_TORCH)
         if any(type(t) in (Tensor, nn.Parameter) for t in tree.leaves(_torch.written_arguments(func, args, kwargs))):
             raise Refusal(
                 "That changes a tensor outside the state in place, and tracing would repeat the change. Make it a "
@@ -129,14 +146,15 @@ class _Read(Refusal):
 def unwrapping(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
     """The loss, asking for the autograd engine if a library reads a value under torch.func.
 
-    Libraries such as transformers skip their checks of values on a stand-in, but don't know one that torch.func wraps.
+    transformers and `one_hot` skip their checks of values on a stand-in, but don't know one that torch.func wraps.
     """
 
     def call(*args: Any) -> Any:
         try:
             return loss_fn(*args)
         except _Read as error:
-            if _torch.transform_level() and any(is_installed(frame.filename) for frame in _applied(error)[-1:]):
+            by_library = _IN_TORCH in str(error) or any(is_installed(own.filename) for own in _applied(error)[-1:])
+            if by_library and _torch.transform_level():
                 raise NeedsAutograd("reads a value") from error
             raise
 

@@ -95,6 +95,12 @@ def test_a_hugging_face_model_with_a_mask_that_changes():
     assert "in 1 trace" in repr(step)
 
 
+def test_an_lstm_on_one_hot_tokens():
+    loss = lambda m, tokens: m(nn.functional.one_hot(tokens, 3).float())[0].sum()
+    assert_matches_eager(loss, optim.sgd(0.1), nn.LSTM(3, 2), plain(*torch.randint(3, (2, 2, 1))))
+    assert torch.backends.mkldnn.enabled
+
+
 def test_each_microbatch_and_each_step_has_its_own_draws():
     step = make_train_step(lambda w, _: (w.sum(), torch.rand(4)), optim.sgd(0.1), jit=True)
     first, batch, rng = step.init(torch.ones(2)), Microbatches([0, 0]), torch.get_rng_state()
