@@ -34,7 +34,7 @@ SGD, GRADS = optim.sgd(0.1), {"a": 1.0, "b": 1.0}
         (lambda: optim.adam(torch.tensor(-1.0)), "non-negative"),
         (lambda: optim.adam(NAN), "not nan"),
         (lambda: optim.adam("1e-3"), "must be a number"),
-        (lambda: optim.adam(nn.Linear(1, 1).parameters()), "must be a number"),
+        (lambda: optim.adam(nn.Linear(1, 1).parameters()), "takes no parameters"),
         (lambda: optim.adam(betas=(0.9, 1.0)), r"betas must be in \[0, 1\)"),
         (lambda: optim.adam(betas=0.9), "must be a tuple"),
         (lambda: optim.sgd(nesterov=True), "needs a momentum"),

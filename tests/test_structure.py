@@ -27,12 +27,13 @@ PUBLIC = {
 
 
 def imports():
-    """For each module below `ftrain`, as a tuple of names, those that it imports, inside functions too."""
+    """For each module below `ftrain`, as a tuple of names, those that it imports when it runs."""
     files = {path.relative_to(ROOT / "ftrain").with_suffix("").parts: path for path in (ROOT / "ftrain").rglob("*.py")}
     modules = {parts[:-1] if parts[-1] == "__init__" else parts: parts for parts in files}
     found = {module: set() for module in modules}
     for module, parts in modules.items():
-        for node in ast.walk(ast.parse(files[parts].read_text())):
+        source = re.sub(r"if TYPE_CHECKING:\n(    .*\n)+", "", files[parts].read_text())
+        for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.ImportFrom) and node.level:
                 base = (*parts[: -node.level], *(node.module.split(".") if node.module else ()))
                 found[module] |= {own if (own := (*base, name.name)) in modules else base for name in node.names}
