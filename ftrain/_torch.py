@@ -33,9 +33,19 @@ def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Any]]:
     return list((tensor._backward_hooks or {}).values())
 
 
+def has_accumulation_hooks(tensor: Tensor) -> bool:
+    """Whether something was given to `tensor.register_post_accumulate_grad_hook`."""
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
     """What was given to `register_step_pre_hook` and `register_step_post_hook`."""
     return [*optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values()]
+
+
+def writes(tensor: Tensor) -> int:
+    """How many in-place operations have changed the tensor. An inference tensor keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def was_written(tensor: Tensor) -> bool:

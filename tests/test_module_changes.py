@@ -219,3 +219,30 @@ def test_but_it_may_not_change_the_weights_so(change):
     step = make_train_step(lambda m: change(m).weight.sum(), optim.sgd(), "fp16")
     with pytest.raises(RuntimeError, match="tried to change the weight 'weight'"):
         step(step.init(nn.Linear(2, 2, bias=False)))
+
+
+def test_weights_loaded_between_init_and_the_first_step_are_warned_of_once():
+    model, step = nn.Linear(2, 2), make_train_step(squared, optim.sgd())
+    state = step.init(model)
+    model.load_state_dict(nn.Linear(2, 2).state_dict())
+    with pytest.warns(UserWarning, match=r"'weight', 'bias' changed after init.*step.init\(model\)"):
+        step(state, X)
+    step(state, X)
+
+
+@pytest.mark.parametrize("use", ["replace", "init again", "write_back", "evaluate", "train"])
+def test_other_writes_to_the_module_are_not_warned_of(use):
+    model, other, step = nn.Linear(2, 2), nn.Linear(2, 2).state_dict(), make_train_step(squared, optim.sgd())
+    state = step.init(model)
+    if use == "write_back":
+        ftrain.write_back(state.replace(params=dict(other)))
+    elif use == "train":
+        squared(model, X).backward()
+        torch.optim.SGD(model.parameters()).step()
+    else:
+        if use == "evaluate":
+            step(state, X)
+        model.load_state_dict(other)
+        if use == "init again":
+            step.init(model)
+    step(state.replace(params=dict(other)) if use == "replace" else state, X)

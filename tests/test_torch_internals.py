@@ -82,3 +82,89 @@ def test_an_optimizers_step_hooks_can_be_listed():
     optimizer.register_step_pre_hook(print)
     optimizer.register_step_post_hook(repr)
     assert _torch.step_hooks(optimizer) == [print, repr]
+
+
+def test_was_written_and_pass_as_parameter():
+    tensor = torch.ones(2)
+    assert (_torch.was_written(tensor), isinstance(tensor, nn.Parameter)) == (False, False)
+    tensor[:1].add_(1)
+    _torch.pass_as_parameter(tensor)
+    assert (_torch.was_written(tensor), isinstance(tensor, nn.Parameter)) == (True, True)
+
+
+def test_a_dispatch_mode_sees_the_backward_pass():
+    seen = []
+
+    class Watch(_torch.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    with Watch():
+        torch.ones((), requires_grad=True).sin().backward()
+    assert torch.ops.aten.cos.default in seen
+
+
+def test_a_wrapper_has_a_shape_and_gets_each_kernel_call():
+    class Named(_torch.Wrapper):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return torch.tensor(func is torch.ops.aten.sin.default)
+
+    wrapper = _torch.wrapper(Named, torch.ones(2, 3).half().t(), torch.device("cpu"))
+    assert (wrapper.shape, wrapper.stride(), wrapper.dtype) == ((3, 2), (1, 3), torch.float16)
+    assert (wrapper.sin().item(), wrapper.cos().item()) == (True, False)
+
+
+def test_outside_modes():
+    with torch.device("meta"):  # a function mode
+        with _torch.outside_modes():
+            outside = torch.ones(1)
+        assert (torch.ones(1).is_meta, outside.is_meta) == (True, False)
+
+
+def test_the_levels_of_vmaps():
+    seen = []
+
+    def inner(x, y):
+        seen.extend([_torch.independent_vmaps(), _torch.vmaps_over(x), _torch.vmaps_over(y), _torch.vmaps_over(x * y)])
+        return x * y
+
+    outer = lambda x: torch.func.vmap(torch.func.grad(inner), (None, 0), randomness="different")(x, torch.ones(2))
+    torch.func.vmap(outer)(torch.ones(3))
+    assert seen == [[2], [1], [2], [2, 1]]
+
+
+def test_the_arguments_of_an_operator():
+    aten, a, b = torch.ops.aten, torch.ones(1), torch.zeros(1)
+    assert _torch.named_arguments(aten.add.Tensor, (a,), {"other": b}) == {"self": a, "other": b, "alpha": 1}
+    assert _torch.written_arguments(aten.add.Tensor, (a, b), {}) == []
+    assert _torch.written_arguments(aten.add_.Tensor, (a, b), {}) == [a]
+    assert _torch.written_arguments(aten.add.out, (a, a), {"out": b}) == [b]
+
+
+def test_a_trace_runs_nothing_and_compiles_for_other_tensors():
+    example = torch.ones(3)
+    graph = _torch.trace(lambda x, y: [torch.distributions.Normal(x.mul_(2) + y, 1.0).mean], [example, example])
+    function, x = _torch.compile_trace(graph, [example, example], {}), torch.arange(3.0)
+    assert function(x, example)[0].tolist() == [1, 3, 5]
+    assert (x.tolist(), example.tolist()) == ([0, 2, 4], [1, 1, 1])
+
+
+def test_register_pytree():
+    class Box:
+        def __init__(self, item, label):
+            self.item, self.label = item, label
+
+    _torch.register_pytree(Box, lambda box: ({"item": box.item}, box.label), lambda own, label: Box(own["item"], label))
+    grad = torch.func.grad(lambda box: 3 * box.item)(Box(torch.ones(()), "a"))
+    assert (grad.item, grad.label) == (3, "a")
+
+
+def test_writes_and_accumulation_hooks():
+    layer = nn.Linear(1, 1)
+    before = _torch.writes(layer.weight)
+    layer.load_state_dict(nn.Linear(1, 1).state_dict())
+    layer.bias.register_post_accumulate_grad_hook(print)
+    assert _torch.writes(layer.weight) == before + 1
+    assert [_torch.has_accumulation_hooks(param) for param in layer.parameters()] == [False, True]

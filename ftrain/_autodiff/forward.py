@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._interrupts import interruptible
-from .._messages import describe, listing
+from .._messages import describe, listing, warn
 from .._precision import Policy, autocast
 from .._state.binding import Binding
 from .._state.contents import Contents
@@ -89,6 +89,11 @@ class Forward:
         if (own := self.own.get(i)) is not None:
             vars(leaf).update(vars(own))
             _torch.pass_as_parameter(leaf)
+            if leaf.requires_grad and _torch.has_accumulation_hooks(own):
+                warn(
+                    f"The post-accumulate-grad hook of {self.model.index.paths[i]!r} never runs, since a step fills no "
+                    ".grad. Remove it, or use register_hook, which can change the gradient."
+                )
             for hook in _torch.gradient_hooks(own) if leaf.requires_grad else ():
                 leaf.register_hook(partial(_call_hook, hook, own.dtype) if leaf.dtype in HALF_DTYPES else hook)
         return leaf

@@ -1,9 +1,11 @@
 """Notices the edits of a module after `init` that its state ignores."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor, nn
+
+from .. import _torch
 
 _latest: weakref.WeakKeyDictionary[nn.Module, object] = weakref.WeakKeyDictionary()
 """For each module, the token of the last `init` that read it."""
@@ -15,6 +17,7 @@ class Reading:
     def __init__(self, modules: Sequence[nn.Module], params: Mapping[int, Tensor]) -> None:
         self._token = object()
         self._flags = {i: (id(param), param.requires_grad) for i, param in params.items()}
+        self._writes = {i: (id(param), _torch.writes(param)) for i, param in params.items()}
         _latest.update(dict.fromkeys(modules, self._token))
 
     def is_latest(self, module: nn.Module) -> bool:
@@ -28,3 +31,9 @@ class Reading:
         for i in found:
             del flags[i]
         return found
+
+    def loaded(self, own: Callable[[int], Tensor]) -> list[int]:
+        """Those that were written once, as `load_state_dict` does and training doesn't. Only the first call looks."""
+        writes, self._writes = self._writes, {}
+        params = {i: own(i) for i in writes}
+        return [i for i, p in params.items() if writes[i] == (id(p), _torch.writes(p) - 1) and p.grad is None]

@@ -18,7 +18,7 @@ from .._autodiff.per_example import clipped_mean
 from .._autodiff.quarantine import quarantined
 from .._autodiff.rng import derive_seed
 from .._loss_scale import check_scale
-from .._messages import describe, warn
+from .._messages import describe, listing, warn
 from .._paths import mismatch
 from .._state.contents import Contents
 from .._state.layout import LossKey
@@ -128,8 +128,21 @@ def warn_of_no_gradient(loss: Loss) -> None:
 
 
 def _warn_of_ignored_edits(contents: Contents) -> None:
-    if not _torch.transform_level():
-        contents.layout.model.warn_of_toggles(contents.layout.parts_of)
+    """Once a run is under way, a module's own weights are free for other uses, such as evaluating a checkpoint."""
+    if _torch.transform_level():
+        return
+    layout, model = contents.layout, contents.layout.model
+    model.warn_of_toggles(layout.parts_of)
+    loaded = [i for i in model.reading.loaded(model.own) if i in layout.parts_of and i not in layout.places]
+    if not loaded or contents.calls or not model.reading.is_latest(model.owners[loaded[0]][0].module):
+        return
+    weights = contents.weights()
+    pairs = {i: (model.own(i).to(weights[i]), weights[i]) for i in loaded if not weights[i].is_meta}
+    if lost := [layout.paths[i] for i, pair in pairs.items() if not torch.equal(*pair)]:
+        warn(
+            f"The module's {listing(lost)} changed after init, as by load_state_dict, but the state has its own copy "
+            "and trains from the earlier values. Load the weights first, and then call step.init(model)."
+        )
 
 
 def _check_transformable(options: Options) -> None:

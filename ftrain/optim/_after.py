@@ -20,7 +20,7 @@ class clip_weights(Rule):
 
     role = "weights"
     low: Hyper = hyperparameter(low=-math.inf)
-    high: Hyper = hyperparameter(math.inf, low=-math.inf, with_low=False, with_high=True)
+    high: Hyper = hyperparameter(low=-math.inf, with_low=False, with_high=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

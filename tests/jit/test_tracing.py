@@ -36,7 +36,7 @@ def test_reentrant_checkpointing_with_dropout():
     "spec",
     [
         optim.sam(optim.sgd(0.1), 0.5),
-        optim.chain(optim.lamb(0.05), optim.clip_weights(0.3)),
+        optim.chain(optim.lamb(0.05), optim.clip_weights(0.3, torch.inf)),
         optim.ema(optim.adam(0.05), 0.5),
         optim.partition({"matrices": ("*.weight", optim.muon(0.1)), "rest": (..., optim.sgd(0.1))}),
         optim.chain(optim.add_noise(0.1, 0.0, seed=0), optim.sgd(0.1)),

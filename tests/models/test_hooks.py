@@ -46,3 +46,10 @@ def test_a_hook_that_masks_a_float32_gradient_works_on_the_half_copy(precision, 
         layer.weight.register_hook(lambda grad: grad * torch.eye(4))
     batches = torch.randn(3, 6, 4)
     assert_trains_like_torch(model, squared, batches, precision, twin=twin, tolerance=1e-3, autodiff=autodiff)
+
+
+def test_a_hook_that_waits_for_the_grad_field_is_warned_of():
+    model, step = nn.Linear(4, 4), make_train_step(squared, optim.sgd())
+    model.bias.register_post_accumulate_grad_hook(print)
+    with pytest.warns(UserWarning, match="hook of 'bias' never runs"):
+        step(step.init(model), torch.ones(4))

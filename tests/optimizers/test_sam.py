@@ -96,3 +96,17 @@ def test_an_update_alone_is_refused():
     step = make_train_step(lambda p: None, SAM)
     with pytest.raises(TypeError, match="needs a whole step"):
         step.update(step.init(ones("w")), ones("w"))
+
+
+@pytest.mark.parametrize("off", [False, torch.tensor(False)])
+def test_a_shared_leaf_climbs_if_any_of_its_partitions_is_on(off):
+    spec = optim.partition({"a": ("w", SAM), "b": ("w", SAM)}, overlap=True)
+    step = make_train_step(lambda p: p["w"].square() / 2, spec)
+    assert step(step.init(ones("w", shape=())), active={"a": True, "b": off})[0].params["w"] == -0.5
+
+
+def test_a_leaf_that_is_shared_with_an_unwrapped_partition_is_refused():
+    spec = optim.partition({"a": ("w", SAM), "b": ("w", optim.sgd())}, overlap=True)
+    step = make_train_step(lambda p: p["w"].sum(), spec)
+    with pytest.raises(ValueError, match="not under one sam"):
+        step(step.init(ones("w")))
