@@ -73,7 +73,7 @@ def select_some(selector: Selector, index: Index, leaves: Sequence[Tensor], wher
 
 
 def suggestion(selector: Selector, index: Index) -> str:
-    """A sentence for globs that take nothing because they are misspelt or name only a part of a path, or else nothing."""
+    """A sentence for globs that are misspelt or name only a part of a path, or else nothing."""
     for glob in _globs(selector) or ():
         for guess in (f"{glob}.*", f"*.{glob}", f"*.{glob}.*"):
             if _match(guess, index):
