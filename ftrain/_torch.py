@@ -75,7 +75,7 @@ class Wrapper(Tensor):
 
 
 def wrapper(cls: type[_Wrapper], like: Tensor, device: torch.device) -> _Wrapper:
-    return Tensor._make_wrapper_subclass(  # type: ignore[return-value]
+    return Tensor._make_wrapper_subclass(
         cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
     )
 

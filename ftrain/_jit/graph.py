@@ -48,7 +48,8 @@ class Graph:
         self._graph, self._examples = self._module.graph, list(examples)
         self._graph.set_codegen(torch.fx.graph.CodeGen())  # plain arguments, so that there can be more of them
         self._inputs = self._graph.find_nodes(op="placeholder")
-        self._outputs = list(self._graph.output_node().args[0])
+        outputs: Any = self._graph.output_node().args[0]
+        self._outputs = list(outputs)
         self._graph.eliminate_dead_code()
         self.outside: list[Tensor] = []
         """Those other tensors, which follow the function's own inputs."""

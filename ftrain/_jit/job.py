@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +41,8 @@ class TracedJob:
             keys = [WEIGHTS, *((turn.name, slot) for turn in turns for slot in turn.maths.slot_names)]
             new = {key: self.rows.new_empty(group.shape, dtype=group.dtype) for key in keys}
             new |= {HALF: self.rows.new_empty(group.shape, dtype=group.half)} if group.half else {}
-            kernel(table, torch.cat(self.row_leaves), self.rows, *(columns[key].flat for key in keys), *new.values())
+            old: list[Any] = [columns[key].flat for key in keys]
+            kernel(table, torch.cat(self.row_leaves), self.rows, *old, *new.values())
             return columns | {key: Column(group, flat) for key, flat in new.items()}
 
         return write

@@ -2,7 +2,6 @@
 
 import dis
 import importlib.util
-import os
 import random
 import re
 import sys
@@ -19,9 +18,9 @@ from .._messages import is_library
 
 _INSTALLED = tuple({sysconfig.get_path(kind) for kind in ("purelib", "platlib")})
 _STANDARD = sysconfig.get_path("stdlib")
-_MODELLING = tuple(os.path.dirname(part.__file__) for part in (torch.nn, torch.distributions, torch.optim))
+_MODELLING = tuple(part.__path__[0] for part in (torch.nn, torch.distributions, torch.optim))
 """The parts of torch whose objects a loss may close over."""
-_ENTROPY = {own.__code__ for own in (random.Random.__init__, random.SystemRandom.getrandbits)}  # type: ignore[attr-defined]
+_ENTROPY = {own.__code__ for own in (random.Random.__init__, random.SystemRandom.getrandbits)}
 """What runs when a new generator is made. NumPy seeds its own through the second."""
 _WHOLESALE = {"vars", "asdict", "astuple", "attrgetter", "globals", "eval"}
 

@@ -33,7 +33,7 @@ class Signature:
         self.key = self._key(value)
 
     def _key(self, value: Any) -> Hashable:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is tuple or kind is list:
             return kind, *map(self._key, value)
         if kind in _PLAIN:

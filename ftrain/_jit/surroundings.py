@@ -12,7 +12,7 @@ import sys
 import types
 import weakref
 from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -48,7 +48,7 @@ class Surroundings:
         self, roots: Mapping[str, Any], reads: Reads, bound: Collection[int], ignored: Collection[str] = ()
     ) -> None:
         self._roots, self._reads, self._bound, self._ignored = roots, reads, bound, ignored
-        self.facts: dict[str, Hashable] = {}
+        self.facts: dict[str, object] = {}
         """For each place, what a trace may depend on. For a tensor, that is not its values."""
         self.tensors: dict[str, Tensor] = {}
         self.objects: dict[str, Any] = {}
@@ -57,7 +57,7 @@ class Surroundings:
         """The places of the iterators and random generators."""
         self._views: list[Collection[Any]] = []
         self._getters: list[Callable[[], Any]] = []
-        self._parameters: list[Tensor] = []
+        self._hooked: list[Tensor] = []
         self._undo: list[Callable[[], None]] = []
         self._is_opaque = False
         """Whether something can change without any object being replaced."""
@@ -110,7 +110,7 @@ class Surroundings:
         return [
             *chain.from_iterable(self._views),
             *map(operator.call, self._getters),
-            *chain.from_iterable(map(_torch.gradient_hooks, self._parameters)),
+            *chain.from_iterable(map(_torch.gradient_hooks, self._hooked)),
         ]
 
     def _inside(self, place: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -198,7 +198,7 @@ class Surroundings:
 
     def _on_parameter(self, place: str, param: Tensor) -> Iterator[tuple[str, Any]]:
         """Its values come from the state, but its hooks and attributes from the module."""
-        self._parameters.append(param)
+        self._hooked.append(param)
         self.facts[place] = len(hooks := _torch.gradient_hooks(param))
         yield from ((f"{place}.hooks[{k}]", hook) for k, hook in enumerate(hooks))
         yield from self._named(place, vars(param))

@@ -43,9 +43,10 @@ class Inputs:
         self.tensors: list[Any] = [column.flat for column in self.columns.values()]
         self.tensors += self.others + self.signature.tensors
         free = (*contents.frozen.values(), *contents.buffers.values())  # all else follows from the layout
-        shapes = [(t.shape, t.dtype) for t in contents.buffers.values()], [t.stride() for t in contents.frozen.values()]
+        shapes = tuple([(buffer.shape, buffer.dtype) for buffer in contents.buffers.values()])
+        strides = tuple([weight.stride() for weight in contents.frozen.values()])
         devices, default = frozenset(tensor.device for tensor in free), torch.get_default_dtype()
-        self.key = self.structure, self.signature.key, *map(tuple, shapes), devices, default
+        self.key = self.structure, self.signature.key, shapes, strides, devices, default
 
     def rebuilt(self, tensors: Sequence[Tensor]) -> tuple[Contents, Any]:
         """The contents and the arguments, with other tensors."""

@@ -96,7 +96,7 @@ class WholeStep:
         def update() -> Contents:
             assert outside is not None
             new, report, aux = entry.trace.run(inputs, outside, seed)
-            infos.update({key: Info(*fields, aux.get(key)) for key, fields in report.items()})
+            infos.update({key: Info(*[*fields, aux.get(key)]) for key, fields in report.items()})
             return new
 
         write(update)
