@@ -1,5 +1,6 @@
 """Every private torch API that ftrain relies on. Each has a test in `tests/test_torch_internals.py`."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -36,6 +37,11 @@ def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Any]]:
 def has_accumulation_hooks(tensor: Tensor) -> bool:
     """Whether something was given to `tensor.register_post_accumulate_grad_hook`."""
     return bool(tensor._post_accumulate_grad_hooks)
+
+
+def has_imported_compiler() -> bool:
+    """If not, nothing has been compiled."""
+    return "torch._dynamo" in sys.modules
 
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:

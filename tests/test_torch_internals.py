@@ -168,3 +168,8 @@ def test_writes_and_accumulation_hooks():
     layer.bias.register_post_accumulate_grad_hook(print)
     assert _torch.writes(layer.weight) == before + 1
     assert [_torch.has_accumulation_hooks(param) for param in layer.parameters()] == [False, True]
+
+
+def test_compiling_imports_the_compiler():
+    torch.compile(torch.sin, backend="eager")
+    assert _torch.has_imported_compiler()

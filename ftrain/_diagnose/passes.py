@@ -1,7 +1,6 @@
 """One loss on one batch, evaluated as the step would, and in the other ways that a diagnosis needs."""
 
 import copy
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _torch
 from .._autodiff.objective import Evaluation, Objective
 from .._autodiff.rewind import remember
 from .._state.contents import Contents
@@ -101,4 +101,4 @@ def _without_autocast(function: Callable[..., Any], devices: Sequence[torch.devi
 
 def _uncompiled() -> AbstractContextManager[Any]:
     """A watch can't see into compiled modules. There are none unless the compiler, slow to import, has been."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    return torch.compiler.set_stance("force_eager") if _torch.has_imported_compiler() else nullcontext()

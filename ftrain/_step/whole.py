@@ -63,11 +63,9 @@ class WholeStep:
         self._entries: weakref.WeakKeyDictionary[Layout, dict[Hashable, list[_Entry]]] = weakref.WeakKeyDictionary()
 
     def __str__(self) -> str:
-        return (
-            f"not compiled ({self.failure})"
-            if self.failure
-            else f"compiled, in {self.traces} trace{'s' * (self.traces != 1)}"
-        )
+        if self.failure:
+            return f"not compiled ({self.failure})"
+        return f"compiled, in {self.traces} trace{'s' * (self.traces > 1)}" if self.traces else "compiled when called"
 
     def play(
         self, contents: Contents, args: Sequence[Any], controls: Controls, write: Write
