@@ -46,11 +46,13 @@ def save(path: PathLike, state: TrainState, *, extra: Any = None, frozen: bool =
     >>> ftrain.load_extra("run.safetensors")
     {'epoch': 3}
     """
-    file_path = _file(path, "save")
+    if not isinstance(state, TrainState):
+        _file(path, "save")  # says more, if the two were swapped
     if not isinstance(frozen, bool):
         raise TypeError(f"frozen must be True or False, not {frozen!r}.")
     contents = to_save(state)
     with jointly(contents.layout, "save" if frozen else "save without the frozen leaves") as team:
+        file_path = _file(path, "save")
         description, sources = describe_state(contents, extra, frozen)
         if team:
             write_on_first(team, contents, partial(_write, file_path, description), sources)
@@ -79,8 +81,10 @@ def load(path: PathLike, like: TrainState, *, only_weights: Selector = False) ->
     """
     if only_weights is None:
         raise TypeError("only_weights must be True, False or a selector, not None.")
-    file_path, contents = _file(path, "load"), _contents(like, "load")
-    with jointly(contents.layout, "load") as team, opened(file_path) as reader:
+    if not isinstance(like, TrainState):
+        _file(path, "load")  # says more, if the two were swapped
+    contents = _contents(like, "load")
+    with jointly(contents.layout, "load") as team, opened(_file(path, "load")) as reader:
         if team:
             team.agree(
                 {"the checkpoint, by its digest": digest(reader.tensors), "only_weights": only_weights is not False}

@@ -25,7 +25,10 @@ _AVERAGES = ("ema.average", "lookahead.slow", "z")
 
 
 def weights_alone(reader: Reader, like: Contents, selector: Selector, team: Team | None) -> Contents:
-    match = Match(reader, like, _chosen(reader, like, selector))
+    chosen = _chosen(reader, like, selector)
+    if team:
+        team.agree({"what only_weights takes": sorted(chosen[0] | chosen[1])})
+    match = Match(reader, like, chosen)
     columns = {group: dict(own) for group, own in like.columns.items()}
     for group, own in columns.items():
         if not match.weights.keys().isdisjoint(group.numbers):

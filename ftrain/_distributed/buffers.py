@@ -16,7 +16,7 @@ def agreed(team: Team, old: Mapping[str, Tensor], new: dict[str, Tensor], home: 
     That is DDP's rule, but for modules that the first rank did not run. A rank on which a buffer turned non-finite goes
     first, so that all skip the step.
     """
-    paths = [path for path, buffer in new.items() if buffer.layout == torch.strided and buffer.numel()]
+    paths = sorted(path for path, buffer in new.items() if buffer.layout == torch.strided and buffer.numel())
     if not paths or team.size == 1:
         return new
     data = [send(as_bytes(new[path]), home) for path in paths]

@@ -1,6 +1,7 @@
 """What the ranks send each other in a step: weights before the loss, gradients after it, and the norm."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from math import prod
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import tree
 from .._messages import listing
 from .._state.column import Column
 from .._state.contents import HALF, Contents
@@ -17,7 +19,7 @@ from .._state.pool import Pool
 from .._tensors import as_bytes, is_readable, send
 from .blocks import Blocks
 from .buckets import BUCKET, Bucket, cut_along, runs
-from .placing import Shard
+from .placing import Shard, is_plain
 from .team import RanksDisagree, Team
 
 BLOCKS = 16
@@ -40,7 +42,7 @@ class Exchange:
         self.blocks = self._buckets(passing, min(max(share, SMALLEST_BLOCK), LARGEST_BLOCK))
         self._lasting = self._buckets(sorted(set(cut).difference(passing)), BUCKET)
         self._for_gradients = lru_cache(8)(lambda numbers: self._buckets(numbers, BUCKET))
-        self._known: weakref.WeakSet[Column] = weakref.WeakSet()
+        self._known: weakref.WeakValueDictionary[int, Column | Tensor] = weakref.WeakValueDictionary()
 
     def for_loss(self, pieces: Sequence[Tensor], blocks: Blocks | None) -> list[Tensor]:
         """The weights as the loss gets them."""
@@ -96,10 +98,11 @@ class Exchange:
 
     def is_known(self, contents: Contents) -> bool:
         """Whether these weights and slots came from a step of these ranks, and nobody can have edited them since."""
-        return all(column in self._known and not column.lent for column in _columns(contents))
+        is_lent = any(column.lent for column in _columns(contents))
+        return not is_lent and all(id(mark) in self._known for mark in _marks(contents))
 
     def know(self, contents: Contents) -> None:
-        self._known.update(_columns(contents))
+        self._known.update({id(mark): mark for mark in _marks(contents)})
 
     def _buckets(self, numbers: Iterable[int], most: int) -> list[Bucket]:
         def kind(i: int) -> Hashable:
@@ -112,12 +115,28 @@ class Exchange:
         ]
 
 
-def checksum(contents: Contents) -> Tensor:
-    """Of the weights and slots that every rank holds whole. A float64 holds it exactly."""
-    total = torch.zeros((), dtype=torch.int64, device=contents.home)
-    for leaf in (leaf for column in _columns(contents) if not _axes(column.group) for leaf in column.leaves):
-        total += send(as_bytes(leaf).view(torch.int32).sum(dtype=torch.int64), contents.home)
-    return total % (1 << 52)
+def strayed(team: Team, contents: Contents) -> Tensor:
+    """Whether this rank's weights, slots or counts differ from those of the first rank that holds the same pieces."""
+    by_axes = defaultdict(list, {(): tree.leaves([contents.loose, contents.counts, *contents.scalars.values()])})
+    for column in _columns(contents):
+        by_axes[_axes(column.group)] += column.leaves
+    for i in contents.layout.frozen:
+        by_axes[place.axes if (place := contents.layout.places.get(i)) else ()].append(contents.frozen[i])
+    sums = {axes: _checksum(tensors, contents.home) for axes, tensors in by_axes.items()}
+    return torch.stack([own != team.from_first(own, but=axes) for axes, own in sums.items()]).any()
+
+
+def _checksum(tensors: Iterable[Tensor], home: torch.device) -> Tensor:
+    total = torch.zeros((), dtype=torch.int64, device=home)
+    for tensor in filter(is_plain, tensors):
+        words = as_bytes(tensor).view({1: torch.uint8, 2: torch.int16}.get(tensor.itemsize, torch.int32))
+        total += send(words.sum(dtype=torch.int64), home)
+    return total
+
+
+def _marks(contents: Contents) -> list[Column | Tensor]:
+    """An edit or a load replaces one of these. One of any slot replaces its partition's count."""
+    return [*_columns(contents), *contents.counts.values(), *contents.frozen.values()]
 
 
 def _columns(contents: Contents) -> Iterable[Column]:

@@ -12,7 +12,7 @@ from .._messages import listing, warn
 from .._state.contents import Contents
 from .._state.layout import Layout
 from .._state.place import Place, is_dtensor, local
-from .._tensors import alias, as_bytes
+from .._tensors import CPU, alias, as_bytes
 from ..optim._program import Program
 from ..optim._traits import resolve_traits
 from .team import Team
@@ -49,8 +49,10 @@ def placed(layout: Layout, program: Program, tensors: Sequence[Any], mesh: Any, 
                 "updates them all. To shard them, use an elementwise optimizer such as optim.adamw."
             )
         for i, tensor in enumerate(tensors):
-            is_plain = tensor.layout == torch.strided and type(tensor.detach()) is Tensor and tensor.is_floating_point()
-            is_cut = i in layout.parts_of or (shard == "params" and is_plain and i in modules and tensor.ndim > 1)
+            is_matrix = i in modules and is_plain(tensor.detach()) and tensor.is_floating_point() and tensor.ndim > 1
+            is_cut = i in layout.parts_of or (
+                shard == "params" and is_matrix and tensor.device.type == mesh.device_type
+            )
             if is_cut and i not in whole and tensor.ndim and tensor.numel():
                 places[i] = _cut(tensor.shape, mesh, team)
     leaves = list(layout.leaves)
@@ -67,7 +69,7 @@ def first_pieces(team: Team, layout: Layout, tensors: Sequence[Any], shared: Col
         if leaf.place and leaf.place.given:
             own = alias(leaf.place.piece(tensor))
             piece = team.from_first(own, but=leaf.place.axes)
-        elif is_dtensor(tensor) or (type(own := alias(tensor)) is Tensor and own.layout == torch.strided):
+        elif is_dtensor(tensor) or is_plain(own := alias(tensor)):
             own = alias(tensor.full_tensor() if is_dtensor(tensor) else tensor)
             piece = team.from_first(own)
         else:
@@ -87,7 +89,8 @@ def as_on_first(team: Team, contents: Contents, slots: bool) -> Contents:
         return team.from_first(value) if isinstance(value, Tensor) and value.layout == torch.strided else value
 
     calls, seed = next(iter(team.objects((contents.calls, contents.seed)).values()))
-    new = replace(contents, buffers=tree.map(first, contents.buffers), calls=calls, seed=seed)
+    buffers = contents.buffers | {path: first(contents.buffers[path]) for path in sorted(contents.buffers)}
+    new = replace(contents, buffers=buffers, calls=calls, seed=seed)
     if not slots:
         return new
     for group, columns in new.columns.items():
@@ -99,7 +102,25 @@ def as_on_first(team: Team, contents: Contents, slots: bool) -> Contents:
     for group, own in new.scalars.items():
         order = torch.tensor(group.numbers).argsort()  # a group is packed by the shapes of this rank's pieces
         scalars[group] = {key: first(vector[order])[order.argsort()] for key, vector in own.items()}
-    return replace(new, scalars=scalars, counts=tree.map(first, new.counts), scales=tree.map(first, new.scales))
+    counts, scales = tree.map(first, (new.counts, new.scales))
+    return replace(new, scalars=scalars, loose=_loose_on_first(team, new), counts=counts, scales=scales)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a tensor whose bytes are its values."""
+    return type(value) is Tensor and value.layout == torch.strided and not value.is_quantized
+
+
+def _loose_on_first(team: Team, contents: Contents) -> dict[str, dict[str, Any]]:
+    """The other ranks may lack some of these slots, since a torch optimizer makes them at its first step."""
+    leaves, structure = tree.flatten(contents.loose)
+    outlines = [(leaf.shape, leaf.dtype, leaf.is_cpu) for leaf in leaves]
+    structure, outlines = next(iter(team.objects((structure, outlines)).values()))
+    firsts = []
+    for k, (shape, dtype, is_cpu) in enumerate(outlines):
+        own = leaves[k] if team.is_first else torch.empty(shape, dtype=dtype, device=CPU if is_cpu else contents.home)
+        firsts.append(team.from_first(own))
+    return tree.unflatten(structure, firsts)
 
 
 def _whole_partitions(program: Program) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """A weight that is spread over the ranks, and is fetched by whichever operator needs it, forward or backward."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,12 +21,25 @@ class Remote(_torch.Wrapper):
     @staticmethod
     def of(outline: Tensor, device: torch.device, fetch: Callable[[], Tensor], path: str) -> "Remote":
         """`outline` is a tensor on the meta device, laid out as what `fetch` gives."""
+        _hide_from_compilers()
         remote = _torch.wrapper(Remote, outline, device)
         remote.outline, remote.fetch, remote.path = outline, fetch, path
         return remote
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return f"<{self.path}, sharded, of shape {tuple(self.shape)}>"
+
+    def tolist(self) -> Any:
+        return self._values().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._values().numpy(force=force)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self._values().requires_grad_(self.requires_grad)
+
+    def _values(self) -> Tensor:
+        return self.detach().clone()
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -47,6 +61,13 @@ class Remote(_torch.Wrapper):
         if isinstance(outlines, Tensor):
             return Remote.of(outlines, device, lambda: view(fetch()), self.path)
         return [Remote.of(own, device, lambda k=k: view(fetch())[k], self.path) for k, own in enumerate(outlines)]  # type: ignore[misc]
+
+
+@cache
+def _hide_from_compilers() -> None:
+    """Under a compiled model, dynamo would trace the collectives. Not a decorator, since that imports dynamo."""
+    dispatch = torch.compiler.disable(vars(Remote)["__torch_dispatch__"].__func__)
+    Remote.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment, method-assign]
 
 
 def fetched(value: Any) -> Any:

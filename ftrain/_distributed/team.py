@@ -53,9 +53,9 @@ class Team:
     def from_first(self, tensor: Tensor, but: Sequence[Any] = ()) -> Tensor:
         """A copy of the tensor as the first rank has it, along every axis `but` some."""
         copy = tensor.resolve_conj().clone(memory_format=torch.contiguous_format)
-        for axis in self.axes if copy.numel() else ():
-            if _ranks(axis) not in map(_ranks, but):
-                dist.broadcast(as_bytes(copy), group=axis, group_src=0)
+        for axis, host in zip(self.axes, self._hosts):
+            if copy.numel() and _ranks(axis) not in map(_ranks, but):
+                dist.broadcast(as_bytes(copy), group=host if copy.is_cpu else axis, group_src=0)
         return copy
 
     def leads(self, split: Sequence[Any]) -> bool:
@@ -84,7 +84,7 @@ class Team:
         Every call into ftrain that needs the other ranks begins so, with one flag. Ranks that are in different calls
         therefore meet here. `details` are the facts behind those that are digests.
         """
-        own = digest(facts)
+        own = digest(sorted(facts.items()))
         failed, high, low, *flags = self.most([0, own, -own, *flags])
         if failed or high != -low:
             raise _disagreement(self.objects(dict(details) | dict(facts)))
@@ -95,12 +95,12 @@ class Team:
         """For a block that ends just before `agree`. If it raises on this rank, `agree` raises on the others."""
         try:
             yield
-        except Exception as error:
-            if not isinstance(error, RanksDisagree):
+        except (Exception, KeyboardInterrupt) as error:
+            if not isinstance(error, RanksDisagree | RankInterrupted):
                 self.give_up(error, 1)
             raise
 
-    def give_up(self, error: Exception, flags: int, first: Callable[[], None] | None = None) -> None:
+    def give_up(self, error: BaseException, flags: int, first: Callable[[], None] | None = None) -> None:
         """Take part in the others' `agree`, which has this many flags, as a rank that has failed."""
         try:
             if first:
@@ -113,6 +113,10 @@ class Team:
 
 class RanksDisagree(RuntimeError):
     """Raised on every rank at once, so the process groups stay usable."""
+
+
+class RankInterrupted(KeyboardInterrupt):
+    """Another rank got a Ctrl-C. This one gets it too, so that all run the same handler."""
 
 
 def digest(value: Any) -> int:
@@ -149,8 +153,10 @@ def _position(axes: Sequence[Any]) -> int:
     return position
 
 
-def _disagreement(said: dict[int, Any]) -> RanksDisagree:
+def _disagreement(said: dict[int, Any]) -> BaseException:
     for rank, facts in said.items():
+        if isinstance(facts, str) and facts.startswith("KeyboardInterrupt:"):
+            return RankInterrupted(f"Rank {rank} was interrupted. Every rank has stopped there, and keeps its state.")
         if isinstance(facts, str):
             return RanksDisagree(f"Rank {rank} raised {facts}\nEvery rank has stopped there, and keeps its state.")
     (first, expected), *others = said.items()

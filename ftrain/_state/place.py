@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 
@@ -39,7 +40,15 @@ class Place:
         return next(how.dim for how in self.placements if how.is_shard())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "axes"}
+        return {name: value for name, value in vars(self).items() if name != "axes"} | {"rank": _own_rank()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (pickled := state.pop("rank")) != _own_rank():
+            raise ValueError(
+                f"This state was pickled by {pickled}, and holds only that rank's pieces of the weights, but this is "
+                f"{_own_rank()}. Use ftrain.save and ftrain.load, whose file is whole and loads anywhere."
+            )
+        vars(self).update(state)
 
     def shown(self, piece: Tensor) -> Tensor:
         """A DTensor over the same memory."""
@@ -59,6 +68,11 @@ class Place:
         if is_dtensor(tensor) and tensor.device_mesh == self.mesh:
             return tensor.detach().redistribute(self.mesh, self.placements).to_local()
         return distribute_tensor(whole(tensor).detach(), self.mesh, self.placements, src_data_rank=None).to_local()
+
+
+def _own_rank() -> str:
+    is_joined = dist.is_available() and dist.is_initialized()
+    return f"rank {dist.get_rank()} of {dist.get_world_size()}" if is_joined else "a process without ranks"
 
 
 def whole(tensor: Any) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from dataclasses import fields
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from .. import _torch, tree
 from .._autodiff.objective import Objective
-from .._distributed.exchange import Exchange, checksum
+from .._distributed.exchange import Exchange, strayed
 from .._distributed.team import Team, digest
 from .._paths import by_path
 from .._state.contents import Contents
@@ -30,6 +31,7 @@ class Company:
         self.exchange = Exchange(contents, options.mesh, options.shard)
         self._structure = structure(options, contents.layout)
         self._digest = digest(sorted(self._structure.items()))
+        self._traits: int | None = None
         has_dtensors = any(place.given for place in contents.layout.places.values())
         reason = "the weights are DTensors" if has_dtensors else 'shard="params"' if self.exchange.blocks else None
         if has_dtensors and (options.jit is True or options.per_example):
@@ -49,15 +51,19 @@ class Company:
     def agree(self, call: str, contents: Contents, controls: Controls) -> Controls:
         """Meet the other ranks, and check what the host can see. The controls returned check the rest."""
         numbers = {path: float(value) for path, value in _overrides(controls).items() if isinstance(value, Real)}
+        if self._traits is None:
+            self._traits = digest(controls.traits)
         facts = {
             "the call": call,
             "the number of the step": contents.calls,
             "active": {name: True if flag is None else "a tensor" for name, flag in controls.toggles.items()},
             "hyper": sorted(numbers.items()),
             "the structure": self._digest,
+            "no_decay, no_trust or the layerwise factors, by their digest": self._traits,
         }
-        (is_new,) = self.exchange.team.agree(facts, [not self.exchange.is_known(contents)], self._structure)
-        witnesses = {"the weights or slots": checksum(contents)} if is_new and call != "step.grad" else {}
+        team = self.exchange.team
+        (is_new,) = team.agree(facts, [not self.exchange.is_known(contents)], self._structure)
+        witnesses = {"the weights or slots": strayed(team, contents)} if is_new and call != "step.grad" else {}
         return controls._replace(pool=partial(self._pooled, witnesses))
 
     def _pooled(
@@ -82,12 +88,21 @@ def structure(options: Options, layout: Layout) -> dict[str, Any]:
         + f", copied to {leaf.half}" * bool(leaf.half)
         for i, (path, leaf) in enumerate(zip(layout.paths, layout.leaves))
     }
+    for name, part in options.program.kept.items():
+        for k, stage in enumerate((*part.stages, *options.program.clips)):
+            facts |= {f"{path} in stage {k} of {name}": value for path, value in _numbers(stage).items()}
     return facts | {
         "the partitions": repr((layout.optimizers, layout.storage)),
         "the losses": layout.losses,
         "the precision": repr((options.policy.compute, options.loss_scale)),
         "the options": (options.shard, options.unused, options.batch_weight is not None),
     }
+
+
+def _numbers(stage: Any) -> dict[str, float]:
+    """The numbers and flags among a spec's arguments. The rest may print differently in each process."""
+    arguments = by_path({field.name: getattr(stage, field.name) for field in fields(stage)})
+    return {path: value for path, value in arguments.items() if isinstance(value, int | float)}
 
 
 def _overrides(controls: Controls) -> dict[str, Any]:

@@ -74,7 +74,7 @@ class ComputedOnRanks(Computed):
         """An error here is raised on every rank, unless others may be waiting in a collective of the loss's own."""
         try:
             yield
-        except Exception as error:
+        except (Exception, KeyboardInterrupt) as error:
             if not self.team.model:
                 self.team.give_up(error, flags, first=blocks.close if blocks else None)
             raise

@@ -1,12 +1,15 @@
 """Ranks that disagree or fail get an error on every rank, and never hang or drift."""
 
 import os
+import pickle
 import signal
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.testing import assert_close
 
 import ftrain
 from ftrain import make_train_step, optim
@@ -76,10 +79,101 @@ def a_buffer_that_fails_on_one_rank(mesh, shard):
         step(state, torch.ones(1 + dist.get_rank()))
 
 
+def a_ctrl_c_in_one_loss(mesh, shard):
+    def loss(model, stop):
+        value = regression(model, batch_of())
+        if stop:
+            raise KeyboardInterrupt
+        return value
+
+    step = step_for(mesh, shard, loss, donate=True)
+    state = step.init(Experts())
+    with pytest.raises(KeyboardInterrupt):
+        step(state, dist.get_rank() == 1)
+    assert step(state, False)[1].applied
+
+
+def buffers_made_in_another_order(mesh, shard):
+    def loss(model):
+        for name in sorted("ab", reverse=bool(dist.get_rank())):
+            model.register_buffer(name, torch.full([2], ord(name) + 10.0 * dist.get_rank()))
+        return model.weight.sum()
+
+    step = step_for(mesh, shard, loss)
+    state, _ = step(step.init(nn.Linear(2, 2)))
+    for own in (state, step.init(state)):
+        assert {name: buffer[0] for name, buffer in own.buffers.items()} == {"a": ord("a"), "b": ord("b")}
+
+
 @pytest.mark.parametrize("shard", SHARDS)
-@pytest.mark.parametrize("task", [disagreements, an_error_in_one_loss, a_buffer_that_fails_on_one_rank])
+@pytest.mark.parametrize(
+    "task",
+    [
+        disagreements,
+        an_error_in_one_loss,
+        a_buffer_that_fails_on_one_rank,
+        a_ctrl_c_in_one_loss,
+        buffers_made_in_another_order,
+    ],
+)
 def test_every_rank_hears_of_it(crews, task, shard):
     crews(2).run(task, shard)
+
+
+def specs_that_differ(mesh):
+    rank = dist.get_rank()
+    for spec, message in [
+        (optim.sgd(0.1, momentum=0.9, nesterov=bool(rank)), "nesterov"),
+        (optim.chain(optim.add_noise(0.1, 0.5, seed=rank), optim.sgd(0.1)), "seed"),
+        (optim.from_torch(torch.optim.Adam, amsgrad=bool(rank)), "amsgrad"),
+        (optim.adamw(no_decay=["bias", "weight"][rank]), "no_decay"),
+    ]:
+        step = step_for(mesh, None, squared, spec)
+        with pytest.raises(RuntimeError, match=f"disagree on [^:]*{message}"):
+            step(step.init(nn.Linear(2, 2)), torch.ones(2))
+
+
+def states_that_differ(mesh):
+    rank, batch = dist.get_rank(), batch_of()
+    for spec in (optim.adam(0.1), optim.lamb(0.1), optim.from_torch(torch.optim.Adam)):
+        step = step_for(mesh, None, spec=spec)
+        first = step.init(Experts())
+        for edit in [
+            lambda state: state.opt_state["default"]["exp_avg"]["head.weight"],
+            lambda state: state.opt_state["default"]["step"]["head.weight"],
+            lambda state: state.opt_state["default"]["count"],
+        ]:
+            state, _ = step(first, batch)
+            edit(state).add_(rank)
+            with pytest.raises(RuntimeError, match=r"disagree on .*slots"):
+                step(state, batch)
+        state, _ = step(first, batch)
+        with pytest.raises(RuntimeError, match=r"disagree on .*weights"):
+            step(state.replace(params=state.params | {"frozen.bias": torch.full([7], float(rank))}), batch)
+        resumed = step.init(first if rank else state)  # as if only the first rank had the checkpoint
+        assert_close(whole_leaves(step(resumed, batch)[0]), whole_leaves(step(state, batch)[0]), rtol=0, atol=0)
+
+
+def pieces_that_differ(mesh):
+    rank, x = dist.get_rank(), torch.ones(2)
+    step = step_for(mesh, "params", squared)
+    state, pickles = step.init(nn.Linear(2, 2)), [None, None]
+    dist.all_gather_object(pickles, pickle.dumps(state))
+    assert step(pickle.loads(pickles[rank]), x)[1].loss == step(state, x)[1].loss
+    with pytest.raises(ValueError, match=rf"pickled by rank {1 - rank} of 2.*ftrain\.save"):
+        pickle.loads(pickles[1 - rank])
+
+    step = step_for(init_device_mesh("cpu", (2, 1)), "params", squared)  # two replicas of the one piece
+    state = step.init(nn.Linear(2, 2))
+    state.params["weight"].to_local().add_(rank)
+    with pytest.raises(RuntimeError, match=r"disagree on .*weights"):
+        step(state, x)
+    assert_same_on_all_ranks(step(step.init(state), x)[0])
+
+
+@pytest.mark.parametrize("task", [specs_that_differ, states_that_differ, pieces_that_differ])
+def test_ranks_never_drift_apart(crews, task):
+    crews(2).run(task)
 
 
 def refusals(mesh):

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import warnings
 import weakref
 
 import pytest
@@ -9,14 +10,14 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
 
 import ftrain
 from ftrain import Microbatches, optim, tree
-from ftrain._distributed import blocks, buckets
+from ftrain._distributed import blocks, buckets, team
 from ftrain._state.place import local
 
 from ..cases import squared
@@ -55,6 +56,46 @@ def holdings(mesh, shard):
 @pytest.mark.parametrize("shard", SHARDS[1:])
 def test_each_rank_holds_its_share(crews, shard):
     crews(3).run(holdings, shard)
+
+
+def weights_as_ordinary_tensors(mesh):
+    def loss(model, x):
+        weight = model.weight.detach()
+        return squared(model, x) * float(weight.numpy()[1, 0] + weight.tolist()[0][1] + copy.deepcopy(weight).sum())
+
+    calls = [list(torch.randn(2, 3, 4))]
+    assert_like_one_process(mesh, "params", calls, nn.Linear(4, 3), loss=loss)
+    traced = []
+
+    def backend(graph, example):
+        traced.extend(node.stack_trace or "" for node in graph.graph.nodes)
+        return graph
+
+    compiled = torch.compile(lambda model, x: model(x).square().mean(), backend=backend)
+    with warnings.catch_warnings(action="ignore"):  # of graph breaks
+        assert_like_one_process(mesh, "params", calls, nn.Linear(4, 3), loss=compiled, autodiff="autograd")
+    assert traced
+    assert not any("_distributed" in stack for stack in traced)
+
+
+def test_a_sharded_weight_can_be_read_and_given_to_a_compiled_model(crews):
+    crews(2).run(weights_as_ordinary_tensors)
+
+
+def on_a_group_for_devices_only(world):
+    """As with NCCL, the mesh's group isn't known to take CPU tensors, so the hosts need one of their own."""
+    mesh = DeviceMesh.from_group(dist.new_group(), "cpu")
+    used, broadcast = set(), dist.broadcast
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "get_backend_config", lambda group: "cuda:nccl")
+        patch.setattr(dist, "broadcast", lambda *args, **own: used.add(own["group"]) or broadcast(*args, **own))
+        step = step_for(mesh, None)
+        assert step(step.init(Experts()), batch_of())[1].applied
+    assert used == {team.on_host(mesh.get_group())} - {mesh.get_group()} != set()
+
+
+def test_cpu_tensors_go_through_a_group_of_the_hosts(crews):
+    crews(2).run(on_a_group_for_devices_only)
 
 
 def tensor_parallel(world, shape, how, shard, precision, folder):
@@ -139,6 +180,12 @@ def a_save_that_fails(mesh, path):
     state = step_for(mesh, "params").init(Experts())
     with pytest.raises(RuntimeError if dist.get_rank() else OSError, match="taken"):
         ftrain.save(path / "run", state)
+    ftrain.save(good := path.parent / "run", state)
+    for call in (ftrain.save, ftrain.load):
+        with pytest.raises(TypeError if dist.get_rank() else RuntimeError, match="is a path"):
+            call(None if dist.get_rank() else good, state)
+    with pytest.raises(RuntimeError, match="disagree on what only_weights takes"):
+        ftrain.load(good, state, only_weights=["head.*", "first.*"][dist.get_rank()])
 
 
 def test_every_rank_hears_that_a_save_failed(crews, tmp_path):
