@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import os
+import textwrap
 import warnings
 from collections.abc import Iterable
 
@@ -31,6 +32,12 @@ def describe(value: object) -> str:
     if isinstance(value, torch.Tensor):
         return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
     return "None" if value is None else f"an object of type {type(value).__name__}"
+
+
+def first_line(error: Exception) -> str:
+    """Somebody else's error, short enough to quote in a sentence."""
+    line = textwrap.shorten(str(error).strip().partition("\n")[0], 200, placeholder=" [...]")
+    return f"{type(error).__name__}: {line.rstrip('.')}"
 
 
 def is_library(filename: str) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .._messages import listing
+from .._messages import first_line, listing
 from .._state.contents import Contents
 from .._state.layout import LossKey
 from .._tensors import alias, map_tensors
@@ -63,7 +63,7 @@ class Examples:
                 is_final = isinstance(error, Refusal | Warning | MemoryError | torch.OutOfMemoryError)
                 if is_final or objective.autodiff == "func":
                     raise
-                reason = str(error).strip().partition("\n")[0][:200]
+                reason = first_line(error)
                 rewind()
             else:
                 yield mapped.pop()  # so that the caller can free it

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._messages import is_library
+from .._messages import first_line, is_library
 from .._precision import Policy
 from .._state.contents import Contents
 from .engines import Sink, by_autograd, by_func
@@ -121,7 +121,7 @@ class Objective:
 def _reason(error: Exception) -> str:
     if isinstance(error, NeedsAutograd):
         return f"loss_fn {error}"
-    return f"torch.func raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200].rstrip('.')}"
+    return f"torch.func raised {first_line(error)}"
 
 
 def _under_a_transform(error: Exception) -> str | None:

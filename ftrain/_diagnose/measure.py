@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._messages import first_line
 from .._tensors import real
 from .._update.buffers import stayed_finite
 from .passes import Passes
@@ -43,7 +44,7 @@ def measure(passes: Passes) -> Measurement:
         exact, twin = reference.grads, passes.in_float32(_OTHER_SCALE).grads
         is_finite = reference.loss is not None and are_finite([reference.loss, *exact.values()])
     except Exception as error:  # such as a kernel for half precision only, or a lack of memory
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        cause = first_line(error)
         notes.append(f"The loss could not be run in float32, so underflow is unknown ({cause}).")
 
     leaves = {paths[i]: _leaf(passes, actual.grads.get(i), exact.get(i), twin.get(i)) for i in passes.wanted}

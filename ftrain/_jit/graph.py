@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _torch, tree
 from .._autodiff.guard import NeedsAutograd, Refusal
+from .._messages import first_line
 from .._tensors import tracing
 from .reads import is_applied, is_installed
 from .replay import is_recordable
@@ -184,7 +185,7 @@ def _untraceable(error: Exception) -> RuntimeError:
     cause = str(error)
     if not isinstance(error, Refusal):
         cause = (
-            f"{type(error).__name__}: {cause.strip().partition(chr(10))[0]}. A trace has shapes and no values, so "
+            f"{first_line(error)}. A trace has shapes and no values, so "
             "nothing may branch on a value or take its shape from one: multiply by a mask or use torch.where instead "
             'of indexing with it. Or use jit="auto", which compiles the update alone.'
         )

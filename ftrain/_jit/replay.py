@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch, tree
-from .._messages import warn
-from .._update.compiler import first_line
+from .._messages import first_line, warn
 
 Function: TypeAlias = Callable[..., Sequence[Tensor]]
 

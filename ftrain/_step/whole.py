@@ -20,11 +20,10 @@ from .._jit.reads import Reads
 from .._jit.signature import of_tensor
 from .._jit.surroundings import Surroundings
 from .._jit.trace import Inputs, Trace
-from .._messages import listing, warn
+from .._messages import first_line, listing, warn
 from .._state.contents import Contents
 from .._state.layout import Layout, LossKey
 from .._tensors import constant, send, widest
-from .._update.compiler import first_line
 from .info import Info
 from .options import Options
 from .round import Controls, Write, play_losses

@@ -42,11 +42,6 @@ def compiled(kernel: Kernel, arguments: Sequence[Tensor]) -> Callable[..., None]
     return _compiled[key]
 
 
-def first_line(error: Exception) -> str:
-    """A compiler's error, short enough for a warning."""
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-
-
 def _compile(kernel: Kernel, examples: list[Tensor]) -> Callable[..., None]:
     """Run `torch.compile` on the examples, and keep the backend's function to call directly.
 

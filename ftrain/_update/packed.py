@@ -10,12 +10,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .._messages import listing, warn
+from .._messages import first_line, listing, warn
 from .._state.group import BLOCK, Group
 from .._tensors import is_readable, widest
 from ..optim._maths import Maths
 from . import triton_check
-from .compiler import Kernel, compiled, first_line
+from .compiler import Kernel, compiled
 from .gather import Rows
 from .job import Columns, Turn
 from .kernels import Advance, Squares

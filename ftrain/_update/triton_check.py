@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from .._interrupts import interruptible
+from .._messages import first_line
 from .._state.column import Column
 from .._state.contents import HALF, WEIGHTS
 from .._state.group import Group, Leaf
 from ..optim._maths import Maths
-from .compiler import first_line
 from .job import Turn
 from .reference import ReferenceJob
 from .triton_job import TritonJob
