@@ -48,6 +48,18 @@ def shielded() -> Iterator[None]:
         _shield.deliver(handler)
 
 
+@contextmanager
+def held() -> Iterator[None]:
+    """Hold a Ctrl-C back again, for a block inside an `interruptible` call."""
+    holding, _shield.holding = _shield.holding, True
+    try:
+        yield
+    finally:
+        _shield.holding = holding
+    if not holding:
+        _shield.deliver(_shield.handler)
+
+
 def interruptible(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call something that may take long and is safe to abandon: the loss, its backward pass, a compiler."""
     holding = _shield.holding

@@ -93,7 +93,11 @@ def _examine(passes: Passes) -> Diagnosis:
     if dtype == torch.float16 and can_scale:
         room = min((leaf.headroom for leaf in leaves.values() if leaf.headroom), default=1.0)
         largest = _largest_scale(passes, not has_overflow, room)
-        notes += ["No loss scale gives finite gradients in fp16."] * (largest is None)
+        if largest is None:
+            notes.append(
+                "No loss scale gives finite gradients in fp16. An input or an activation may be beyond its range: make "
+                "that smaller, or use bf16."
+            )
     found_inf = not is_sound or has_overflow or first.norm_overflows or bool(first.spoiled_buffers)
     leaves = worst_first(leaves, dtype == torch.float16)
     facts = first.loss, scale, first.norm, found_inf, leaves, fault, largest, first.spoiled_buffers

@@ -120,14 +120,16 @@ class Diagnosis:
             ratio = self.largest_scale / self.loss_scale
             than = "the present one" if ratio == 1 else f"{number(ratio)} times the present one"
             than = f"1/{number(1 / ratio)} of the present one" if ratio < 1 else than
+            than = "" if self.loss_scale == 1 != ratio else f" ({than})"
             found.append(
-                f"The largest scale that doesn't overflow on this batch is {number(self.largest_scale)}, {than}."
+                f"The largest scale that doesn't overflow on this batch is {number(self.largest_scale)}{than}."
             )
         flushed = [path for path, leaf in self.leaves.items() if (leaf.underflow or 0) >= NOTABLE]
         if flushed and self._dtype == torch.float16:
             has_room = (self.largest_scale or math.inf) > self.loss_scale
             remedy = "Raise the loss scale, or use bf16." if has_room else "A larger scale overflows: try bf16."
-            found.append(f"At least {NOTABLE:.0%} of the gradient underflows in {listing(flushed, 3)}. {remedy}")
+            worst = max(self.leaves[path].underflow or 0 for path in flushed)
+            found.append(f"Up to {worst:.0%} of a leaf's gradient underflows, in {listing(flushed, 3)}. {remedy}")
         if self.unreached:
             found.append(f"The loss doesn't reach {listing(self.unreached, 3)}.")
         return found or ["The loss and the gradients are finite, and every leaf is reached."]

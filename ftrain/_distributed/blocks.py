@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _torch
+from .._interrupts import held
 from .._state.layout import Layout
 from .._tensors import CPU, is_readable
 from .buckets import Bucket
@@ -108,7 +109,7 @@ class Blocks:
 
     @torch.no_grad()
     def _serve(self, request: int, wanted: int | None = None) -> int:
-        with _torch.outside_modes():
+        with held(), _torch.outside_modes():
             earliest = torch.tensor([request], device=CPU)
             dist.all_reduce(earliest, dist.ReduceOp.MIN, group=self.host)
             if (served := int(earliest)) == _DONE:

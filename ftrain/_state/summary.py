@@ -92,7 +92,7 @@ class Summary:
                 copies = Counter(dtype_name(leaf.half) for leaf in leaves if leaf.half)
                 yield (
                     "" if k else label,
-                    clipped(line.pattern, 64) or "(the tensor)",
+                    clipped(line.pattern, 80) or "(the tensor)",
                     f"{len(leaves):,}",
                     shape_name(shapes.pop()) if len(shapes) == 1 else "various",
                     f"{self._values(numbers):,}",
@@ -136,7 +136,7 @@ class Summary:
                 yield f"tied: {some((clipped(name, 64) for name in names), len(names), 3, ' = ')}"
             yield from [f"... and {len(tied) - 3:,} more tied leaves"] * (len(tied) > 3)
         if shared := [index.paths[i] for i, parts in parts_of.items() if len(parts) > 1]:
-            patterns = [clipped(line.pattern, 64) for line in outline(shared, [1] * len(shared), 3)]
+            patterns = [clipped(line.pattern, 80) for line in outline(shared, [1] * len(shared), 3)]
             yield f"in several partitions: {', '.join(patterns)}"
 
     def _misfits(self) -> Iterator[str]:
