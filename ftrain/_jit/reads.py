@@ -1,6 +1,7 @@
 """The names that the code of a rehearsal mentions. Whatever has none of them can't have mattered."""
 
 import dis
+import gc
 import importlib.util
 import random
 import re
@@ -45,11 +46,15 @@ class Reads:
         before = sys.getprofile()
         if before is not None and not callable(before):  # a profiler written in C can't be put back
             before = None
+        collects = gc.isenabled()
+        gc.disable()  # the collector's callbacks and finalizers would pass for code of the loss
         sys.setprofile(self._notice)
         try:
             yield
         finally:
             sys.setprofile(before)
+            if collects:
+                gc.enable()
 
     def is_users(self, namespace: dict[str, Any]) -> bool:
         """Whether the module with these globals is the user's own."""

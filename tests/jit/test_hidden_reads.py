@@ -6,6 +6,7 @@ import contextvars
 import enum
 import fractions
 import functools
+import gc
 import itertools
 import random
 import sys
@@ -226,3 +227,23 @@ def test_each_step_has_its_own_aux():
     state = step.init(torch.ones(2))
     step(state)[1].aux["tags"].append("b")
     assert step(state)[1].aux == {"tags": ["a"]}
+
+
+def test_a_callback_of_the_garbage_collector_is_not_part_of_the_loss():
+    collections, thresholds = [0], gc.get_threshold()
+
+    def count(phase, info):
+        global COLLECTIONS
+        COLLECTIONS = collections[0] = collections[0] + 1
+
+    step = make_train_step(lambda w: w.sum(), optim.sgd(), jit=True)
+    state = step.init(torch.ones(2))
+    gc.callbacks.append(count)
+    gc.set_threshold(50)
+    try:
+        step(step(state)[0])
+    finally:
+        gc.callbacks.remove(count)
+        gc.set_threshold(*thresholds)
+    assert collections[0]
+    assert "in 1 trace" in repr(step)

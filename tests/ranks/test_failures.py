@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import ftrain
 from ftrain import make_train_step, optim
+from ftrain._distributed import buckets
 
 from ..cases import each, ones, squared
 from .scenes import SHARDS, Experts, assert_same_on_all_ranks, batch_of, regression, step_for, whole_leaves
@@ -227,3 +228,26 @@ def test_a_killed_rank_stops_the_others_and_the_run_resumes(crews, tmp_path):
     assert (failed, fate) == (True, (True, "died"))
     assert "Connection" in error, "it was the time limit that stopped rank 0"
     assert crews(2).run(run_with_checkpoints, tmp_path / "cut", None) == [(3, expected)] * 2
+
+
+def a_ctrl_c_between_two_collectives(mesh):
+    step, gather = step_for(mesh, "params"), buckets.Bucket.gather
+    state = step.init(Experts())
+
+    def interrupted(self, pieces):
+        if dist.get_rank() and len(next(iter(self.leaves.values())).shape) > 1:
+            patch.undo()
+            signal.raise_signal(signal.SIGINT)
+        return gather(self, pieces)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(buckets.Bucket, "gather", interrupted)
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt if dist.get_rank() else RuntimeError):
+            step(state, batch_of())
+        signal.signal(signal.SIGINT, handler)
+    assert step(state, batch_of())[1].applied
+
+
+def test_a_ctrl_c_leaves_the_ranks_in_step(crews):
+    crews(2).run(a_ctrl_c_between_two_collectives)
