@@ -1,6 +1,6 @@
 """Holds Ctrl-C back while the step is between two whole states, or is putting something back."""
 
-import signal
+import _signal as signal  # type: ignore[import-not-found]  # the public wrappers take 25 times as long
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

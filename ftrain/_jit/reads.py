@@ -40,6 +40,8 @@ class Reads:
         self._packages: set[str] = set()
         """Those of the losses, which are the user's even where they are installed."""
         self._seen: dict[int, types.CodeType] = {}
+        self._import: types.FrameType | None = None
+        """Under way. What a first import runs, such as all of torch's compiler, is no part of the loss."""
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -64,9 +66,13 @@ class Reads:
         return package in self._packages or not is_installed(file)
 
     def _notice(self, frame: types.FrameType, event: str, argument: Any) -> None:
-        if event != "call":
+        if event == "return" and frame is self._import:
+            self._import = None
+        if event != "call" or self._import:
             return
         code, caller = frame.f_code, frame.f_back
+        if code.co_filename.startswith("<frozen importlib"):
+            self._import = frame
         if code.co_filename == random.__file__ and code in _ENTROPY and caller and self.is_users(caller.f_globals):
             self.generators.append(f"{caller.f_code.co_filename}:{caller.f_lineno}")
         if id(code) in self._seen:

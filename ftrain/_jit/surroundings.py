@@ -79,6 +79,8 @@ class Surroundings:
             else:
                 self.facts[place] = type(value)
                 pending.extend(self._inside(place, value))
+        self._empty = [view for view in self._views if not view]  # such as most tables of hooks
+        self._views = [view for view in self._views if view]
         self._held = self._objects()
 
     def again(self, ignored: Collection[str] = ()) -> "Surroundings":
@@ -86,8 +88,10 @@ class Surroundings:
 
     def is_current(self) -> bool:
         """A quick test that may err towards False: whether each place still holds the very same object."""
+        if self._is_opaque or any(self._empty):
+            return False
         now = self._objects()
-        return not self._is_opaque and len(now) == len(self._held) and all(map(operator.is_, now, self._held))
+        return len(now) == len(self._held) and all(map(operator.is_, now, self._held))
 
     def changes(self, other: "Surroundings") -> list[str]:
         """The outermost places that both have, with different facts."""

@@ -117,9 +117,7 @@ class Trace:
         found = dict(zip(map(id, self._in_aux), results[self._count :]))
         aux = map_tensors(lambda tensor: found[id(tensor)], self._aux, objects=True) if found else self._aux
         aux = _own_containers(aux) if aux else aux
-        new = replace(
-            contents, columns=columns, scalars=scalars, loose=loose, counts=counts, buffers=buffers, scales=scales
-        )
+        new = contents.but(columns=columns, scalars=scalars, loose=loose, counts=counts, buffers=buffers, scales=scales)
         return new, report, aux
 
 

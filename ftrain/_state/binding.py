@@ -1,6 +1,7 @@
 """Makes modules hold a state's tensors for a while, and puts them back exactly as they were."""
 
 import copy
+import operator
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -43,6 +44,8 @@ class Binding:
         self._originals: dict[int, dict[str, Any]] = {}
         """The `__dict__` to give back to each module, by its id."""
         self._stand_ins: dict[int, Tensor] = {}
+        self._first_values: dict[str, list[Any]] = {}
+        """What each module's stand-in `__dict__` held at first, by its path."""
         self._containers: list[tuple[nn.Module, str, Any, Any]] = []
         """Each list or dict that is a plain attribute: its module, its name, itself, and a copy."""
 
@@ -99,14 +102,14 @@ class Binding:
     def _stand_in(self, site: Site, original: dict[str, Any], buffers: dict[str, Tensor]) -> dict[str, Any]:
         attributes = dict(original)
         for name, value in original.items():
-            if type(value) is Tensor:
+            if (kind := type(value)) is Tensor:
                 if id(value) not in self._stand_ins:
                     self._stand_ins[id(value)] = self._attribute(value)
                 attributes[name] = self._stand_ins[id(value)]
-            elif type(value) in (list, dict) and name not in _torch.MODULE_TABLES and len(value) <= _MOST_ITEMS:
+            elif (kind is list or kind is dict) and name not in _torch.MODULE_TABLES and len(value) <= _MOST_ITEMS:
                 self._containers.append((site.module, name, value, value.copy()))
         for table in _torch.MODULE_TABLES:
-            attributes[table] = copy.copy(original[table])
+            attributes[table] = own.copy() if type(own := original[table]) in (dict, set) else copy.copy(own)
         parameters, own_buffers = (attributes[table] for table in _torch.MODULE_TABLES[:2])
         parameters.update({name: self.weights[i] for name, i in site.params.items() if i is not None})
         own_buffers.update(dict.fromkeys(own_buffers), **buffers)
@@ -114,6 +117,7 @@ class Binding:
             attributes.pop(name, None)
         if "training" in attributes:
             attributes["training"] = site.training
+        self._first_values[site.path] = list(attributes.values())
         return attributes
 
     def buffers(self) -> dict[str, Tensor]:
@@ -133,7 +137,9 @@ class Binding:
                         f"loss_fn assigned the parameter {join(site.path, name)!r}. A step can't keep that: create it "
                         "before init, or make it a buffer."
                     )
-            for name, old in original.items():
+            first = self._first_values[site.path]
+            is_same = len(attributes) == len(first) and all(map(operator.is_, attributes.values(), first))
+            for name, old in () if is_same and not self._stand_ins else original.items():
                 if (new := attributes.get(name)) is not old and name != "training":
                     is_untouched = new is self._stand_ins.get(id(old), old) and not _was_edited(old, new)
                     if not is_untouched and _is_running_value(old, new):

@@ -1,6 +1,6 @@
 """The values of a state, as the step works on them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
@@ -44,6 +44,10 @@ class Contents:
         """Where the scalars are."""
         return next(iter(self.columns)).device
 
+    def but(self, **fields: Any) -> "Contents":
+        """`dataclasses.replace`, without its checks, which a small step would feel."""
+        return Contents(**vars(self) | fields)
+
     def weights(self, *, low_precision: bool = False) -> list[Tensor]:
         """Every leaf, by number. These are the state's own tensors: don't write to them, or hand them out."""
         found: list[Any] = [None] * len(self.devices)
@@ -65,7 +69,7 @@ class Contents:
             for key, column in () if spent else source.columns.get(group, {}).items():
                 if columns[group].get(key) is column:
                     column.shared = True
-        return replace(self, columns=columns)
+        return self.but(columns=columns)
 
 
 def _cast(weights: Column, dtype: torch.dtype) -> Column:

@@ -1,7 +1,6 @@
 """Passes a state's contents on to the next state, so that the user always has a whole one."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from .._state.contents import Contents
 from .._state.train_state import TrainState
@@ -46,6 +45,6 @@ class Handover:
 
     def _close(self) -> Contents:
         if first := self._first:
-            self.contents = replace(self.contents, calls=first.calls + 1).separated(first, spent=self.donate)
+            self.contents = self.contents.but(calls=first.calls + 1).separated(first, spent=self.donate)
             self._first = None
         return self.contents

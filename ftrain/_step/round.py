@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -104,7 +103,7 @@ class Round:
             first.loss, applied, found_inf, scale.clone(), verdict.grad_norm, skips.clone(), self._lr(), first.aux
         )
         scales = contents.scales | {loss.key: after}
-        return info, lambda: replace(plan.write() if plan else contents, buffers=buffers, scales=scales)
+        return info, lambda: (plan.write() if plan else contents).but(buffers=buffers, scales=scales)
 
     def _plan(self, verdict: Verdict, loss: Tensor | None, again: Evaluate | None) -> Plan:
         contents, parts = self.contents, [setting.part for setting in verdict.request.settings.values()]

@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
@@ -237,7 +236,7 @@ class TrainStep:
         if contents.layout.dynamic:
             return contents
         scale = constant(self._options.loss_scale.init_scale, torch.float32, contents.home)
-        return replace(contents, scales={key: own._replace(scale=scale) for key, own in contents.scales.items()})
+        return contents.but(scales={key: own._replace(scale=scale) for key, own in contents.scales.items()})
 
     def _remember(self, contents: Contents, fitted: Layout) -> None:
         traits = resolve_traits(self._options.program, fitted.model.index, as_given(contents), fitted.members)

@@ -1,7 +1,6 @@
 """The second pass of an update: each partition's turn on its leaves, made ready before anything is written."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -59,7 +58,7 @@ class Plan:
     def write(self) -> Contents:
         columns = self.old.columns | {group: writer() for group, writer in self.writers.items()}
         columns |= {group: _own(done) for group, done in self.done.items()}
-        new = replace(self.old, columns=columns, counts=self.counts, scalars=self.scalars, loose=self.loose)
+        new = self.old.but(columns=columns, counts=self.counts, scalars=self.scalars, loose=self.loose)
         for name, setting in self.request.settings.items():
             if source := setting.part.follows:
                 self._follow(name, self.verdict.go(source), new)

@@ -7,6 +7,7 @@ import enum
 import fractions
 import functools
 import gc
+import importlib
 import itertools
 import random
 import sys
@@ -246,4 +247,14 @@ def test_a_callback_of_the_garbage_collector_is_not_part_of_the_loss():
         gc.callbacks.remove(count)
         gc.set_threshold(*thresholds)
     assert collections[0]
+    assert "in 1 trace" in repr(step)
+
+
+def test_what_a_first_import_reads_is_not_watched(tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").write_text("SETTING = 1\nCOPY = SETTING\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    step = make_train_step(lambda w: importlib.import_module("imported_late") and w.sum(), optim.sgd(), jit=True)
+    state, _ = step(step.init(torch.ones(2)))
+    sys.modules["imported_late"].SETTING = 2
+    step(state)
     assert "in 1 trace" in repr(step)

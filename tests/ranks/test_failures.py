@@ -243,7 +243,7 @@ def a_ctrl_c_between_two_collectives(mesh):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(buckets.Bucket, "gather", interrupted)
         handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-        with pytest.raises(KeyboardInterrupt if dist.get_rank() else RuntimeError):
+        with pytest.raises(KeyboardInterrupt):
             step(state, batch_of())
         signal.signal(signal.SIGINT, handler)
     assert step(state, batch_of())[1].applied
