@@ -76,6 +76,10 @@ def measure(what: str, name: str, megabytes: float, folder: Path) -> float:
     """Of one call: its seconds, or its peak in MB over what the process held before."""
     state = make_state(megabytes)
     runner = (loaders if "load" in name else savers)(state, folder)[name]
+    if "load" in name:
+        with (folder / ("ftrain" if name.startswith("ftrain") else "plain")).open("rb") as file:
+            while file.read(1 << 20):  # a virtual machine may have emptied its page cache
+                pass
     reset_peak()
     before, start = resident(), time.perf_counter()
     result = runner()

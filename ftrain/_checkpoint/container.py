@@ -19,7 +19,7 @@ from torch import Tensor
 
 from .._messages import listing
 from .._tensors import CPU
-from .pieces import Checksums, chunks, is_bare, memory, pieces
+from .pieces import Checksums, chunks, filled, is_bare, memory, pieces
 
 FORMAT = 1
 METADATA = "__metadata__"
@@ -102,6 +102,7 @@ class Reader:
         self.path, self._file, self._sums = path, file, sums
         self._read: dict[str, str] = {}
         """The key of the tensor behind each checksum. A tensor may be read twice."""
+        self._waiting: list[tuple[str, memoryview]] = []
         size = os.fstat(file.fileno()).st_size
         table, start = self._table(size)
         metadata = self._metadata(table.pop(METADATA, None))
@@ -137,8 +138,21 @@ class Reader:
                 piece.copy_(bare)
         return target
 
+    def read_by_verify(self, key: str, target: Tensor) -> None:
+        """`read`, where `target` is not looked at before `verify`. That reads all such tensors, in several threads."""
+        stored = self.tensors[key]
+        if hasattr(os, "preadv") and is_bare(target) and (target.dtype, target.shape) == stored[:2] and target.numel():
+            self._waiting.append((key, memory(target)))
+        else:
+            self.read(key, target)
+
     def verify(self) -> None:
-        if altered := [key for ticket, key in self._read.items() if self._sums[ticket] != self.tensors[key].crc32]:
+        waiting, self._waiting = self._waiting, []
+        found = filled(self._file.fileno(), [(self.tensors[key].start, target) for key, target in waiting])
+        sums = [*zip((key for key, _ in waiting), found), *((key, self._sums[at]) for at, key in self._read.items())]
+        if short := [key for key, crc32 in sums if crc32 is None]:
+            raise self._damaged(f"was truncated while {short[0]!r} was being read")
+        if altered := [key for key, crc32 in sums if crc32 != self.tensors[key].crc32]:
             raise self._damaged(f"has been altered: the checksum fails for {listing(altered)}")
 
     def _table(self, size: int) -> tuple[dict[str, Any], int]:

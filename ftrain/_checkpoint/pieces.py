@@ -1,9 +1,10 @@
 """A tensor as its bytes in row-major order, a few megabytes at a time, and the checksums of those bytes."""
 
 import ctypes
+import os
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Self
@@ -17,6 +18,8 @@ PIECE = 1 << 22
 _AHEAD = 8
 """The pieces that may wait for their checksum, and so stay in memory."""
 _WORTH_A_THREAD = 1 << 17
+_IN_CACHE = 1 << 19
+"""So many bytes are still in the cache when their checksum is taken."""
 
 
 def pieces(tensor: Tensor, itemsize: int) -> Iterator[Tensor]:
@@ -86,6 +89,21 @@ def checksum(tensors: Iterable[Tensor]) -> str:
         for chunk in chunks(tensor):
             value = zlib.crc32(chunk, value)
     return f"{value:08x}"
+
+
+def filled(descriptor: int, targets: Sequence[tuple[int, memoryview]]) -> list[str | None]:
+    """Fill each target from its place in a file. Gives their checksums, and None where the file ends too soon."""
+
+    def fill(job: tuple[int, memoryview]) -> str | None:
+        (start, target), done, value = job, 0, 0
+        while done < len(target):
+            if not (count := os.preadv(descriptor, [target[done : done + _IN_CACHE]], start + done)):
+                return None
+            value, done = zlib.crc32(target[done : done + count], value), done + count
+        return f"{value:08x}"
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "ftrain-read") as pool:
+        return list(pool.map(fill, targets))
 
 
 def _continued(before: int | Future[int], chunk: memoryview) -> int:

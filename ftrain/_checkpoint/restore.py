@@ -55,7 +55,7 @@ def whole_state(reader: Reader, like: Contents) -> Contents:
 
 def _empty(group: Group) -> Column:
     """Only the padding is cleared, since the rest is about to be written."""
-    flat = torch.empty(group.shape, dtype=group.dtype, device=group.device)
+    flat = group.pool.empty(group.shape, group.dtype, group.device, keep=0)
     for leaf, start, end in zip(group.leaves, group.offsets, group.offsets[1:]):
         if start + leaf.size < end:
             flat.view(-1)[start + leaf.size : end].zero_()
@@ -76,7 +76,8 @@ def _fill(match: Match, i: int, node: Node, target: Tensor) -> Tensor:
     """With a leaf or a slot of one. A rank that keeps only a piece still reads it whole, for the checksum."""
     place = match.layout.places.get(i)
     if node["type"] == "tensor" and not place:
-        return match.reader.read(node["key"], target)
+        match.reader.read_by_verify(node["key"], target)
+        return target
     whole = read_tensor(match.reader, node).to_dense()
     return target.copy_(place.piece(whole) if place else whole)
 

@@ -8,11 +8,13 @@ import weakref
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 _SMALLEST = 1 << 17
 """In bytes. Below this, malloc recycles well."""
+_ALIGNMENT = 64
 
 
 class Pool:
@@ -29,10 +31,17 @@ class Pool:
         try:
             memory = self._spare[size].pop()
         except IndexError:
-            memory = torch.empty(size, dtype=torch.uint8, device=device).numpy()
+            memory = _allocate(size)
         lease = memory[:]  # the tensor's storage holds the only reference
         weakref.finalize(lease, _take_back, weakref.ref(self), memory, keep).atexit = False
         return torch.from_numpy(lease).view(dtype).view(shape)
+
+
+def _allocate(size: int) -> Any:
+    """Unlike torch, NumPy asks Linux for huge pages, which fault in and stream faster. It aligns less, though."""
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size]
 
 
 def _take_back(pool_ref: "weakref.ref[Pool]", memory: Any, keep: int) -> None:

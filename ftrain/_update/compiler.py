@@ -13,6 +13,7 @@ from .._interrupts import interruptible
 
 _OPTIONS = {
     "assert_indirect_indexing": False,  # the only index is the group's own table of rows
+    "size_asserts": False,  # every operand is contiguous rows of one group
     "cpp.dynamic_threads": True,
     "compile_threads": 1,  # one kernel at a time doesn't repay a pool of workers
     "deterministic": True,  # on a GPU, tuning a sum by timing would change its order from run to run

@@ -86,8 +86,11 @@ class Rows:
         return self._tray.fill(self.grads, self._zero)
 
     def _gathered(self, window: int) -> Tensor:
+        run = self.group.windows[window]
+        if len(run) == 1 and (grad := self.grads[run[0]]) is not None and self._is_rows(grad, run[0]):
+            return grad.view(-1, BLOCK)
         pieces, paddings = [], _paddings(self.dtype, self.group.device)
-        for k in self.group.windows[window]:
+        for k in run:
             grad, leaf = self.grads[k], self.group.leaves[k]
             if grad is None:
                 pieces.append(self._zero.expand(leaf.size))
@@ -96,6 +99,11 @@ class Rows:
             if leaf.size % BLOCK:
                 pieces.append(paddings[-leaf.size % BLOCK])
         return _torch.concatenate(pieces).to(self.dtype).resolve_neg().contiguous().view(-1, BLOCK)
+
+    def _is_rows(self, grad: Tensor, k: int) -> bool:
+        leaf = self.group.leaves[k]
+        is_whole = leaf.size > 0 and not leaf.size % BLOCK and not leaf.order
+        return is_whole and grad.dtype is self.dtype and grad.is_contiguous() and not grad.is_neg()
 
 
 @functools.cache
