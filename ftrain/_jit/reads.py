@@ -3,6 +3,7 @@
 import dis
 import gc
 import importlib.util
+import os
 import random
 import re
 import sys
@@ -17,7 +18,8 @@ import torch
 from .._interrupts import interruptible
 from .._messages import is_library
 
-_INSTALLED = tuple({sysconfig.get_path(kind) for kind in ("purelib", "platlib")})
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+"""By name, since an environment may see the packages of the system, of the user, or of another environment."""
 _STANDARD = sysconfig.get_path("stdlib")
 _MODELLING = tuple(part.__path__[0] for part in (torch.nn, torch.distributions, torch.optim))
 """The parts of torch whose objects a loss may close over."""
@@ -110,7 +112,7 @@ def is_applied(file: str) -> bool:
 
 
 def is_installed(file: str) -> bool:
-    return file.startswith(_INSTALLED)
+    return any(folder in file for folder in _INSTALLED)
 
 
 def _package(namespace: dict[str, Any]) -> str:

@@ -100,7 +100,7 @@ def test_a_half_model_with_a_float64_part(precision):
     ("kind", "why"),
     [
         ("gradient penalty", "loss_fn calls autograd itself"),
-        ("checkpoint", "torch.func raised RuntimeError: .*saved tensor hooks"),
+        ("checkpoint", "(torch.func raised RuntimeError: .*saved tensor hooks|.*Function _NoopSaveInputs)"),
         ("Function without setup_context", "torch.func raised RuntimeError: .*setup_context"),
     ],
 )

@@ -62,6 +62,7 @@ def test_it_does_inside_checkpoints_too(look_up, kinds):
 
 
 @pytest.mark.parametrize("materialize", [False, True])
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="an older autograd.grad takes no dict")
 def test_an_inner_derivative_keeps_its_arguments_meanings(materialize):
     def loss(w):
         x, idle = torch.ones(1, 2, requires_grad=True), torch.ones(3, requires_grad=True)
