@@ -76,7 +76,7 @@ def assert_same(name, options, params, history):
 def test_arguments_and_defaults_are_torchs(name):
     expected, own = defaults(CLASSES[name]), defaults(getattr(optim, name))
     assert {key: own[key] for key in expected} == expected
-    assert own.keys() - expected.keys() <= {"no_decay", "bias_correction", "ns_dtype"}
+    assert own.keys() - expected.keys() <= {"no_decay", "bias_correction", "ns_dtype", "maximize"}
     assert ("no_decay" in own) == ("weight_decay" in own)
 
     def positional(cls):
@@ -195,3 +195,12 @@ def test_lbfgs_with_a_line_search_solves_rosenbrock():
     state, info = step(step.init(torch.tensor([-1.2, 1.0], dtype=torch.float64)))
     assert info.loss == pytest.approx(24.2)
     assert state.params.tolist() == pytest.approx([1, 1], abs=1e-4)
+
+
+def test_lbfgs_maximizes_where_torchs_can():
+    if "maximize" not in defaults(torch.optim.LBFGS):
+        with pytest.raises(ValueError, match="Negate the loss"):
+            optim.lbfgs(maximize=True)
+        return
+    step = make_train_step(lambda w: -(w - 3).square().sum(), optim.lbfgs(maximize=True))
+    assert_close(step(step.init(torch.zeros(2)))[0].params, torch.full((2,), 3.0))

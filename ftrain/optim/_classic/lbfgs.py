@@ -1,6 +1,6 @@
 """L-BFGS."""
 
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Literal
 
 import torch
@@ -32,6 +32,8 @@ class lbfgs(Spec):
     tolerance_change: Hyper = hyperparameter(1e-9)
     history_size: int = 100
     line_search_fn: Literal["strong_wolfe"] | None = None
+    _: KW_ONLY
+    maximize: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,7 +41,11 @@ class lbfgs(Spec):
             check_whole(self, name, 1)
         if self.line_search_fn not in (None, "strong_wolfe"):
             raise unknown("line_search_fn", self.line_search_fn, ["strong_wolfe"])
+        if self.maximize and torch.__version__ < "2.14":
+            raise ValueError("lbfgs takes maximize=True from torch 2.14 on. Negate the loss instead.")
 
     def _program(self) -> Program:
         arguments = {field.name: getattr(self, field.name) for field in fields(self)}
+        if not self.maximize:
+            del arguments["maximize"]
         return from_torch(torch.optim.LBFGS, **arguments)._program()
