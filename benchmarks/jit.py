@@ -120,7 +120,7 @@ def transformer() -> None:
     for donate in (False, True):
         loop = ftrain_loop(next_token_loss, optim.adamw(1e-3), Transformer(), tokens, jit=True, donate=donate)
         runners["ftrain, jit=True" + ", donated" * donate] = loop
-    times = race(runners, rounds=10, calls=3)
+    times = race(runners, rounds=6, calls=2)
     rows = [(name, f"{1e3 * t:.0f}", f"{next(iter(times.values())) / t:.2f}x") for name, t in times.items()]
     show("A 6-layer transformer, 16 sequences of 128 tokens", ("step", "ms", "speed"), rows)
 

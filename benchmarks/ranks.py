@@ -21,7 +21,7 @@ from ftrain import make_train_step, optim, tree
 from .measure import race, reset_peak, resident, show, show_machine
 from .models import Transformer, next_token_loss
 
-WIDTH, SEQUENCES = 512, 4
+WIDTH, SEQUENCES = 512, 2
 
 Loop = tuple[Callable[[], None], Callable[[], Any]]
 """One step, and the optimizer's state."""
@@ -98,7 +98,7 @@ def on_a_rank(task: str) -> None:
     mesh = init_device_mesh("cpu", (2,))
     if task == "times":
         loops = {name: build(name, mesh) for name in LOOPS}
-        times = race({name: run for name, (run, _) in loops.items()}, rounds=8, calls=2)
+        times = race({name: run for name, (run, _) in loops.items()}, rounds=5, calls=2)
         numbers = [*times.values(), *(held(state()) for _, state in loops.values())]
     else:
         numbers = [peak_memory(task, mesh)]

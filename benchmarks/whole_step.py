@@ -66,7 +66,7 @@ if __name__ == "__main__":
         print(peak_memory(sys.argv[1]))
     else:
         show_machine()
-        times = race({name: build(name) for name in LOOPS}, rounds=10, calls=3)
+        times = race({name: build(name) for name in LOOPS}, rounds=6, calls=2)
         peaks = {name: peak_in_new_process(__spec__.name, name) for name in LOOPS}
         rows = [
             (
