@@ -168,7 +168,7 @@ def _apply(
         raise RuleError(f"{name}'s slots and scalars must be named like variables, but one is {odd[0]!r}.")
     before = [tensor.clone() for tensor in inputs]
     result = _watched(rule, _sealed(rule).apply, grad, param, dict(slots), dict(c))
-    if not all(torch.allclose(*torch.broadcast_tensors(a, b), 0, 0, equal_nan=True) for a, b in zip(inputs, before)):
+    if not all(torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in zip(inputs, before)):
         raise RuleError(f"{name}.apply changes its arguments in place. Return new tensors instead.")
     match result:
         case (Tensor() as value, dict() as new) if new.keys() == slots.keys() and value.shape == param.shape:
@@ -260,4 +260,5 @@ def _alike(a: Tensor, b: Tensor) -> bool:
 
 
 def _close(a: Tensor, b: Tensor) -> bool:
-    return torch.allclose(*torch.broadcast_tensors(a, b), rtol=1e-4, atol=1e-6, equal_nan=True)
+    a, b = torch.broadcast_tensors(a, b)  # which allclose in torch 2.11 fails to do
+    return torch.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True)
