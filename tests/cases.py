@@ -100,3 +100,11 @@ def run_python(code, **options):
     )
     assert done.returncode == 0, done.stderr
     return done
+
+
+def trained_by(spec, params, history):
+    step = make_train_step(linear, spec, jit=False)
+    state = step.init(params)
+    for grads in history:
+        state, _ = step.update(state, grads)
+    return state

@@ -8,21 +8,13 @@ from torch.testing import assert_close
 
 from ftrain import make_train_step, optim
 
-from ..cases import INF, assert_identical, each, linear, ones
+from ..cases import INF, assert_identical, each, linear, ones, trained_by
 from .table import from_optax
 
 
 def directions(spec, grads, params=None):
     params = grads if params is None else params
     return spec.update(grads, spec.init(params), params)[0]
-
-
-def trained_by(spec, params, history):
-    step = make_train_step(linear, spec, jit=False)
-    state = step.init(params)
-    for grads in history:
-        state, _ = step.update(state, grads)
-    return state
 
 
 @pytest.mark.parametrize(

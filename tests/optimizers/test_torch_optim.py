@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from ftrain import make_train_step, optim, schedules
 
-from ..cases import linear, ones
+from ..cases import ones, trained_by
 
 CLASSES = {
     {"SparseAdam": "sparse_adam"}.get(name, name.lower()): cls
@@ -50,18 +50,10 @@ def by_torch(build, params, history, rates=None):
     return twins, {key: optimizer.state[twin] for key, twin in twins.items()}
 
 
-def by_ftrain(spec, params, history):
-    step = make_train_step(linear, spec, jit=False)
-    state = step.init(params)
-    for grads in history:
-        state, _ = step.update(state, grads)
-    return state
-
-
 def assert_same(name, options, params, history):
     """The weights, and every slot under torch's name for it."""
     twins, slots = by_torch(lambda twins: CLASSES[name](twins.values(), **options), params, history)
-    state = by_ftrain(getattr(optim, name)(**options), params, history)
+    state = trained_by(getattr(optim, name)(**options), params, history)
     assert_close(state.params, twins)
     for key, expected in slots.items():
         own = {
@@ -107,7 +99,7 @@ def test_a_schedule_and_no_decay_match_torchs_groups(name):
         return CLASSES[name](groups, **decay)
 
     spec = getattr(optim, name)(rates, **decay, **({"no_decay": "wide"} if decay else {}))
-    assert_close(by_ftrain(spec, params, history).params, by_torch(build, params, history, rates)[0])
+    assert_close(trained_by(spec, params, history).params, by_torch(build, params, history, rates)[0])
 
 
 @given(
@@ -135,7 +127,7 @@ def test_the_protocol_keeps_the_numbers_that_depend_on_a_dtype(name):
 
 def test_adafactor_takes_an_eps_whose_square_underflows():
     params, history = ones("w"), [{"w": torch.tensor([[0.0, 0.0], [1.0, -1.0]])}]
-    moved = by_ftrain(optim.adafactor(0.1, eps=(1e-30, 1e-3)), params, history).params["w"]
+    moved = trained_by(optim.adafactor(0.1, eps=(1e-30, 1e-3)), params, history).params["w"]
     assert_close(moved, torch.tensor([[1.0, 1.0], [0.9, 1.1]]))
 
 
@@ -143,7 +135,7 @@ def test_centered_rmsprop_survives_a_variance_that_rounds_below_zero():
     params, options = {"w": torch.zeros(200)}, {"alpha": 0.3, "centered": True, "eps": 1e-3}
     history = [{"w": torch.rand(200)}] * 30
     assert by_torch(lambda twins: torch.optim.RMSprop(twins.values(), **options), params, history)[0]["w"].isnan().any()
-    assert by_ftrain(optim.rmsprop(**options), params, history).params["w"].isfinite().all()
+    assert trained_by(optim.rmsprop(**options), params, history).params["w"].isfinite().all()
 
 
 @pytest.mark.parametrize("shape", [(6, 3), (3, 6)])
@@ -151,14 +143,14 @@ def test_muon_in_float32_tends_to_the_orthogonal_factor(shape):
     grad = torch.randn(shape)
     spec = optim.muon(1.0, ns_coefficients=(1.5, -0.5, 0), ns_steps=30, ns_dtype=torch.float32)
     u, _, vh = torch.linalg.svd(grad, full_matrices=False)
-    moved = by_ftrain(spec, {"w": torch.zeros(shape)}, [{"w": grad}]).params["w"]
+    moved = trained_by(spec, {"w": torch.zeros(shape)}, [{"w": grad}]).params["w"]
     assert_close(moved, -(max(1, shape[0] / shape[1]) ** 0.5) * u @ vh)
 
 
 @pytest.mark.parametrize("name", ["adafactor", "muon", "sparse_adam"])
 def test_an_empty_leaf_keeps_the_state_finite(name):
     params = {"w": torch.ones(2, 2), "no_rows": torch.ones(0, 2), "no_columns": torch.ones(2, 0)}
-    slots = by_ftrain(getattr(optim, name)(), params, [params]).opt_state["default"]
+    slots = trained_by(getattr(optim, name)(), params, [params]).opt_state["default"]
     assert all(value.isfinite().all() for slot in slots.keys() - {"count"} for value in slots[slot].values())
 
 
@@ -183,7 +175,7 @@ def test_sparse_adam_moves_only_the_rows_that_were_looked_up(sparse, maximize):
 
 def test_sparse_adam_takes_a_row_of_zeros_for_one_that_was_not_looked_up():
     history = [{"w": torch.ones(2, 2)}, {"w": torch.tensor([[0.0, 0.0], [1.0, 1.0]])}]
-    moved = by_ftrain(optim.sparse_adam(0.1), ones("w"), history).params["w"]
+    moved = trained_by(optim.sparse_adam(0.1), ones("w"), history).params["w"]
     assert_close(moved, torch.tensor([[0.9, 0.9], [0.8, 0.8]]))
 
 
