@@ -1,57 +1,16 @@
-"""`jit=True`, and the eager step's overhead, beside torch and JAX. `mlp` or `transformer` selects one table."""
+"""`jit=True` beside torch and JAX. `mlp` or `transformer` selects one table."""
 
 import sys
-from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ftrain import make_train_step, optim
+from ftrain import optim
 
+from .loops import CLIPPED_ADAMW, Runner, ftrain_loop, torch_loop
 from .measure import race, show, show_machine
-from .models import Transformer, next_token_loss
-
-SIZES = (64, 128, 128, 128, 10)
-"""Four layers, with 42k values."""
-CLIPPED_ADAMW = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(1e-3))
-
-Runner = Callable[[], object]
-
-
-def mlp() -> nn.Module:
-    torch.manual_seed(0)
-    return nn.Sequential(*[layer for a, b in pairwise(SIZES) for layer in (nn.Linear(a, b), nn.ReLU())][:-1])
-
-
-def classification_loss(model: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
-    return nn.functional.cross_entropy(model(x), y)
-
-
-def torch_loop(loss: Callable[[], Tensor], model: nn.Module, clip: bool) -> Runner:
-    params = list(model.parameters())
-    optimizer = torch.optim.AdamW(params, 1e-3, fused=True)
-
-    def run() -> None:
-        loss().backward()
-        if clip:
-            nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return run
-
-
-def ftrain_loop(loss: Any, spec: optim.Spec, model: nn.Module, *batch: Tensor, **options: Any) -> Runner:
-    step = make_train_step(loss, spec, **options)
-    state = step.init(model)
-
-    def run() -> None:
-        nonlocal state
-        state, _ = step(state, *batch)
-
-    return run
+from .models import MLP_SIZES, Transformer, classification_loss, mlp, next_token_loss
 
 
 def jax_loop(x: Tensor, y: Tensor) -> Runner:
@@ -82,35 +41,19 @@ def jax_loop(x: Tensor, y: Tensor) -> Runner:
     return run
 
 
-def bare_func(x: Tensor, y: Tensor) -> Runner:
-    """The gradient alone, with no update."""
-    model = mlp()
-    params = {name: param.detach() for name, param in model.named_parameters()}
-    loss = lambda params: classification_loss(lambda x: torch.func.functional_call(model, params, x), x, y)  # noqa: E731
-    return lambda: torch.func.grad_and_value(loss)(params)
-
-
 def small_mlp() -> None:
-    model, x, y = mlp(), torch.randn(64, SIZES[0]), torch.randint(SIZES[-1], (64,))
+    model, x, y = mlp(), torch.randn(64, MLP_SIZES[0]), torch.randint(MLP_SIZES[-1], (64,))
     runners = {"torch, fused AdamW": torch_loop(lambda: classification_loss(model, x, y), model, clip=True)}
     runners["jax.jit and optax, donated"] = jax_loop(x, y)
     for name, options in {
         "jit=True": {"jit": True},
         "jit=True, donated": {"jit": True, "donate": True},
-        "default": {},
-        'jit="update", donated': {"jit": "update", "donate": True},
     }.items():
         runners[f"ftrain, {name}"] = ftrain_loop(classification_loss, CLIPPED_ADAMW, mlp(), x, y, **options)
-    step = make_train_step(classification_loss, CLIPPED_ADAMW)
-    state = step.init(mlp())
-    runners |= {"ftrain, step.grad": lambda: step.grad(state, x, y), "torch.func, gradient alone": bare_func(x, y)}
     times = race(runners, rounds=15, calls=100)
-    by_torch, by_jax, *_, bare = times.values()
-    rows = [
-        (name, f"{1e6 * t:.0f}", f"{by_torch / t:.2f}x", f"{by_jax / t:.2f}x", f"{1e6 * (t - bare):+.0f}")
-        for name, t in times.items()
-    ]
-    show("A 4-layer MLP, batch 64, clip and AdamW", ("step", "us", "vs torch", "vs JAX", "us over torch.func"), rows)
+    by_torch, by_jax, *_ = times.values()
+    rows = [(name, f"{1e6 * t:.0f}", f"{by_torch / t:.2f}x", f"{by_jax / t:.2f}x") for name, t in times.items()]
+    show("A 4-layer MLP, batch 64, clip and AdamW", ("step", "us", "vs torch", "vs JAX"), rows)
 
 
 def transformer() -> None:

@@ -1,5 +1,7 @@
 """The shapes and models that the benchmarks share."""
 
+from collections.abc import Callable
+from itertools import pairwise
 from typing import TypeAlias
 
 import torch
@@ -48,3 +50,16 @@ class Transformer(nn.Module):
 
 def next_token_loss(model: nn.Module, tokens: Tensor) -> Tensor:
     return nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+
+
+MLP_SIZES = (64, 128, 128, 128, 10)
+"""Four layers, with 42k values."""
+
+
+def mlp() -> nn.Module:
+    torch.manual_seed(0)
+    return nn.Sequential(*[layer for a, b in pairwise(MLP_SIZES) for layer in (nn.Linear(a, b), nn.ReLU())][:-1])
+
+
+def classification_loss(model: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(model(x), y)

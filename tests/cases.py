@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -44,9 +45,13 @@ def batchnorm_net():
 
 def step_on(path, *args, **options):
     """A step whose update takes one of `PATHS`."""
-    step = make_train_step(*args, jit="update" if path == "compiled" else False, **options)
-    if path == "reference":
-        step._engine = lambda contents: ReferenceJob
+    step = make_train_step(*args, jit={"reference": False, "packed": False, "compiled": "update"}[path], **options)
+    return on_reference(step) if path == "reference" else step
+
+
+def on_reference(step):
+    """The step, on the reference backend. This raises if the attribute is renamed, where an assignment would not."""
+    pytest.MonkeyPatch().setattr(step, "_engine", lambda contents: ReferenceJob)
     return step
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -14,9 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ftrain import Zero, make_train_step, optim, tree
 from ftrain._state import group
-from ftrain._update import compiler, gather, packed
+from ftrain._update import compiler, gather, packed, reference
 
-from .cases import INF, NAN, assert_identical, each, linear, ones, run_python, snapshot, step_on, trained
+from .cases import INF, NAN, PATHS, assert_identical, each, linear, ones, run_python, snapshot, step_on, trained
 
 LEAVES = {
     "empty": lambda: torch.zeros(0, 3),
@@ -79,6 +80,18 @@ def play(path, run, donate):
         assert_identical(seen, [master.to(low.dtype) for master, low in zip(state._current().weights(), seen)])
         history.append(snapshot(info))
     return history, snapshot(state)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_each_path_runs_its_own_backend(path):
+    """Otherwise the comparisons below could compare a backend with itself."""
+    with (
+        mock.patch.object(reference.ReferenceJob, "_advance", autospec=True, side_effect=lambda *a: a[-1]) as by_leaf,
+        mock.patch.object(packed, "compiled", wraps=packed.compiled) as compiled,
+    ):
+        step = step_on(path, linear, ADAMW)
+        step(step.init(ones("w")), {"w": 1.0})
+    assert (by_leaf.called, compiled.called) == (path == "reference", path == "compiled")
 
 
 @pytest.mark.parametrize("donate", [False, True])

@@ -11,9 +11,8 @@ from torch.testing import assert_close
 from ftrain import make_train_step, optim, tree
 from ftrain._autodiff import objective
 from ftrain._autodiff.rng import seeded
-from ftrain._update.reference import ReferenceJob
 
-from ..cases import assert_identical, linear, snapshot
+from ..cases import assert_identical, linear, on_reference, snapshot
 from .cases import CASES, batches
 
 TOLERANCES = {"fp32": 1e-4, "fp16": 3e-3, "bf16": 3e-2}
@@ -70,7 +69,7 @@ def values(state):
 def test_a_run_never_waits_and_equals_the_reference(name, donate, device):
     case = CASES[name]
     (step, state), (reference, expected) = case.start(device, donate=donate), case.start(device, jit=False)
-    reference._engine = lambda contents: ReferenceJob
+    reference = on_reference(reference)
     first = copy.deepcopy(state.params)
     for batch in batches(device):
         with never_waiting(device):
