@@ -1,20 +1,22 @@
 """A functional training step for PyTorch: pure, mixed-precision and fused."""
 
-from . import optim, schedules, tree
-from ._autodiff.per_example import ClipPerExample
-from ._bind import bind, release, write_back
+import sys as _sys
+
+from . import _pickles, optim, schedules, tree
+from ._base.precision import Policy
+from ._base.zero import Zero
 from ._checkpoint import Checkpoints, load, load_extra, save
 from ._diagnose import Diagnosis, diagnose
+from ._grad.microbatches import Microbatches
+from ._grad.per_example import ClipPerExample
 from ._interop import export_torch, import_torch, to_floats
+from ._interop.bind import bind, release, write_back
 from ._loop import History, fit
-from ._loss_scale import DynamicScale
-from ._microbatches import Microbatches
-from ._precision import Policy
-from ._stack import member, stack
+from ._state.loss_scale import DynamicScale
+from ._state.stack import member, stack
 from ._state.train_state import TrainState
+from ._step.api import TrainStep, make_train_step
 from ._step.info import Info
-from ._step.step import TrainStep, make_train_step
-from ._zero import Zero
 
 __all__ = [
     "Checkpoints",
@@ -46,3 +48,6 @@ __all__ = [
     "tree",
     "write_back",
 ]
+
+
+_pickles.publish(_sys.modules[__name__], optim, schedules)

@@ -17,8 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ftrain
 from ftrain import make_train_step, optim, tree
-from ftrain._outline import outline
-from ftrain._tables import Table
+from ftrain._display.outline import outline
+from ftrain._display.tables import Table
 
 X = torch.tensor([[0, 1, 2], [3, 4, 5]])
 

@@ -1,5 +1,6 @@
 """The examples of the README, the manual and the docstrings run."""
 
+import ast
 import doctest
 import importlib
 import pkgutil
@@ -48,6 +49,10 @@ def test_links_lead_somewhere(page):
 def test_docstring_examples_print_what_they_show(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     known = {"torch": torch, "ftrain": ftrain, **{public: getattr(ftrain, public) for public in ftrain.__all__}}
-    result = doctest.testmod(importlib.import_module(name), extraglobs=known, optionflags=doctest.ELLIPSIS)
+    runner, scope = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS), vars(importlib.import_module(name)) | known
+    for node in ast.walk(ast.parse(SOURCES[name])):  # doctest's own search misses a class with a public __module__
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and (text := ast.get_docstring(node)):
+            runner.run(doctest.DocTestParser().get_doctest(text, scope, getattr(node, "name", name), name, 0))
+    result = runner.summarize(verbose=False)
     assert result.attempted
     assert not result.failed

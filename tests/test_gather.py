@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ftrain._state.group import Group, Leaf
+from ftrain._state.flat_group import FlatGroup, Leaf
 from ftrain._update import gather
 
 from .cases import assert_identical
@@ -35,7 +35,7 @@ def test_rows_hold_each_gradient_at_its_leafs_place(run, dtype, kept, monkeypatc
     monkeypatch.setattr(gather, "_KEPT", kept)
     makers = [make for make in [*LEAVES.values(), lambda: torch.randn(4, 4, 2, 4)] for _ in range(run)]
     leaves = {i: Leaf(tuple(t.shape), t.stride(), dtype, dtype, False) for i, t in enumerate(m() for m in makers)}
-    group = Group(leaves, ("p",), torch.device("cpu"))
+    group = FlatGroup(leaves, ("p",), torch.device("cpu"))
     for forms in (*([form] for form in FORMS), FORMS):
         given = [makers[i]() * (1 + 2j if dtype.is_complex else 1) for i in group.numbers]
         grads = [forms[k % len(forms)](grad) for k, grad in enumerate(given)]

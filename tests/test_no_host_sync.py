@@ -10,8 +10,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ftrain import make_train_step, optim, tree
-from ftrain._tensors import send
-from ftrain._update import packed, triton_check, triton_job
+from ftrain._base.tensors import to_device_async
+from ftrain._update import packed
+from ftrain._update.triton import check as triton_check
+from ftrain._update.triton import update as triton_update
 
 from .cases import linear
 from .gpu.cases import CASES, batches
@@ -42,7 +44,7 @@ class Operations(TorchDispatchMode):
         if "meta" in given and torch.Tag.dynamic_output_shape in func.tags and not _is_by_integers(func, args):
             raise Violation(f"{func} reads a shape back")
         if is_transfer:
-            if not any(frame.frame.f_code is send.__code__ for frame in inspect.stack(0)):
+            if not any(frame.frame.f_code is to_device_async.__code__ for frame in inspect.stack(0)):
                 raise Violation(f"{func} copies from pageable memory")
             self.transfers.append(args[0])
         elif "meta" in (*given, target) and not func.is_view:
@@ -83,7 +85,7 @@ def triton_launches(monkeypatch):
 
     monkeypatch.setattr(packed, "serves", lambda group: True)
     monkeypatch.setattr(triton_check, "failure", lambda *kernel: None)
-    monkeypatch.setattr(triton_job.TritonJob, "_launch", launch)
+    monkeypatch.setattr(triton_update.TritonUpdate, "_launch", launch)
     return names
 
 

@@ -27,12 +27,12 @@ PUBLIC = {
 
 
 def imports():
-    """For each module below `ftrain`, as a tuple of names, those that it imports when it runs."""
+    """For each module below `ftrain`, as a tuple of names, those that it imports."""
     files = {path.relative_to(ROOT / "ftrain").with_suffix("").parts: path for path in (ROOT / "ftrain").rglob("*.py")}
     modules = {parts[:-1] if parts[-1] == "__init__" else parts: parts for parts in files}
     found = {module: set() for module in modules}
     for module, parts in modules.items():
-        source = re.sub(r"if TYPE_CHECKING:\n(    .*\n)+", "", files[parts].read_text())
+        source = files[parts].read_text()
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.ImportFrom) and node.level:
                 base = (*parts[: -node.level], *(node.module.split(".") if node.module else ()))

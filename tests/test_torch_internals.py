@@ -7,38 +7,43 @@ import torch
 from torch import nn
 
 import ftrain
-from ftrain import _torch
+from ftrain._base import internals
 
 
 def test_no_other_file_uses_a_private_torch_api():
     private = re.compile(r"\btorch(\.\w+)*\._(?!_)|\._(parameters|modules|backward_hooks)\b")
     users = [path.name for path in Path(ftrain.__file__).parent.rglob("*.py") if private.search(path.read_text())]
-    assert users == ["_torch.py"]
+    assert users == ["internals.py"]
 
 
 def test_module_tables():
     module = nn.Sequential(nn.BatchNorm1d(1))
-    assert set(_torch.MODULE_TABLES) <= vars(module).keys()
-    assert (_torch.own_children(module), _torch.own_parameters(module)) == ({"0": module[0]}, {})
-    assert _torch.own_parameters(module[0])["bias"] is module[0].bias
-    assert _torch.own_buffers(module[0])["running_var"] is module[0].running_var
+    assert set(internals.MODULE_TABLES) <= vars(module).keys()
+    assert (internals.child_table(module), internals.parameter_table(module)) == ({"0": module[0]}, {})
+    assert internals.parameter_table(module[0])["bias"] is module[0].bias
+    assert internals.buffer_table(module[0])["running_var"] is module[0].running_var
 
 
 def test_gradient_hooks():
     tensor = torch.ones(1, requires_grad=True)
-    assert _torch.gradient_hooks(tensor) == []
+    assert internals.gradient_hooks(tensor) == []
     tensor.register_hook(abs)
-    assert _torch.gradient_hooks(tensor) == [abs]
+    assert internals.gradient_hooks(tensor) == [abs]
 
 
 def test_transform_levels():
     seen, escaped = [], []
 
     def look(x):
-        with _torch.outside_transforms():
+        with internals.outside_transforms():
             outside = torch.ones(1)
         seen.append(
-            (_torch.transform_level(), _torch.is_differentiating(), _torch.level_of(x), _torch.level_of(outside))
+            (
+                internals.transform_level(),
+                internals.is_differentiating(),
+                internals.level_of(x),
+                internals.level_of(outside),
+            )
         )
         escaped.append(x)
         return x.sum()
@@ -47,33 +52,33 @@ def test_transform_levels():
     torch.func.vmap(look)(torch.ones(1))
     torch.func.vmap(torch.func.grad(look))(torch.ones(1))
     assert seen == [(0, False, -1, -1), (1, False, 1, -1), (2, True, 2, -1)]
-    assert _torch.level_of(escaped[-1]) == -2
+    assert internals.level_of(escaped[-1]) == -2
 
 
 def test_saved_tensor_hook():
-    assert _torch.saved_tensor_hook() is None
+    assert internals.saved_tensor_hook() is None
     with torch.autograd.graph.saved_tensors_hooks(abs, print):
-        assert _torch.saved_tensor_hook() is abs
+        assert internals.saved_tensor_hook() is abs
 
 
 def test_concatenate_and_copy_all():
     matrix, target = torch.arange(4.0).view(2, 2), torch.zeros(2, 2).half()
-    assert _torch.concatenate([matrix.t(), torch.ones(())]).tolist() == [0, 2, 1, 3, 1]
-    assert _torch.concatenate([matrix]).data_ptr() == matrix.data_ptr()
-    _torch.copy_all([target], [matrix.t()])
+    assert internals.concatenate([matrix.t(), torch.ones(())]).tolist() == [0, 2, 1, 3, 1]
+    assert internals.concatenate([matrix]).data_ptr() == matrix.data_ptr()
+    internals.copy_all([target], [matrix.t()])
     assert target.tolist() == [[0, 2], [1, 3]]
 
 
 def test_copy_on_write():
     for original in (torch.ones(2), torch.from_numpy(torch.ones(2).numpy())):
-        assert (_torch.copy_on_write(original).add_(1).tolist(), original.tolist()) == ([2, 2], [1, 1])
+        assert (internals.copy_on_write(original).add_(1).tolist(), original.tolist()) == ([2, 2], [1, 1])
 
 
 def test_inductor_with_dynamic_rows():
     graphs = []
-    backend = lambda graph, inputs: graphs.append(graph) or _torch.inductor(graph, inputs, {})
+    backend = lambda graph, inputs: graphs.append(graph) or internals.inductor(graph, inputs, {})
     double, example = torch.compile(lambda x: 2 * x, backend=backend, dynamic=False), torch.ones(3)
-    _torch.mark_rows_dynamic(example)
+    internals.mark_rows_dynamic(example)
     assert (double(example).sum(), double(torch.ones(5)).sum(), len(graphs)) == (6, 10, 1)
 
 
@@ -81,21 +86,21 @@ def test_an_optimizers_step_hooks_can_be_listed():
     optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
     optimizer.register_step_pre_hook(print)
     optimizer.register_step_post_hook(repr)
-    assert _torch.step_hooks(optimizer) == [print, repr]
+    assert internals.step_hooks(optimizer) == [print, repr]
 
 
 def test_was_written_and_pass_as_parameter():
     tensor = torch.ones(2)
-    assert (_torch.was_written(tensor), isinstance(tensor, nn.Parameter)) == (False, False)
+    assert (internals.was_written(tensor), isinstance(tensor, nn.Parameter)) == (False, False)
     tensor[:1].add_(1)
-    _torch.pass_as_parameter(tensor)
-    assert (_torch.was_written(tensor), isinstance(tensor, nn.Parameter)) == (True, True)
+    internals.pass_as_parameter(tensor)
+    assert (internals.was_written(tensor), isinstance(tensor, nn.Parameter)) == (True, True)
 
 
 def test_a_dispatch_mode_sees_the_backward_pass():
     seen = []
 
-    class Watch(_torch.DispatchMode):
+    class Watch(internals.DispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             seen.append(func)
             return func(*args, **(kwargs or {}))
@@ -106,19 +111,19 @@ def test_a_dispatch_mode_sees_the_backward_pass():
 
 
 def test_a_wrapper_has_a_shape_and_gets_each_kernel_call():
-    class Named(_torch.Wrapper):
+    class Named(internals.Wrapper):
         @classmethod
         def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
             return torch.tensor(func is torch.ops.aten.sin.default)
 
-    wrapper = _torch.wrapper(Named, torch.ones(2, 3).half().t(), torch.device("cpu"))
+    wrapper = internals.wrapper(Named, torch.ones(2, 3).half().t(), torch.device("cpu"))
     assert (wrapper.shape, wrapper.stride(), wrapper.dtype) == ((3, 2), (1, 3), torch.float16)
     assert (wrapper.sin().item(), wrapper.cos().item()) == (True, False)
 
 
 def test_outside_modes():
     with torch.device("meta"):  # a function mode
-        with _torch.outside_modes():
+        with internals.outside_modes():
             outside = torch.ones(1)
         assert (torch.ones(1).is_meta, outside.is_meta) == (True, False)
 
@@ -127,7 +132,14 @@ def test_the_levels_of_vmaps():
     seen = []
 
     def inner(x, y):
-        seen.extend([_torch.independent_vmaps(), _torch.vmaps_over(x), _torch.vmaps_over(y), _torch.vmaps_over(x * y)])
+        seen.extend(
+            [
+                internals.independent_vmaps(),
+                internals.vmaps_over(x),
+                internals.vmaps_over(y),
+                internals.vmaps_over(x * y),
+            ]
+        )
         return x * y
 
     outer = lambda x: torch.func.vmap(torch.func.grad(inner), (None, 0), randomness="different")(x, torch.ones(2))
@@ -137,16 +149,16 @@ def test_the_levels_of_vmaps():
 
 def test_the_arguments_of_an_operator():
     aten, a, b = torch.ops.aten, torch.ones(1), torch.zeros(1)
-    assert _torch.named_arguments(aten.add.Tensor, (a,), {"other": b}) == {"self": a, "other": b, "alpha": 1}
-    assert _torch.written_arguments(aten.add.Tensor, (a, b), {}) == []
-    assert _torch.written_arguments(aten.add_.Tensor, (a, b), {}) == [a]
-    assert _torch.written_arguments(aten.add.out, (a, a), {"out": b}) == [b]
+    assert internals.named_arguments(aten.add.Tensor, (a,), {"other": b}) == {"self": a, "other": b, "alpha": 1}
+    assert internals.written_arguments(aten.add.Tensor, (a, b), {}) == []
+    assert internals.written_arguments(aten.add_.Tensor, (a, b), {}) == [a]
+    assert internals.written_arguments(aten.add.out, (a, a), {"out": b}) == [b]
 
 
 def test_a_trace_runs_nothing_and_compiles_for_other_tensors():
     example = torch.ones(3)
-    graph = _torch.trace(lambda x, y: [torch.distributions.Normal(x.mul_(2) + y, 1.0).mean], [example, example])
-    function, x = _torch.compile_trace(graph, [example, example], {}), torch.arange(3.0)
+    graph = internals.trace(lambda x, y: [torch.distributions.Normal(x.mul_(2) + y, 1.0).mean], [example, example])
+    function, x = internals.compile_trace(graph, [example, example], {}), torch.arange(3.0)
     assert function(x, example)[0].tolist() == [1, 3, 5]
     assert (x.tolist(), example.tolist()) == ([0, 2, 4], [1, 1, 1])
 
@@ -156,20 +168,22 @@ def test_register_pytree():
         def __init__(self, item, label):
             self.item, self.label = item, label
 
-    _torch.register_pytree(Box, lambda box: ({"item": box.item}, box.label), lambda own, label: Box(own["item"], label))
+    internals.register_pytree(
+        Box, lambda box: ({"item": box.item}, box.label), lambda own, label: Box(own["item"], label)
+    )
     grad = torch.func.grad(lambda box: 3 * box.item)(Box(torch.ones(()), "a"))
     assert (grad.item, grad.label) == (3, "a")
 
 
 def test_writes_and_accumulation_hooks():
     layer = nn.Linear(1, 1)
-    before = _torch.writes(layer.weight)
+    before = internals.writes(layer.weight)
     layer.load_state_dict(nn.Linear(1, 1).state_dict())
     layer.bias.register_post_accumulate_grad_hook(print)
-    assert _torch.writes(layer.weight) == before + 1
-    assert [_torch.has_accumulation_hooks(param) for param in layer.parameters()] == [False, True]
+    assert internals.writes(layer.weight) == before + 1
+    assert [internals.has_accumulation_hooks(param) for param in layer.parameters()] == [False, True]
 
 
 def test_compiling_imports_the_compiler():
     torch.compile(torch.sin, backend="eager")
-    assert _torch.has_imported_compiler()
+    assert internals.has_imported_compiler()

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ftrain import Zero, make_train_step, optim, tree
-from ftrain._state import group
+from ftrain._state import flat_group
 from ftrain._update import compiler, gather, packed, reference
 
 from .cases import INF, NAN, PATHS, assert_identical, each, linear, ones, run_python, snapshot, step_on, trained
@@ -86,7 +86,9 @@ def play(path, run, donate):
 def test_each_path_runs_its_own_backend(path):
     """Otherwise the comparisons below could compare a backend with itself."""
     with (
-        mock.patch.object(reference.ReferenceJob, "_advance", autospec=True, side_effect=lambda *a: a[-1]) as by_leaf,
+        mock.patch.object(
+            reference.ReferenceUpdate, "_advance", autospec=True, side_effect=lambda *a: a[-1]
+        ) as by_leaf,
         mock.patch.object(packed, "compiled", wraps=packed.compiled) as compiled,
     ):
         step = step_on(path, linear, ADAMW)
@@ -100,8 +102,8 @@ def test_each_path_runs_its_own_backend(path):
 def test_a_fast_path_equals_the_reference(path, donate, run):
     with pytest.MonkeyPatch.context() as patch:
         if run["tiny_windows"]:
-            patch.setitem(group.WINDOW, "cpu", 256)
-            patch.setitem(group.ALONE, "cpu", 256)
+            patch.setitem(flat_group.CHUNK, "cpu", 256)
+            patch.setitem(flat_group.ALONE, "cpu", 256)
             patch.setitem(packed._EAGER_ROWS, "cpu", 2)
             patch.setattr(gather, "_KEPT", 0)
         assert_close(play(path, run, donate), play("reference", run, False), rtol=1e-5, atol=1e-6, equal_nan=True)

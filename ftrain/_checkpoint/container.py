@@ -17,8 +17,8 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 from torch import Tensor
 
-from .._messages import listing
-from .._tensors import CPU
+from .._base.errors import listing
+from .._base.tensors import CPU
 from .pieces import Checksums, chunks, filled, is_bare, memory, pieces
 
 FORMAT = 1

@@ -8,14 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from .. import _torch
+from .._base import internals
+from .._base.errors import describe, warn
+from .._base.modes import step_modes
+from .._base.selectors import Selector
 from .._distributed.gathering import jointly
-from .._distributed.team import digest
-from .._messages import describe, warn
-from .._selectors import Selector
-from .._state.contents import Contents
+from .._distributed.process_groups import digest
+from .._state.packed import PackedState
 from .._state.train_state import TrainState, check_state
-from .._tensors import own_modes
 from .atomic import replacing
 from .container import Source, opened, write
 from .description import describe_state
@@ -27,7 +27,7 @@ from .weights import weights_alone
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
-@own_modes()
+@step_modes()
 def save(path: PathLike, state: TrainState, *, extra: Any = None, frozen: bool = True) -> None:
     """Write a state to one safetensors file, atomically and durably: whatever happens, an old file there stays whole.
 
@@ -50,22 +50,22 @@ def save(path: PathLike, state: TrainState, *, extra: Any = None, frozen: bool =
         _file(path, "save")  # says more, if the two were swapped
     if not isinstance(frozen, bool):
         raise TypeError(f"frozen must be True or False, not {frozen!r}.")
-    contents = to_save(state)
-    with jointly(contents.layout, "save" if frozen else "save without the frozen leaves") as team:
+    packed = to_save(state)
+    with jointly(packed.layout, "save" if frozen else "save without the frozen leaves") as process_groups:
         file_path = _file(path, "save")
-        description, sources = describe_state(contents, extra, frozen)
-        if team:
-            write_on_first(team, contents, partial(_write, file_path, description), sources)
+        description, sources = describe_state(packed, extra, frozen)
+        if process_groups:
+            write_on_first(process_groups, packed, partial(_write, file_path, description), sources)
         else:
             _write(file_path, description, sources)
-    if state._lost_heir():
+    if state._dropped_successor():
         warn(
             "This state was donated to a step (donate=True) whose result was dropped, perhaps by a Ctrl-C. That result "
             "has been saved in its place."
         )
 
 
-@own_modes()
+@step_modes()
 def load(path: PathLike, like: TrainState, *, only_weights: Selector = False) -> TrainState:
     """The state that `save` wrote. A run goes on from it exactly as it would have. Loading runs no code from the file.
 
@@ -83,28 +83,28 @@ def load(path: PathLike, like: TrainState, *, only_weights: Selector = False) ->
         raise TypeError("only_weights must be True, False or a selector, not None.")
     if not isinstance(like, TrainState):
         _file(path, "load")  # says more, if the two were swapped
-    contents = _contents(like, "load")
-    with jointly(contents.layout, "load") as team, opened(_file(path, "load")) as reader:
-        if team:
-            team.agree(
+    packed = _packed(like, "load")
+    with jointly(packed.layout, "load") as process_groups, opened(_file(path, "load")) as reader:
+        if process_groups:
+            process_groups.agree(
                 {"the checkpoint, by its digest": digest(reader.tensors), "only_weights": only_weights is not False}
             )
         if only_weights is False:
-            return TrainState._of(whole_state(reader, contents))
-        return TrainState._of(weights_alone(reader, contents, only_weights, team))
+            return TrainState._of(whole_state(reader, packed))
+        return TrainState._of(weights_alone(reader, packed, only_weights, process_groups))
 
 
-@own_modes()
+@step_modes()
 def load_extra(path: PathLike) -> Any:
     """What `save` was given as `extra`, with its tensors on the CPU. Nothing else is read, and no state is needed."""
     with opened(_file(path, "load_extra")) as reader:
         return decode(reader.description["extra"], partial(read_tensor, reader))
 
 
-def to_save(state: TrainState) -> Contents:
+def to_save(state: TrainState) -> PackedState:
     """A handler of Ctrl-C may hold a donated state whose successor was never assigned. Refusing would lose the run."""
     check_state(state, "save")
-    return state._lost_heir() or _contents(state, "save")
+    return state._dropped_successor() or _packed(state, "save")
 
 
 def local_path(path: PathLike, caller: str) -> Path:
@@ -134,11 +134,11 @@ def _file(path: PathLike, caller: str) -> Path:
     return file
 
 
-def _contents(state: TrainState, caller: str) -> Contents:
+def _packed(state: TrainState, caller: str) -> PackedState:
     check_state(state, caller)
-    if _torch.transform_level():
+    if internals.transform_level():
         raise RuntimeError(f"{caller} can't run inside a torch.func transform. Call it on what the transform returns.")
-    contents = state._current()
-    if any(device.type == "meta" for device in contents.devices):
+    packed = state._current()
+    if any(device.type == "meta" for device in packed.devices):
         raise ValueError(f"{caller} needs a state with values, and this one is on the meta device. Use a real device.")
-    return contents
+    return packed

@@ -5,7 +5,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from .._messages import listing, warn
+from .._base.errors import listing, warn
 from .._state.train_state import TrainState
 from .container import DamagedError, opened
 from .files import PathLike, local_path, save, to_save

@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 import torch
 
 from .. import tree
-from .._messages import listing, warn
-from .._paths import by_path
-from .._state.contents import Contents
+from .._base.errors import listing, warn
+from .._base.paths import by_path
 from .._state.layout import Layout
-from ..optim._stateful import EXTRA
+from .._state.packed import PackedState
+from ..optim._optimizers.torch_state import EXTRA
 from .container import Reader, named_dtype
 from .description import buffer_names, fingerprint
 from .values import decode, outline
@@ -32,7 +32,9 @@ def loss_key(entry: Entry) -> Any:
 class Match:
     """`chosen` is None for a whole state. For weights alone, it has the first paths of the leaves and the buffers."""
 
-    def __init__(self, reader: Reader, like: Contents, chosen: tuple[Collection[str], Collection[str]] | None) -> None:
+    def __init__(
+        self, reader: Reader, like: PackedState, chosen: tuple[Collection[str], Collection[str]] | None
+    ) -> None:
         self.reader, self.like, self.layout, self.is_whole = reader, like, like.layout, chosen is None
         self._faults: dict[str, list[str]] = defaultdict(list)
         self._doubts: list[str] = []
@@ -85,7 +87,7 @@ class Match:
             if (self.is_whole or names[0] in paths) and (entry := self._found("weights", names, saved)):
                 found[i], dtype = entry, named_dtype(entry["dtype"])
                 may_cast = not self.is_whole or named_dtype(entry["given"]) == leaf.given
-                own = leaf.whole_shape, leaf.dtype
+                own = leaf.full_shape, leaf.dtype
                 self._check_tensor("weights", names[0], (entry["shape"], dtype), own, may_cast)
         if self.is_whole:
             known = {name for names in index.names for name in names}
@@ -140,19 +142,19 @@ class Match:
             members = [self.numbers[path] for path in saved["leaves"]]
             paths = [[layout.paths[i] for i in own] for own in (members, layout.members[name])]
             has_same_leaves = self._compare(f"leaves {where}", *paths)
-            has_same_rules = tuple(saved["rules"]) == storage.loose
+            has_same_rules = tuple(saved["rules"]) == storage.unfused_rules
             if saved["optimizer"] != optimizer:
                 self._doubts.append(
                     f"Partition {name!r} of {self.reader.path} was trained by {saved['optimizer']}, and `like` has "
                     f"{optimizer}. Their slots have the same names, so they are loaded, but may mean something else. "
                     "To start the optimizer afresh, pass only_weights=True."
                 )
-            if has_same_rules and not storage.loose:  # whose slots are shaped as the weights are
+            if has_same_rules and not storage.unfused_rules:  # whose slots are shaped as the weights are
                 self._compare(f"slots {where}", saved["slots"], (*storage.scalars, *storage.slots))
             elif has_same_rules and has_same_leaves:
                 self._check_loose(name, saved, members == list(layout.members[name]))
             if not has_same_rules or (saved["optimizer"] != optimizer and self._faults):
-                before, now = saved["rules"] or saved["optimizer"], [*storage.loose] or optimizer
+                before, now = saved["rules"] or saved["optimizer"], [*storage.unfused_rules] or optimizer
                 self._faults[f"the optimizer {where}"].append(f"saved {before}, now {now}")
 
     def _check_loose(self, name: str, saved: Entry, is_in_order: bool) -> None:
@@ -166,7 +168,7 @@ class Match:
             else outlined(entry["value"])
             for slot, entry in saved["slots"].items()
         }
-        own = self.like.loose[name]
+        own = self.like.unpacked_slots[name]
         if is_external(self.layout, name):
             if not is_in_order and _is_flat(
                 slots, [prod(self.layout.leaves[i].shape) for i in self.layout.members[name]]
@@ -185,7 +187,7 @@ class Match:
         weights = self.like.weights()
 
         def differs(i: int, entry: Entry) -> bool:
-            weight = self.layout.whole(i, weights[i]).to(named_dtype(entry["dtype"]))
+            weight = self.layout.full_tensor(i, weights[i]).to(named_dtype(entry["dtype"]))
             return entry["crc32"] is not None and entry["crc32"] != fingerprint(weight)
 
         left_out = {i: entry for i, entry in self.weights.items() if entry["value"] is None}

@@ -11,7 +11,7 @@ from typing import Self
 
 from torch import Tensor
 
-from .._tensors import CPU
+from .._base.tensors import CPU
 
 PIECE = 1 << 22
 """In bytes. A tensor on another device, or with other strides, passes through copies of at most this size."""

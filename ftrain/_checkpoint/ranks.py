@@ -6,16 +6,19 @@ from functools import partial
 
 from torch import Tensor
 
-from .._distributed.team import Team
-from .._state.contents import Contents
+from .._distributed.process_groups import ProcessGroups
+from .._state.packed import PackedState
 from .container import Source, in_file_order
 
 
 def write_on_first(
-    team: Team, contents: Contents, write: Callable[[Mapping[str, Source]], None], sources: Mapping[str, Source]
+    process_groups: ProcessGroups,
+    packed: PackedState,
+    write: Callable[[Mapping[str, Source]], None],
+    sources: Mapping[str, Source],
 ) -> None:
     """A writer that fails still joins every gather, so that the others get as far as hearing of it."""
-    team.agree({"the number of the step": int(contents.calls)})
+    process_groups.agree({"the number of the step": int(packed.calls)})
     pending = deque(in_file_order(sources))
 
     def produce(key: str) -> Tensor:
@@ -23,7 +26,7 @@ def write_on_first(
         return sources[key].produce()
 
     try:
-        if team.is_first:
+        if process_groups.is_first:
             write({key: source._replace(produce=partial(produce, key)) for key, source in sources.items()})
     finally:
         while pending:

@@ -6,43 +6,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._loss_scale import ScaleState
-from .._precision import check_weight
-from .._state.column import Column
-from .._state.contents import WEIGHTS, Contents
-from .._state.group import Group
+from .._base.precision import check_weight
+from .._state.flat_buffer import FlatBuffer
+from .._state.flat_group import FlatGroup
+from .._state.loss_scale import ScaleState
+from .._state.packed import WEIGHTS, PackedState
 from .container import Reader, dtype_name, named_dtype
 from .match import Entry, Match, is_external, loss_key
 from .pieces import chunks
 from .values import Node, decode, outline, parts, read_tensor
 
 
-def whole_state(reader: Reader, like: Contents) -> Contents:
+def whole_state(reader: Reader, like: PackedState) -> PackedState:
     match, layout, description = Match(reader, like, None), like.layout, reader.description
-    columns = {group: {WEIGHTS: read_weights(match, group)} for group in like.columns}
-    scalars: dict[Group, dict[Any, Tensor]] = {group: {} for group in like.columns}
-    counts, loose = {}, {}
+    flat_buffers = {group: {WEIGHTS: read_weights(match, group)} for group in like.flat_buffers}
+    scalars: dict[FlatGroup, dict[Any, Tensor]] = {group: {} for group in like.flat_buffers}
+    counts, unpacked_slots = {}, {}
     for name, storage in layout.storage.items():
         saved = description["partitions"][name]
-        counts[name] = read_tensor(reader, saved["count"], like.home)
-        if storage.loose:
-            loose[name] = _loose(match, name, saved)
+        counts[name] = read_tensor(reader, saved["count"], like.scalar_device)
+        if storage.unfused_rules:
+            unpacked_slots[name] = _unpacked_slots(match, name, saved)
         for slot in (*storage.scalars, *storage.slots):
             nodes = {match.numbers[path]: node for path, node in saved["slots"][slot]["leaves"].items()}
-            for group in (group for group in like.columns if name in group.parts):
+            for group in (group for group in like.flat_buffers if name in group.partitions):
                 if slot in storage.slots:
-                    columns[group][name, slot] = column = _empty(group)
-                    for i, target in zip(group.numbers, column.leaves):
+                    flat_buffers[group][name, slot] = flat_buffer = _empty(group)
+                    for i, target in zip(group.leaf_ids, flat_buffer.leaves):
                         _fill(match, i, nodes[i], target)
                 else:
-                    scalars[group][name, slot] = like.scalars[group][name, slot].new_empty(len(group.numbers))
-                    for i, target in zip(group.numbers, scalars[group][name, slot].unbind()):
+                    scalars[group][name, slot] = like.scalars[group][name, slot].new_empty(len(group.leaf_ids))
+                    for i, target in zip(group.leaf_ids, scalars[group][name, slot].unbind()):
                         reader.read(nodes[i]["key"], target)
     new = replace(
         like,
-        columns=columns,
+        flat_buffers=flat_buffers,
         scalars=scalars,
-        loose=loose,
+        unpacked_slots=unpacked_slots,
         counts=counts,
         frozen=read_frozen(match),
         buffers=read_buffers(match),
@@ -53,40 +53,40 @@ def whole_state(reader: Reader, like: Contents) -> Contents:
     return checked(match, new)
 
 
-def _empty(group: Group) -> Column:
+def _empty(group: FlatGroup) -> FlatBuffer:
     """Only the padding is cleared, since the rest is about to be written."""
     flat = group.pool.empty(group.shape, group.dtype, group.device, keep=0)
     for leaf, start, end in zip(group.leaves, group.offsets, group.offsets[1:]):
         if start + leaf.size < end:
             flat.view(-1)[start + leaf.size : end].zero_()
-    return Column(group, flat)
+    return FlatBuffer(group, flat)
 
 
-def read_weights(match: Match, group: Group) -> Column:
-    column = _empty(group)
-    for i, target, old in zip(group.numbers, column.leaves, match.like.columns[group][WEIGHTS].leaves):
+def read_weights(match: Match, group: FlatGroup) -> FlatBuffer:
+    flat_buffer = _empty(group)
+    for i, target, old in zip(group.leaf_ids, flat_buffer.leaves, match.like.flat_buffers[group][WEIGHTS].leaves):
         if (node := match.weights.get(i, {}).get("value")) is None:
             target.copy_(old)
         else:
             _fill(match, i, node, target)
-    return column
+    return flat_buffer
 
 
 def _fill(match: Match, i: int, node: Node, target: Tensor) -> Tensor:
     """With a leaf or a slot of one. A rank that keeps only a piece still reads it whole, for the checksum."""
-    place = match.layout.places.get(i)
-    if node["type"] == "tensor" and not place:
+    shard_spec = match.layout.shard_specs.get(i)
+    if node["type"] == "tensor" and not shard_spec:
         match.reader.read_by_verify(node["key"], target)
         return target
     whole = read_tensor(match.reader, node).to_dense()
-    return target.copy_(place.piece(whole) if place else whole)
+    return target.copy_(shard_spec.to_local(whole) if shard_spec else whole)
 
 
 def read_frozen(match: Match) -> dict[int, Tensor]:
     found = dict(match.like.frozen)
     for i, old in found.items():
         if node := match.weights.get(i, {}).get("value"):
-            is_piece = i in match.layout.places
+            is_piece = i in match.layout.shard_specs
             found[i] = _fill(match, i, node, torch.empty_like(old)) if is_piece else _in_place_of(match, node, old)
     return found
 
@@ -98,7 +98,7 @@ def read_buffers(match: Match) -> dict[str, Tensor]:
         if node is None:
             found.pop(path, None)
         elif old is None:
-            found[path] = read_tensor(match.reader, node, like.home)
+            found[path] = read_tensor(match.reader, node, like.scalar_device)
         elif (new := outline(match.reader, node)).shape == old.shape and (
             new.dtype == old.dtype or not (match.is_whole or entry["changed"])
         ):
@@ -121,7 +121,7 @@ def _in_place_of(match: Match, node: Node, old: Tensor) -> Tensor:
     return old if is_same and old.layout == new.layout else new
 
 
-def _loose(match: Match, name: str, saved: Entry) -> dict[str, Any]:
+def _unpacked_slots(match: Match, name: str, saved: Entry) -> dict[str, Any]:
     """The slots of a partition that is not packed. `like` may lack some of them, if its optimizer is torch's."""
     like, layout, reader = match.like, match.layout, match.reader
 
@@ -133,17 +133,17 @@ def _loose(match: Match, name: str, saved: Entry) -> dict[str, Any]:
             if own is node and isinstance(old, Tensor) and (old.shape, old.dtype) == (shell.shape, shell.dtype):
                 return read_tensor(reader, own | {"host": False}, old.device)
             if i is None:
-                return read_tensor(reader, own, like.home)
+                return read_tensor(reader, own, like.scalar_device)
             leaf, before = layout.leaves[i], named_dtype(match.weights[i]["dtype"])
-            follows = shell.dtype == before and bool(shell.ndim or not leaf.shape)
-            return read_tensor(reader, own, like.devices[i], leaf.dtype if follows else None)
+            polyak_source = shell.dtype == before and bool(shell.ndim or not leaf.shape)
+            return read_tensor(reader, own, like.devices[i], leaf.dtype if polyak_source else None)
 
         return decode(node, tensor)
 
     slots = {}
     is_in_order = [match.numbers[path] for path in saved["leaves"]] == list(layout.members[name])
     for slot, entry in saved["slots"].items():
-        old = like.loose[name].get(slot, {})
+        old = like.unpacked_slots[name].get(slot, {})
         if "value" in entry:
             slots[slot] = value(entry["value"], old, None)
             continue
@@ -153,13 +153,13 @@ def _loose(match: Match, name: str, saved: Entry) -> dict[str, Any]:
     return slots
 
 
-def _scales(reader: Reader, like: Contents) -> dict[Any, ScaleState]:
+def _scales(reader: Reader, like: PackedState) -> dict[Any, ScaleState]:
     """A static scale belongs to the step. So it is never loaded, and a dynamic one doesn't start from it."""
     if like.layout.dynamic and not reader.description["dynamic"]:
         return like.scales
     saved = {loss_key(entry): entry for entry in reader.description["losses"]}
     scales = {
-        key: ScaleState(*(read_tensor(reader, saved[key][name], like.home) for name in ScaleState._fields))
+        key: ScaleState(*(read_tensor(reader, saved[key][name], like.scalar_device) for name in ScaleState._fields))
         for key in like.layout.losses
     }
     if like.layout.dynamic:
@@ -167,13 +167,13 @@ def _scales(reader: Reader, like: Contents) -> dict[Any, ScaleState]:
     return {key: own._replace(scale=like.scales[key].scale) for key, own in scales.items()}
 
 
-def checked(match: Match, contents: Contents) -> Contents:
+def checked(match: Match, packed: PackedState) -> PackedState:
     """A weight that was saved in another precision may be too large for this one."""
     match.reader.verify()
-    layout, weights = contents.layout, contents.weights()
+    layout, weights = packed.layout, packed.weights()
     for i, entry in match.weights.items():
         leaf = layout.leaves[i]
         precision = [dtype_name(leaf.dtype), leaf.half and dtype_name(leaf.half)]
-        if i in layout.parts_of and precision != [entry["dtype"], entry["half"]]:
+        if i in layout.partitions_of and precision != [entry["dtype"], entry["half"]]:
             check_weight(layout.paths[i], weights[i], leaf.half)
-    return contents
+    return packed

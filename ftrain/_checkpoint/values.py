@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._messages import describe
-from .._tensors import CPU
-from ..optim._stateful import Plain
+from .._base.errors import describe
+from .._base.paths import Plain
+from .._base.tensors import CPU
 from .container import METADATA, Reader, Source, dtype_name, named_dtype
 
 Node: TypeAlias = Any

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _torch, tree
-from .._distributed.team import Team
-from .._messages import listing
-from .._paths import Index, by_path, join
-from .._selectors import Selector, check_selector, select
-from .._state.contents import HALF, WEIGHTS, Contents
-from .._tensors import real
+from .. import tree
+from .._base import internals
+from .._base.errors import listing
+from .._base.paths import Index, by_path, join
+from .._base.selectors import Selector, check_selector, select
+from .._base.tensors import real
+from .._distributed.process_groups import ProcessGroups
+from .._state.packed import HALF, WEIGHTS, PackedState
 from .container import Reader
 from .description import buffer_names, slots_of
 from .match import Match
@@ -24,26 +25,34 @@ _AVERAGES = ("ema.average", "lookahead.slow", "z")
 """Slots that are known to start as the weights. Where those are all zeros, the values can't tell."""
 
 
-def weights_alone(reader: Reader, like: Contents, selector: Selector, team: Team | None) -> Contents:
+def weights_alone(
+    reader: Reader, like: PackedState, selector: Selector, process_groups: ProcessGroups | None
+) -> PackedState:
     chosen = _chosen(reader, like, selector)
-    if team:
-        team.agree({"what only_weights takes": sorted(chosen[0] | chosen[1])})
+    if process_groups:
+        process_groups.agree({"what only_weights takes": sorted(chosen[0] | chosen[1])})
     match = Match(reader, like, chosen)
-    columns = {group: dict(own) for group, own in like.columns.items()}
-    for group, own in columns.items():
-        if not match.weights.keys().isdisjoint(group.numbers):
+    flat_buffers = {group: dict(own) for group, own in like.flat_buffers.items()}
+    for group, own in flat_buffers.items():
+        if not match.weights.keys().isdisjoint(group.leaf_ids):
             own[WEIGHTS] = read_weights(match, group)
             own.pop(HALF, None)
-    new = replace(like, columns=columns, loose=dict(like.loose), frozen=read_frozen(match), buffers=read_buffers(match))
-    _restart_copies(like, checked(match, new), team)
-    return new.separated(like)
+    new = replace(
+        like,
+        flat_buffers=flat_buffers,
+        unpacked_slots=dict(like.unpacked_slots),
+        frozen=read_frozen(match),
+        buffers=read_buffers(match),
+    )
+    _restart_copies(like, checked(match, new), process_groups)
+    return new.safe_to_return(like)
 
 
-def _chosen(reader: Reader, like: Contents, selector: Selector) -> tuple[set[str], set[str]]:
+def _chosen(reader: Reader, like: PackedState, selector: Selector) -> tuple[set[str], set[str]]:
     """The paths of the leaves and of the buffers. A pytree of bools takes the buffers under its true branches."""
     check_selector(selector, "only_weights")
     index, buffers = like.layout.model.index, _buffers(reader, like)
-    weights = [like.layout.shown(i, weight) for i, weight in enumerate(like.weights())]
+    weights = [like.layout.as_dtensor(i, weight) for i, weight in enumerate(like.weights())]
     flags = by_path(selector)
     if all(isinstance(flag, bool | np.bool_) for flag in flags.values()):
         leaves = select(selector, index, weights, "only_weights")
@@ -61,7 +70,7 @@ def _chosen(reader: Reader, like: Contents, selector: Selector) -> tuple[set[str
     return {index.paths[i] for i in leaves}, taken
 
 
-def _buffers(reader: Reader, like: Contents) -> dict[str, Tensor]:
+def _buffers(reader: Reader, like: PackedState) -> dict[str, Tensor]:
     """As with a `state_dict`, those that are not persistent stay out: they follow from the new model's settings."""
     buffers, model = dict(like.buffers), like.layout.model
     modules = {site.path for site in model.sites}
@@ -69,35 +78,37 @@ def _buffers(reader: Reader, like: Contents) -> dict[str, Tensor]:
         path = entry["names"][0]
         if entry["changed"] and entry["value"] and path not in model.buffer_ties and path.rpartition(".")[0] in modules:
             buffers.setdefault(path, outline(reader, entry["value"]))
-    passing = {join(site.path, name) for site in model.sites for name in vars(site.module)[_torch.MODULE_TABLES[3]]}
+    passing = {join(site.path, name) for site in model.sites for name in vars(site.module)[internals.MODULE_TABLES[3]]}
     return {path: buffer for path, buffer in buffers.items() if path not in passing}
 
 
-def _restart_copies(old: Contents, new: Contents, team: Team | None) -> None:
+def _restart_copies(old: PackedState, new: PackedState, process_groups: ProcessGroups | None) -> None:
     """A slot that is a copy of the weights, as a new average is, must not pull the loaded ones back to the old."""
     layout, before, after = old.layout, old.weights(), new.weights()
     for name, members in layout.members.items():
         numbers = {layout.paths[i]: i for i in members}
         for slot, values in slots_of(old, name).items():
-            if slot in layout.storage[name].scalars or not _is_copy(slot, values, numbers, before, team):
+            if slot in layout.storage[name].scalars or not _is_copy(slot, values, numbers, before, process_groups):
                 continue
-            if name in new.loose:
+            if name in new.unpacked_slots:
                 copies = {
                     path: after[i] if values[path].is_complex() else real(after[i]) for path, i in numbers.items()
                 }
-                new.loose[name] = new.loose[name] | {slot: tree.map(torch.clone, copies)}
-            for own in new.columns.values():
+                new.unpacked_slots[name] = new.unpacked_slots[name] | {slot: tree.map(torch.clone, copies)}
+            for own in new.flat_buffers.values():
                 if (name, slot) in own:
                     own[name, slot] = own[WEIGHTS].copy()
 
 
-def _is_copy(slot: str, values: Any, numbers: dict[str, int], weights: list[Tensor], team: Team | None) -> bool:
+def _is_copy(
+    slot: str, values: Any, numbers: dict[str, int], weights: list[Tensor], process_groups: ProcessGroups | None
+) -> bool:
     def are_equal(value: Any, weight: Tensor) -> bool:
         is_alike = isinstance(value, Tensor) and (real(value).dtype, value.device) == (weight.dtype, weight.device)
         return is_alike and torch.equal(real(value), weight)
 
     def anywhere(flag: bool) -> bool:
-        return bool(team.agree({"the slot": slot}, [flag])[0]) if team else flag
+        return bool(process_groups.agree({"the slot": slot}, [flag])[0]) if process_groups else flag
 
     if not isinstance(values, dict) or values.keys() != numbers.keys():
         return False

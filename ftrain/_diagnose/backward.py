@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from .. import _torch, tree
-from .._state.model import Model
+from .. import tree
+from .._base import internals
+from .._modules.model import Model
+from .callsite import Call, Watch, flaw, tensors_in
 from .report import Fault
-from .whereabouts import Call, Watch, flaw, tensors_in
 
 
 class BackwardWatch(Watch):
@@ -40,7 +41,7 @@ class BackwardWatch(Watch):
     ) -> Any:
         result = func(*args, **kwargs or {})
         outputs = tensors_in((result, args[0] if getattr(func, "__name__", "") == "__setitem__" else None))
-        with _torch.outside_modes():
+        with internals.outside_modes():
             if new := [node for output in outputs if (node := output.grad_fn) and node not in self.numbers]:
                 call = self.call(func)
                 for node in new:

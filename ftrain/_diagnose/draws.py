@@ -6,8 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .. import _torch
-from .._tensors import HALF_DTYPES
+from .._base import internals
+from .._base.tensors import HALF_DTYPES
 
 _FILLS = {"bernoulli_", "normal_", "uniform_", "exponential_", "cauchy_", "log_normal_"}
 _FACTORIES = {"rand", "randn", "rand_like", "randn_like"}
@@ -21,11 +21,11 @@ class Generators:
         self.owners: list[tuple[Any, Any]] = [(torch, ()), *((torch.get_device_module(d), (d,)) for d in others)]
 
     def get(self) -> list[Tensor]:
-        with _torch.outside_transforms():
+        with internals.outside_transforms():
             return [module.get_rng_state(*where) for module, where in self.owners]
 
     def set(self, states: Sequence[Tensor]) -> None:
-        with _torch.outside_transforms():
+        with internals.outside_transforms():
             for (module, where), state in zip(self.owners, states):
                 module.set_rng_state(state, *where)
 
@@ -52,7 +52,7 @@ class OneStream:
         return call
 
 
-class HalfDraws(_torch.DispatchMode):
+class HalfDraws(internals.DispatchMode):
     """From one seed, a draw may give other numbers in half precision than in float32.
 
     So this notes which of the step's draws are in half precision, and has the float32 pass make them so too. A draw is

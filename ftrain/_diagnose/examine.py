@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from .. import _torch
-from .._interrupts import shielded
-from .._messages import describe, listing
+from .._base import internals
+from .._base.errors import describe, listing
+from .._base.interrupts import defer_sigint
+from .._base.modes import step_modes
+from .._optim_core.controls import Active, read_active
 from .._state.train_state import TrainState, check_state
-from .._step.step import TrainStep
-from .._tensors import own_modes
-from ..optim._controls import Active, read_active
+from .._step.api import TrainStep
 from .draws import OneStream
 from .forward import nonfinite_inputs
 from .measure import are_finite, measure
@@ -34,16 +34,14 @@ def diagnose(step: TrainStep, state: TrainState, *args: Any, active: Active = No
     (True, 'log', ('w',), ('b',))
     """
     _check(step, state)
-    with shielded(), own_modes():
-        contents, options = step._open(state), step._options
-        on = [name for name, flag in read_active(options.program, active).items() if flag is None or flag]
-        stream = OneStream(contents.devices) if step._whole and not step._whole.failure else None
+    with defer_sigint(), step_modes():
+        packed, config = step._open(state), step._config
+        on = [name for name, flag in read_active(config.resolved, active).items() if flag is None or flag]
+        stream = OneStream(packed.devices) if step._whole and not step._whole.failure else None
         reports = Diagnoses()
-        for loss in options.losses:
-            wanted = contents.layout.union([name for name in loss.parts if name in on])
-            reports[loss.key] = _examine(
-                Passes(options, step._objectives[loss.key], loss, contents, wanted, args, stream)
-            )
+        for loss in config.losses:
+            wrt = packed.layout.union([name for name in loss.partitions if name in on])
+            reports[loss.key] = _examine(Passes(config, step._objectives[loss.key], loss, packed, wrt, args, stream))
     return reports.get(None, reports)
 
 
@@ -51,18 +49,18 @@ def _check(step: TrainStep, state: TrainState) -> None:
     if not isinstance(step, TrainStep):
         raise TypeError(f"diagnose takes a step first, as in diagnose(step, state, batch), not {describe(step)}.")
     check_state(state, "diagnose")
-    if state._layout.places:
+    if state._layout.shard_specs:
         raise ValueError(
             "diagnose needs whole weights, and this state's are spread over the ranks. Save it with ftrain.save, and "
             "in one process make the step without a mesh, load the state with ftrain.load(path, like=step.init(model)) "
             "and diagnose that."
         )
-    if step._options.mesh is not None:
+    if step._config.mesh is not None:
         raise ValueError(
             "diagnose looks at one process's batch, and this step has a mesh. Make the same step without mesh= and "
             "shard=, and call diagnose(local_step, local_step.init(state), batch) on the rank whose batch you suspect."
         )
-    if _torch.transform_level():
+    if internals.transform_level():
         raise RuntimeError(
             "diagnose reads values, so it can't run inside a torch.func transform. For a stack of states, diagnose "
             "ftrain.member(stack, index)."
@@ -70,7 +68,7 @@ def _check(step: TrainStep, state: TrainState) -> None:
 
 
 def _examine(passes: Passes) -> Diagnosis:
-    dtype, scale = passes.options.policy.compute, passes.scale
+    dtype, scale = passes.config.policy.compute, passes.scale
     first = measure(passes)
     leaves, notes = first.leaves, list(first.notes)
     is_sound = first.loss is None or math.isfinite(first.loss)

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .. import _torch, tree
-from .._autodiff.guard import edits_first_argument
-from .._microbatches import Microbatches
-from .._state.model import Model, all_buffers
-from .._tensors import OPAQUE, address, attributes
+from .. import tree
+from .._base import internals
+from .._base.containers import OPAQUE, attributes
+from .._base.tensors import address
+from .._grad.guard import edits_first_argument
+from .._grad.microbatches import Microbatches
+from .._modules.model import Model, all_buffers
+from .callsite import Call, Watch, extremes, flaw, name_of, tensors_in
 from .report import Fault
-from .whereabouts import Call, Watch, extremes, flaw, name_of, tensors_in
 
 _VIEWS = ("T", "mT", "H", "mH", "data", "real", "imag")
 
@@ -76,7 +78,7 @@ class ForwardWatch(Watch):
     def _made(
         self, call: Call, output: Tensor, kind: str, inputs: list[Tensor], numbers: list[float], mask: Origin | None
     ) -> Origin:
-        with _torch.outside_modes():
+        with internals.outside_modes():
             dtype = str(output.dtype).removeprefix("torch.")
             ends = [end for own in inputs if own.is_floating_point() and own.numel() for end in extremes(own)]
         number = next((value for value in numbers if not math.isfinite(value)), None)
@@ -109,7 +111,7 @@ class ForwardWatch(Watch):
 
 
 def _keys(tensor: Tensor) -> list[tuple[str, int]]:
-    with _torch.outside_modes():
+    with internals.outside_modes():
         return [("tensor", id(tensor)), ("memory", address(tensor) or id(tensor))]
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._messages import first_line
-from .._tensors import real
+from .._base.errors import first_line
+from .._base.tensors import real
 from .._update.buffers import stayed_finite
 from .passes import Passes
 from .report import LeafReport
@@ -32,14 +32,14 @@ class Measurement(NamedTuple):
 
 
 def measure(passes: Passes) -> Measurement:
-    contents, paths = passes.contents, passes.contents.layout.paths
-    if not passes.wanted or (actual := passes.as_the_step()).loss is None:
+    packed, paths = passes.packed, passes.packed.layout.paths
+    if not passes.wrt or (actual := passes.as_the_step()).loss is None:
         return Measurement(None, {})
     if not actual.grads:
-        return Measurement(actual.loss.item(), {paths[i]: LeafReport(False) for i in passes.wanted})
+        return Measurement(actual.loss.item(), {paths[i]: LeafReport(False) for i in passes.wrt})
     exact, twin, is_finite, notes = dict[int, Tensor](), dict[int, Tensor](), None, []
     try:
-        is_exact = passes.options.policy.compute == torch.float32 and passes.scale == 1
+        is_exact = passes.config.policy.compute == torch.float32 and passes.scale == 1
         reference = actual if is_exact else passes.in_float32(1.0)
         exact, twin = reference.grads, passes.in_float32(_OTHER_SCALE).grads
         is_finite = reference.loss is not None and are_finite([reference.loss, *exact.values()])
@@ -47,14 +47,14 @@ def measure(passes: Passes) -> Measurement:
         cause = first_line(error)
         notes.append(f"The loss could not be run in float32, so underflow is unknown ({cause}).")
 
-    leaves = {paths[i]: _leaf(passes, actual.grads.get(i), exact.get(i), twin.get(i)) for i in passes.wanted}
+    leaves = {paths[i]: _leaf(passes, actual.grads.get(i), exact.get(i), twin.get(i)) for i in passes.wrt}
     squares = sum(leaf.grad_norm * leaf.grad_norm for leaf in leaves.values())
     is_double = any(grad.dtype == torch.float64 for grad in actual.grads.values())
     is_too_large = squares > torch.finfo(torch.float64 if is_double else torch.float32).max
     if is_too_large and not any(leaf.nonfinite for leaf in leaves.values()):
         notes.append("Each gradient is finite, but the sum of their squares overflows.")
     buffers = actual.buffers.items()
-    spoiled = tuple(path for path, new in buffers if not all(stayed_finite(contents.buffers, {path: new}, new.device)))
+    spoiled = tuple(path for path, new in buffers if not all(stayed_finite(packed.buffers, {path: new}, new.device)))
     return Measurement(actual.loss.item(), leaves, math.sqrt(squares), is_too_large, spoiled, is_finite, tuple(notes))
 
 
@@ -75,7 +75,7 @@ def _leaf(passes: Passes, grad: Tensor | None, exact: Tensor | None, twin: Tenso
     doubt = (real(twin) / _OTHER_SCALE - exact).abs()
     is_true, is_noise = doubt < exact.abs() / 1000, _norm(doubt) >= size / 10
     # In fp16 a value is also lost when the gradient of an activation is, so there the step's own zeros count.
-    is_lost = (values if passes.options.policy.compute == torch.float16 else (exact * scale).half()) == 0
+    is_lost = (values if passes.config.policy.compute == torch.float16 else (exact * scale).half()) == 0
     underflow = 0.0 if is_noise else _count(is_lost & is_true) / max(_count(is_true), 1)
     headroom = _headroom(values, 1.0) if is_noise and not nonfinite else _headroom(exact, scale)
     error = None if is_noise or nonfinite else _norm(values / scale - exact) / size

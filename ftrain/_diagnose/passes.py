@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _torch
-from .._autodiff.objective import Evaluation, Objective
-from .._autodiff.rewind import remember
-from .._state.contents import Contents
-from .._step.options import Loss, Options
-from .._step.sources import Computed
-from .._tensors import HALF_DTYPES, map_tensors
+from .._base import internals
+from .._base.containers import map_tensors
+from .._base.tensors import HALF_DTYPES
+from .._grad.objective import LossOutput, Objective
+from .._grad.snapshot import snapshot
+from .._state.packed import PackedState
+from .._step.config import LossSpec, StepConfig
+from .._step.sources import LossGrads
 from .backward import BackwardWatch
+from .callsite import Watch
 from .draws import HalfDraws, OneStream
 from .forward import ForwardWatch
 from .report import Fault
-from .whereabouts import Watch
 
 
 class Passes:
@@ -28,61 +29,61 @@ class Passes:
 
     def __init__(
         self,
-        options: Options,
+        config: StepConfig,
         objective: Objective,
-        loss: Loss,
-        contents: Contents,
-        wanted: Sequence[int],
+        loss: LossSpec,
+        packed: PackedState,
+        wrt: Sequence[int],
         args: Sequence[Any],
         stream: OneStream | None,
     ) -> None:
-        if options.per_example:  # its noise would hide every underflow
-            options = replace(options, per_example=replace(options.per_example, noise_multiplier=0.0))
-        self.options, self.loss, self.contents, self.wanted, self.args = options, loss, contents, wanted, args
-        self.objective, self.stream, self.draws = copy.copy(objective), stream, HalfDraws(contents.devices)
-        self.scale: float = contents.scales[loss.key].scale.item()
+        if config.per_example:  # its noise would hide every underflow
+            config = replace(config, per_example=replace(config.per_example, noise_multiplier=0.0))
+        self.config, self.loss, self.packed, self.wrt, self.args = config, loss, packed, wrt, args
+        self.objective, self.stream, self.draws = copy.copy(objective), stream, HalfDraws(packed.devices)
+        self.scale: float = packed.scales[loss.key].scale.item()
 
-    def as_the_step(self, scale: float | None = None) -> Evaluation:
+    def as_the_step(self, scale: float | None = None) -> LossOutput:
         """The gradients are multiplied by the scale: the state's, unless another is given."""
-        is_first = scale is None and self.options.policy.compute in HALF_DTYPES
+        is_first = scale is None and self.config.policy.compute in HALF_DTYPES
         with self.draws.recording() if is_first else nullcontext():
             return self._run(self.loss.function, scale or self.scale, in_float32=False)
 
-    def in_float32(self, scale: float) -> Evaluation:
+    def in_float32(self, scale: float) -> LossOutput:
         """On the master weights, with no autocast."""
         return self._run(self.loss.function, scale, in_float32=True)
 
     def forward_fault(self) -> Fault | None:
-        return self._watched(ForwardWatch(self.contents.layout.model), in_float32=False)
+        return self._watched(ForwardWatch(self.packed.layout.model), in_float32=False)
 
     def backward_fault(self, *, in_float32: bool) -> Fault | None:
-        return self._watched(BackwardWatch(self.contents.layout.model), in_float32)
+        return self._watched(BackwardWatch(self.packed.layout.model), in_float32)
 
     def _watched(self, watch: Watch, in_float32: bool) -> Fault | None:
         with _uncompiled():
             self._run(watch.around(self.loss.function), 1.0 if in_float32 else self.scale, in_float32)
         return watch.fault
 
-    def _run(self, function: Callable[..., Any], scale: float, in_float32: bool) -> Evaluation:
-        contents, key, args = self.contents, self.loss.key, self.args
-        before = contents.scales[key]
-        contents = replace(contents, scales={key: before._replace(scale=torch.full_like(before.scale, scale))})
-        weights = contents.weights(low_precision=not in_float32)
-        is_widened = in_float32 and self.options.policy.compute in HALF_DTYPES
+    def _run(self, function: Callable[..., Any], scale: float, in_float32: bool) -> LossOutput:
+        packed, key, args = self.packed, self.loss.key, self.args
+        before = packed.scales[key]
+        packed = replace(packed, scales={key: before._replace(scale=torch.full_like(before.scale, scale))})
+        weights = packed.weights(low_precision=not in_float32)
+        is_widened = in_float32 and self.config.policy.compute in HALF_DTYPES
         if is_widened:
             # The policy stays, since it mends calls that mix dtypes, as with a half tensor that the loss closes over.
-            function, model = _without_autocast(function, contents.devices), contents.layout.model
+            function, model = _without_autocast(function, packed.devices), packed.layout.model
             is_special = {i for i in model.owners if type(model.own(i)) is not nn.Parameter}
             weights = [weight if i in is_special else _wide(weight) for i, weight in enumerate(weights)]
-            contents = replace(contents, buffers={path: _wide(own) for path, own in contents.buffers.items()})
+            packed = replace(packed, buffers={path: _wide(own) for path, own in packed.buffers.items()})
             args = map_tensors(_wide, tuple(args))
         self.objective.loss_fn = self.stream.around(function) if self.stream else function
-        source, rewind = Computed(self.options, {key: self.objective}, args, contents), remember(self.args)
+        source, restore = LossGrads(self.config, {key: self.objective}, args, packed), snapshot(self.args)
         try:
             with self.draws.repeating() if is_widened else nullcontext():
-                return source.evaluate_at(contents, self.loss, self.wanted, weights, args)
+                return source.evaluate_at(packed, self.loss, self.wrt, weights, args)
         finally:
-            rewind()
+            restore()
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -101,4 +102,4 @@ def _without_autocast(function: Callable[..., Any], devices: Sequence[torch.devi
 
 def _uncompiled() -> AbstractContextManager[Any]:
     """A watch can't see into compiled modules. There are none unless the compiler, slow to import, has been."""
-    return torch.compiler.set_stance("force_eager") if _torch.has_imported_compiler() else nullcontext()
+    return torch.compiler.set_stance("force_eager") if internals.has_imported_compiler() else nullcontext()

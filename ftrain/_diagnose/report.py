@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .._messages import listing
-from .._tables import Table, number
+from .._base.errors import listing
+from .._display.tables import Table, number
 
 SHOWN = 10
 NOTABLE = 0.01

@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _torch
-from .._interrupts import held
+from .._base import internals
+from .._base.interrupts import uninterruptible
+from .._base.tensors import CPU, is_readable
 from .._state.layout import Layout
-from .._tensors import CPU, is_readable
 from .buckets import Bucket
+from .process_groups import ProcessGroups, on_host
 from .remote import Remote
-from .team import Team, on_host
 
 HELD = 2
 """The blocks whose whole weights, and those whose whole gradients, a rank holds at a time."""
@@ -31,8 +31,10 @@ _DONE = 1 << 62
 class Blocks:
     """One evaluation's traffic. `pieces` are this rank's weights, by leaf number."""
 
-    def __init__(self, team: Team, layout: Layout, blocks: Sequence[Bucket], pieces: Sequence[Tensor]) -> None:
-        self.layout, self.blocks, self.pieces, self.host = layout, blocks, pieces, on_host(team.data[-1])
+    def __init__(
+        self, process_groups: ProcessGroups, layout: Layout, blocks: Sequence[Bucket], pieces: Sequence[Tensor]
+    ) -> None:
+        self.layout, self.blocks, self.pieces, self.host = layout, blocks, pieces, on_host(process_groups.data[-1])
         self.block_of = {i: b for b, block in enumerate(blocks) for i in block.leaves}
         self._sums: dict[int, Tensor] = {}
         """For each block that any rank had a gradient in, this rank's row of their sum."""
@@ -45,7 +47,7 @@ class Blocks:
 
     def weight(self, i: int) -> Tensor:
         piece = self.pieces[i]
-        outline = torch.empty(self.layout.leaves[i].whole_shape, dtype=piece.dtype, device="meta")
+        outline = torch.empty(self.layout.leaves[i].full_shape, dtype=piece.dtype, device="meta")
         return Remote.of(outline, piece.device, partial(self._fetch, i), self.layout.paths[i])
 
     @contextmanager
@@ -109,7 +111,7 @@ class Blocks:
 
     @torch.no_grad()
     def _serve(self, request: int, wanted: int | None = None) -> int:
-        with held(), _torch.outside_modes():
+        with uninterruptible(), internals.outside_modes():
             earliest = torch.tensor([request], device=CPU)
             dist.all_reduce(earliest, dist.ReduceOp.MIN, group=self.host)
             if (served := int(earliest)) == _DONE:

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._state.group import Leaf
+from .._base.tensors import real
+from .._state.flat_group import Leaf
 from .._state.pool import Pool
-from .._tensors import real
-from .team import Team, all_gather
+from .process_groups import ProcessGroups, all_gather_into
 
 BUCKET = 1 << 23
 """The values in a bucket, unless one leaf has more."""
@@ -35,7 +35,7 @@ def runs(kinds: Mapping[int, Hashable], sizes: Mapping[int, int], most: int) -> 
 
 def cut_along(leaf: Leaf) -> int | None:
     """The dimension along which ftrain has sharded a leaf, if it has."""
-    return leaf.place.cut_along if leaf.place and not leaf.place.given else None
+    return leaf.shard_spec.cut_along if leaf.shard_spec and not leaf.shard_spec.given else None
 
 
 class Bucket:
@@ -44,12 +44,14 @@ class Bucket:
     The leaves have one dtype, and are all sharded by ftrain or none is. If none is, there is one row.
     """
 
-    def __init__(self, team: Team, leaves: Mapping[int, Leaf], device: torch.device, pool: Pool | None) -> None:
-        self.team, self.leaves, self.device, self.pool = team, leaves, device, pool
+    def __init__(
+        self, process_groups: ProcessGroups, leaves: Mapping[int, Leaf], device: torch.device, pool: Pool | None
+    ) -> None:
+        self.process_groups, self.leaves, self.device, self.pool = process_groups, leaves, device, pool
         first = next(iter(leaves.values()))
         self.dtype, self.is_sharded = first.dtype, cut_along(first) is not None
-        self.rows = dist.get_world_size(team.data[-1]) if self.is_sharded else 1
-        self._shapes = {i: list(leaf.whole_shape if self.is_sharded else leaf.shape) for i, leaf in leaves.items()}
+        self.rows = dist.get_world_size(process_groups.data[-1]) if self.is_sharded else 1
+        self._shapes = {i: list(leaf.full_shape if self.is_sharded else leaf.shape) for i, leaf in leaves.items()}
         for i, shape in self._shapes.items():
             if (dim := cut_along(leaves[i])) is not None:
                 shape[dim] = -(-shape[dim] // self.rows)
@@ -77,7 +79,7 @@ class Bucket:
         """This rank's row, summed over the ranks that share the leaves out. The buffer is used up."""
         if not self.is_sharded:
             return buffer
-        axis, own = self.team.data[-1], self.empty(1, buffer.dtype)
+        axis, own = self.process_groups.data[-1], self.empty(1, buffer.dtype)
         if self.device.type == "cpu":  # gloo's own reduce-scatter sends every row to every rank
             arrived = self.empty(self.rows, buffer.dtype)
             dist.all_to_all_single(real(arrived), real(buffer), group=axis)
@@ -88,7 +90,7 @@ class Bucket:
 
     def finish(self, row: Tensor) -> Iterator[Any]:
         """Sum a row from `reduce` over the ranks that hold the same pieces. Yields what to wait for."""
-        *first, last = self.team.data[: -1 if self.is_sharded else None] or [None]
+        *first, last = self.process_groups.data[: -1 if self.is_sharded else None] or [None]
         for axis in first:
             dist.all_reduce(real(row), group=axis)
         if last is not None:
@@ -104,14 +106,14 @@ class Bucket:
         own, rows = self.empty(1, dtype), self.empty(self.rows, dtype)
         for i, target in self.pieces(own, self.leaves).items():
             target.copy_(pieces[i])
-        all_gather(rows.view(torch.uint8), own.view(torch.uint8), self.team.data[-1])
+        all_gather_into(rows.view(torch.uint8), own.view(torch.uint8), self.process_groups.data[-1])
         found, in_order = {}, self.empty(self.rows, dtype).view(-1) if len(self.leaves) > 1 else None
         for i, leaf in self.leaves.items():
             dim: Any = cut_along(leaf)
             parts = self._view(rows, i).movedim(0, dim)
             if in_order is not None:
                 parts = in_order.narrow(0, self.rows * self._starts[i], parts.numel()).view(parts.shape).copy_(parts)
-            found[i] = parts.flatten(dim, dim + 1).narrow(dim, 0, leaf.whole_shape[dim]).contiguous()
+            found[i] = parts.flatten(dim, dim + 1).narrow(dim, 0, leaf.full_shape[dim]).contiguous()
         return found
 
     def _view(self, buffer: Tensor, i: int) -> Tensor:

@@ -8,39 +8,39 @@ import torch
 from torch import Tensor
 
 from .. import tree
-from .._messages import listing, warn
-from .._state.contents import Contents
+from .._base.errors import listing, warn
+from .._base.tensors import CPU, alias, as_bytes
+from .._optim_core.leaf_factors import resolve_leaf_factors
+from .._optim_core.resolved import ResolvedSpec
 from .._state.layout import Layout
-from .._state.place import Place, is_dtensor, local
-from .._tensors import CPU, alias, as_bytes
-from ..optim._program import Program
-from ..optim._traits import resolve_traits
-from .team import Team
+from .._state.packed import PackedState
+from .._state.sharding import ShardSpec, is_dtensor, to_local
+from .process_groups import ProcessGroups
 
 Shard: TypeAlias = Literal["optimizer", "params"] | None
 
 
-def placed(layout: Layout, program: Program, tensors: Sequence[Any], mesh: Any, shard: Shard) -> Layout:
+def placed(layout: Layout, resolved: ResolvedSpec, tensors: Sequence[Any], mesh: Any, shard: Shard) -> Layout:
     """A layout of whole leaves, with the shapes of this rank's pieces instead."""
     modules = layout.model.owners
-    given = {i: Place.of(t) for i, t in enumerate(tensors) if is_dtensor(t)}
-    needs_whole = _whole_partitions(program)
-    for i, place in given.items():
-        if any(how.is_partial() for how in place.placements):
+    given = {i: ShardSpec.of(t) for i, t in enumerate(tensors) if is_dtensor(t)}
+    needs_whole = _whole_partitions(resolved)
+    for i, shard_spec in given.items():
+        if any(how.is_partial() for how in shard_spec.placements):
             raise ValueError(f"{layout.paths[i]!r} is a DTensor with a partial sum. Redistribute it before init.")
-        if names := needs_whole.keys() & layout.parts_of.get(i, ()):
+        if names := needs_whole.keys() & layout.partitions_of.get(i, ()):
             raise ValueError(
                 f"{layout.paths[i]!r} is a DTensor, but {needs_whole[names.pop()]} needs whole leaves. Give it an "
                 "elementwise optimizer such as optim.adamw, in a partition of its own."
             )
-    if mesh is not None and (strays := [i for i in layout.parts_of if tensors[i].device.type != mesh.device_type]):
+    if mesh is not None and (strays := [i for i in layout.partitions_of if tensors[i].device.type != mesh.device_type]):
         raise ValueError(
             f"{listing(layout.paths[i] for i in strays)}: on {tensors[strays[0]].device}, but the mesh is of "
             f"{mesh.device_type} devices. Move the model to this rank's device before init."
         )
-    places, team = dict(given), Team(mesh, list(given.values()))
-    if shard and team.data:
-        sources = resolve_traits(program, layout.model.index, tensors, layout.members).sources
+    shard_specs, process_groups = dict(given), ProcessGroups(mesh, list(given.values()))
+    if shard and process_groups.data:
+        sources = resolve_leaf_factors(resolved, layout.model.index, tensors, layout.members).sources
         whole = {i for name in needs_whole for i in layout.members[name]} | given.keys()
         whole |= {i for pair in sources.items() if whole.intersection(pair) for i in pair}
         for name, rule in needs_whole.items():
@@ -50,60 +50,68 @@ def placed(layout: Layout, program: Program, tensors: Sequence[Any], mesh: Any, 
             )
         for i, tensor in enumerate(tensors):
             is_matrix = i in modules and is_plain(tensor.detach()) and tensor.is_floating_point() and tensor.ndim > 1
-            is_cut = i in layout.parts_of or (
+            is_cut = i in layout.partitions_of or (
                 shard == "params" and is_matrix and tensor.device.type == mesh.device_type
             )
             if is_cut and i not in whole and tensor.ndim and tensor.numel():
-                places[i] = _cut(tensor.shape, mesh, team)
+                shard_specs[i] = _cut(tensor.shape, mesh, process_groups)
     leaves = list(layout.leaves)
-    for i, place in places.items():
-        shape = tuple(local(tensors[i]).shape) if place.given else _piece_shape(place)
-        leaves[i] = replace(leaves[i], shape=shape, strides=torch.empty(shape, device="meta").stride(), place=place)
+    for i, shard_spec in shard_specs.items():
+        shape = tuple(to_local(tensors[i]).shape) if shard_spec.given else _piece_shape(shard_spec)
+        leaves[i] = replace(
+            leaves[i], shape=shape, strides=torch.empty(shape, device="meta").stride(), shard_spec=shard_spec
+        )
     return replace(layout, leaves=tuple(leaves), sharded_over=mesh if shard else None)
 
 
-def first_pieces(team: Team, layout: Layout, tensors: Sequence[Any], shared: Collection[int]) -> list[Tensor]:
+def first_pieces(
+    process_groups: ProcessGroups, layout: Layout, tensors: Sequence[Any], shared: Collection[int]
+) -> list[Tensor]:
     """Where a leaf is `shared` with the user and is the same as the first rank's, it stays the very tensor."""
     pieces = []
     for i, (tensor, leaf) in enumerate(zip(tensors, layout.leaves)):
-        if leaf.place and leaf.place.given:
-            own = alias(leaf.place.piece(tensor))
-            piece = team.from_first(own, but=leaf.place.axes)
+        if leaf.shard_spec and leaf.shard_spec.given:
+            own = alias(leaf.shard_spec.to_local(tensor))
+            piece = process_groups.broadcast(own, but=leaf.shard_spec.axes)
         elif is_dtensor(tensor) or is_plain(own := alias(tensor)):
             own = alias(tensor.full_tensor() if is_dtensor(tensor) else tensor)
-            piece = team.from_first(own)
+            piece = process_groups.broadcast(own)
         else:
             piece = own  # a sparse or quantized weight, which is frozen
-        if leaf.place and not leaf.place.given:
-            piece = leaf.place.piece(piece).clone()
+        if leaf.shard_spec and not leaf.shard_spec.given:
+            piece = leaf.shard_spec.to_local(piece).clone()
         elif i in shared and piece is not own and torch.equal(as_bytes(piece), as_bytes(own)):
             piece = own
         pieces.append(piece)
     return pieces
 
 
-def as_on_first(team: Team, contents: Contents, slots: bool) -> Contents:
+def as_on_first(process_groups: ProcessGroups, packed: PackedState, slots: bool) -> PackedState:
     """New contents with the first rank's buffers and seed, and if `slots`, all else that was carried over."""
 
     def first(value: Any) -> Any:
-        return team.from_first(value) if isinstance(value, Tensor) and value.layout == torch.strided else value
+        return process_groups.broadcast(value) if isinstance(value, Tensor) and value.layout == torch.strided else value
 
-    calls, seed = next(iter(team.objects((contents.calls, contents.seed)).values()))
-    buffers = contents.buffers | {path: first(contents.buffers[path]) for path in sorted(contents.buffers)}
-    new = replace(contents, buffers=buffers, calls=calls, seed=seed)
+    calls, seed = next(iter(process_groups.objects((packed.calls, packed.seed)).values()))
+    buffers = packed.buffers | {path: first(packed.buffers[path]) for path in sorted(packed.buffers)}
+    new = replace(packed, buffers=buffers, calls=calls, seed=seed)
     if not slots:
         return new
-    for group, columns in new.columns.items():
-        place = group.leaves[0].place
-        for column in columns.values():
-            assert column.flat is not None
-            column.flat.copy_(team.from_first(column.flat, but=place.axes if place else ()))
+    for group, flat_buffers in new.flat_buffers.items():
+        shard_spec = group.leaves[0].shard_spec
+        for flat_buffer in flat_buffers.values():
+            assert flat_buffer.flat is not None
+            flat_buffer.flat.copy_(
+                process_groups.broadcast(flat_buffer.flat, but=shard_spec.axes if shard_spec else ())
+            )
     scalars = {}
     for group, own in new.scalars.items():
-        order = torch.tensor(group.numbers).argsort()  # a group is packed by the shapes of this rank's pieces
+        order = torch.tensor(group.leaf_ids).argsort()  # a group is packed by the shapes of this rank's pieces
         scalars[group] = {key: first(vector[order])[order.argsort()] for key, vector in own.items()}
     counts, scales = tree.map(first, (new.counts, new.scales))
-    return replace(new, scalars=scalars, loose=_loose_on_first(team, new), counts=counts, scales=scales)
+    return replace(
+        new, scalars=scalars, unpacked_slots=_unpacked_slots_on_first(process_groups, new), counts=counts, scales=scales
+    )
 
 
 def is_plain(value: Any) -> bool:
@@ -111,41 +119,47 @@ def is_plain(value: Any) -> bool:
     return type(value) is Tensor and value.layout == torch.strided and not value.is_quantized
 
 
-def _loose_on_first(team: Team, contents: Contents) -> dict[str, dict[str, Any]]:
+def _unpacked_slots_on_first(process_groups: ProcessGroups, packed: PackedState) -> dict[str, dict[str, Any]]:
     """The other ranks may lack some of these slots, since a torch optimizer makes them at its first step."""
-    leaves, structure = tree.flatten(contents.loose)
+    leaves, structure = tree.flatten(packed.unpacked_slots)
     outlines = [(leaf.shape, leaf.dtype, leaf.is_cpu) for leaf in leaves]
-    structure, outlines = next(iter(team.objects((structure, outlines)).values()))
+    structure, outlines = next(iter(process_groups.objects((structure, outlines)).values()))
     firsts = []
     for k, (shape, dtype, is_cpu) in enumerate(outlines):
-        own = leaves[k] if team.is_first else torch.empty(shape, dtype=dtype, device=CPU if is_cpu else contents.home)
-        firsts.append(team.from_first(own))
+        own = (
+            leaves[k]
+            if process_groups.is_first
+            else torch.empty(shape, dtype=dtype, device=CPU if is_cpu else packed.scalar_device)
+        )
+        firsts.append(process_groups.broadcast(own))
     return tree.unflatten(structure, firsts)
 
 
-def _whole_partitions(program: Program) -> dict[str, str]:
+def _whole_partitions(resolved: ResolvedSpec) -> dict[str, str]:
     """The partitions that can't be updated piece by piece, each with the name of the rule to blame."""
     found: dict[str, str] = {}
-    for name, part in program.kept.items():
-        rules = ["sam"] * bool(part.ascent) + [rule._kind() for _, rule in part.prefixed if rule.scope != "elementwise"]
+    for name, partition in resolved.kept.items():
+        rules = ["sam"] * bool(partition.sam) + [
+            rule._kind() for _, rule in partition.prefixed if rule.scope != "elementwise"
+        ]
         found |= {name: rules[0]} if rules else {}
     return found
 
 
-def _cut(shape: Sequence[int], mesh: Any, team: Team) -> Place:
+def _cut(shape: Sequence[int], mesh: Any, process_groups: ProcessGroups) -> ShardSpec:
     """Along the last data axis, and the first dimension that divides evenly, or else the longest."""
     from torch.distributed.tensor import Replicate, Shard
 
-    ranks = team.data[-1].size()
+    ranks = process_groups.data[-1].size()
     dim = next((k for k, size in enumerate(shape) if size % ranks == 0), list(shape).index(max(shape)))
-    placements = [Shard(dim) if axis is team.data[-1] else Replicate() for axis in mesh.get_all_groups()]
-    return Place(mesh, tuple(placements), tuple(shape), False)
+    placements = [Shard(dim) if axis is process_groups.data[-1] else Replicate() for axis in mesh.get_all_groups()]
+    return ShardSpec(mesh, tuple(placements), tuple(shape), False)
 
 
-def _piece_shape(place: Place) -> tuple[int, ...]:
+def _piece_shape(shard_spec: ShardSpec) -> tuple[int, ...]:
     """As `torch.chunk` cuts, so the last pieces may be short or empty."""
-    (axis,), shape = place.axes, list(place.shape)
-    dim = place.cut_along
+    (axis,), shape = shard_spec.axes, list(shard_spec.shape)
+    dim = shard_spec.cut_along
     chunk = -(-shape[dim] // axis.size())
     shape[dim] = max(0, min(chunk, shape[dim] - chunk * axis.rank()))
     return tuple(shape)

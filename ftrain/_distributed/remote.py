@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch, tree
-from .._autodiff.guard import Refusal
+from .. import tree
+from .._base import internals
+from .._grad.guard import UnsupportedLossError
 
 
-class Remote(_torch.Wrapper):
+class Remote(internals.Wrapper):
     """It has a shape and no memory. Autograd saves it, or a view of it, in place of the values."""
 
     outline: Tensor
@@ -22,7 +23,7 @@ class Remote(_torch.Wrapper):
     def of(outline: Tensor, device: torch.device, fetch: Callable[[], Tensor], path: str) -> "Remote":
         """`outline` is a tensor on the meta device, laid out as what `fetch` gives."""
         _hide_from_compilers()
-        remote = _torch.wrapper(Remote, outline, device)
+        remote = internals.wrapper(Remote, outline, device)
         remote.outline, remote.fetch, remote.path = outline, fetch, path
         return remote
 
@@ -48,9 +49,9 @@ class Remote(_torch.Wrapper):
         kwargs = kwargs or {}
         if func.is_view and isinstance(args[0], Remote) and not any(isinstance(arg, Tensor) for arg in args[1:]):
             return args[0]._viewed(lambda base: func(base, *args[1:], **kwargs))
-        for target in tree.leaves(_torch.written_arguments(func, args, kwargs)):
+        for target in tree.leaves(internals.written_arguments(func, args, kwargs)):
             if isinstance(target, Remote):
-                raise Refusal(
+                raise UnsupportedLossError(
                     f"loss_fn tried to change the weight {target.path!r} in place, by {func.__name__}. A step changes "
                     "weights only through its optimizer. Work on a clone, or make it a buffer."
                 )

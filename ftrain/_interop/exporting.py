@@ -7,17 +7,17 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._bind import write_back
-from .._interrupts import shielded
-from .._messages import listing, warn
-from .._state.contents import Contents
+from .._base.errors import listing, warn
+from .._base.interrupts import defer_sigint
+from .._base.modes import step_modes
+from .._optim_core.fused_chain import COUNT, STEP
 from .._state.layout import Layout
+from .._state.packed import PackedState
 from .._state.train_state import TrainState, check_state
-from .._tensors import own_modes
-from ..optim._maths import COUNT, STEP
-from ..optim._stateful import Capture
+from ..optim._optimizers.torch_state import Capture
 from . import foreign, native, scalers, schedulers
-from .groups import Group, Optimizers, Slots, read_groups
+from .bind import write_back
+from .groups import FlatGroup, Optimizers, Slots, read_groups
 from .scalers import Scalers
 
 
@@ -42,40 +42,40 @@ def export_torch(state: TrainState, optimizer: Optimizers, scaler: Scalers = Non
     tensor([0.1000, 0.1000])
     """
     check_state(state, "export_torch")
-    with shielded(), own_modes():
-        contents = state._current()
-        layout, model = contents.layout, contents.layout.model
-        if layout.places:
+    with defer_sigint(), step_modes():
+        packed = state._current()
+        layout, model = packed.layout, packed.layout.model
+        if layout.shard_specs:
             raise ValueError(
                 "export_torch needs whole leaves, but this rank has only pieces of "
-                f"{listing(layout.paths[i] for i in layout.places)}. Save the state with ftrain.save, load it in one "
-                "process with a step that has no mesh and a model of plain tensors, and export that."
+                f"{listing(layout.paths[i] for i in layout.shard_specs)}. Save the state with ftrain.save, load it "
+                "in one process with a step that has no mesh and a model of plain tensors, and export that."
             )
-        model.check_unchanged(contents.devices)
-        plain = {i: tensor for i, tensor in model.loose.items() if i not in model.owners}
+        model.check_unchanged(packed.devices)
+        plain = {i: tensor for i, tensor in model.original_tensors.items() if i not in model.owners}
         originals = plain | {i: model.own(i) for i in model.owners}
         groups = read_groups(optimizer, {id(tensor): layout.paths[i] for i, tensor in originals.items()})
         sources, opt_state = {group.name: _sources(group, layout) for group in groups}, state.opt_state
 
         loads: list[Callable[[], Any]] = []
         for own in dict.fromkeys(group.optimizer for group in groups):
-            loads += _loads(own, [group for group in groups if group.optimizer is own], sources, opt_state, contents)
-        saved = scalers.state_dicts(scalers.by_loss(scaler), contents)
+            loads += _loads(own, [group for group in groups if group.optimizer is own], sources, opt_state, packed)
+        saved = scalers.state_dicts(scalers.by_loss(scaler), packed)
         loads += [partial(own.load_state_dict, state_dict) for own, state_dict in saved.items()]
         _warn_of_what_stays(groups, sources, {name: opt_state[name] for name in layout.optimizers})
 
         write_back(state)
-        weights = contents.weights()
+        weights = packed.weights()
         for i, tensor in plain.items():
             tensor.data = weights[i].to(tensor.device, tensor.dtype, copy=True)
         for load in loads:
             load()
 
 
-def _sources(group: Group, layout: Layout) -> dict[str, list[str]]:
+def _sources(group: FlatGroup, layout: Layout) -> dict[str, list[str]]:
     """The group's trained leaves, in the model's order, by the partition that has their slots."""
     found: dict[str, list[str]] = {}
-    for i, names in layout.parts_of.items():
+    for i, names in layout.partitions_of.items():
         if (path := layout.paths[i]) in group.params and (names := tuple(filter(layout.optimizers.get, names))):
             if len(names) > 1 and group.name not in names:
                 raise ValueError(
@@ -88,14 +88,14 @@ def _sources(group: Group, layout: Layout) -> dict[str, list[str]]:
 
 def _loads(
     optimizer: Optimizer,
-    groups: Sequence[Group],
+    groups: Sequence[FlatGroup],
     sources: Mapping[str, Mapping[str, list[str]]],
     opt_state: Mapping[str, Slots],
-    contents: Contents,
+    packed: PackedState,
 ) -> list[Callable[[], Any]]:
     """What will give one optimizer its state, once everything has been checked."""
-    layout, entries = contents.layout, dict[Tensor, dict[str, Any]]()
-    weights = dict(zip(layout.paths, contents.weights()))
+    layout, entries = packed.layout, dict[Tensor, dict[str, Any]]()
+    weights = dict(zip(layout.paths, packed.weights()))
     loads: list[Callable[[], Any]] = []
     for group in groups:
         for name, paths in sources[group.name].items():
@@ -126,7 +126,7 @@ def _load_entries(optimizer: Optimizer, entries: Mapping[Tensor, dict[str, Any]]
 
 
 def _warn_of_what_stays(
-    groups: Sequence[Group], sources: Mapping[str, Mapping[str, list[str]]], opt_state: Mapping[str, Slots]
+    groups: Sequence[FlatGroup], sources: Mapping[str, Mapping[str, list[str]]], opt_state: Mapping[str, Slots]
 ) -> None:
     exported = {(name, path) for own in sources.values() for name, paths in own.items() for path in paths}
     for name, slots in opt_state.items():

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._messages import describe
+from .._base.errors import describe
+from .._base.modes import step_modes
+from .._base.tensors import widest
 from .._step.info import Info
-from .._tensors import own_modes, widest
 
 Scalar: TypeAlias = Tensor | float
 
@@ -59,7 +60,7 @@ def loss_name(key: Any) -> str:
     return "+".join(key) if isinstance(key, tuple) else str(key)
 
 
-@own_modes()
+@step_modes()
 def fetch(values: Sequence[Scalar]) -> list[float]:
     """The values as floats, in one transfer from each device."""
     by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)

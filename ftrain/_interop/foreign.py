@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from .. import optim, tree
-from .._messages import listing, unknown
-from ..optim._maths import COUNT, STEP, in_rule, in_state
-from ..optim._stateful import EXTRA, Capture, Plain
-from .groups import LABEL_KEYS, OTHER_STAGES, SCHEDULER_KEYS, Group, Slots
+from .._base.errors import listing, unknown
+from .._base.paths import Plain
+from .._optim_core.fused_chain import COUNT, STEP, in_rule, in_state
+from ..optim._optimizers.torch_state import EXTRA, Capture
+from .groups import LABEL_KEYS, OTHER_STAGES, SCHEDULER_KEYS, FlatGroup, Slots
 
 _SETTINGS = (bool, int, float, str, types.NoneType, torch.dtype, types.FunctionType, types.BuiltinFunctionType)
 
 
-def spec_of(group: Group, hyper: Mapping[str, Any]) -> optim.from_torch:
+def spec_of(group: FlatGroup, hyper: Mapping[str, Any]) -> optim.from_torch:
     """Arguments that the group lacks are looked for among the attributes. `read` carries over whatever is missed."""
     optimizer, cls = group.optimizer, type(group.optimizer)
     _check_alone(group)
@@ -35,7 +36,7 @@ def spec_of(group: Group, hyper: Mapping[str, Any]) -> optim.from_torch:
         raise _refusal(group, f"it can't be built again from {listing(arguments, 12)} ({error})") from error
 
 
-def read(group: Group, paths: list[str], slots: Slots, spec: optim.from_torch, overridden: list[str]) -> None:
+def read(group: FlatGroup, paths: list[str], slots: Slots, spec: optim.from_torch, overridden: list[str]) -> None:
     """Replace fresh slots with all that a new instance, built as `spec` says, would lack."""
     live = Capture(group.optimizer, group.params)
     rebuilt, fresh = spec._build({path: group.params[path].detach() for path in paths})
@@ -61,7 +62,7 @@ def read(group: Group, paths: list[str], slots: Slots, spec: optim.from_torch, o
         slots[STEP][path].fill_(int(steps.value if isinstance(steps, Plain) else steps))
 
 
-def entries(group: Group, partition: str, paths: list[str], slots: Slots) -> dict[str, Any]:
+def entries(group: FlatGroup, partition: str, paths: list[str], slots: Slots) -> dict[str, Any]:
     """What `Capture.restore` takes. Leaves that are not in `paths` keep the state that the optimizer has."""
     _check_alone(group)
     if list(slots[STEP]) != paths:
@@ -79,14 +80,14 @@ def entries(group: Group, partition: str, paths: list[str], slots: Slots) -> dic
     return found
 
 
-def _check_alone(group: Group) -> None:
+def _check_alone(group: FlatGroup) -> None:
     """torch's own classes treat each group by itself. Another may pool statistics over them, as Prodigy does."""
     cls = type(group.optimizer)
     if len(group.optimizer.param_groups) > 1 and not cls.__module__.startswith("torch.optim."):
         raise _refusal(group, "it has several parameter groups, and may not work the same with an instance for each")
 
 
-def _check_order(group: Group, paths: list[str], slots: Mapping[str, Any]) -> None:
+def _check_order(group: FlatGroup, paths: list[str], slots: Mapping[str, Any]) -> None:
     """A step gives an optimizer only its trainable leaves, in the model's order. It may be sensitive to both."""
     trained = set(paths)
     if [path for path in group.params if path in trained] != paths:
@@ -108,7 +109,7 @@ def _constructor_arguments(cls: type) -> list[str]:
     return names
 
 
-def _refusal(group: Group, cause: str) -> ValueError:
+def _refusal(group: FlatGroup, cause: str) -> ValueError:
     return ValueError(
         f"{group} has no rule in ftrain, and its state can't pass through optim.from_torch: {cause}. Start it anew, "
         f"with optim.from_torch({type(group.optimizer).__name__}, ...) or in torch, from the weights alone."

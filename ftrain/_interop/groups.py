@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._messages import describe, listing
-from .._paths import join
-from ..optim._program import DEFAULT
+from .._base.errors import describe, listing
+from .._base.paths import join
+from .._optim_core.resolved import DEFAULT
 
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
 Slots: TypeAlias = dict[str, Any]
@@ -23,7 +23,7 @@ OTHER_STAGES = "To drop the slots of other stages, export step.init(state) of a 
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class FlatGroup:
     name: str
     """That of its partition."""
     owner: str
@@ -38,13 +38,13 @@ class Group:
         return type(self.optimizer).__name__ + (f" {self.name!r}" if self.name != DEFAULT else "")
 
 
-def read_groups(optimizers: Optimizers, paths: Mapping[int, str]) -> list[Group]:
+def read_groups(optimizers: Optimizers, paths: Mapping[int, str]) -> list[FlatGroup]:
     """The groups that aren't empty. `paths` has the path of each of the model's own tensors, by its `id`."""
     groups = []
     for owner, optimizer in _by_name(optimizers).items():
         for k, settings in enumerate(optimizer.param_groups):
             label = "" if len(optimizer.param_groups) == 1 else str(settings.get("name", k))
-            group = Group(join(owner, label) or DEFAULT, owner, optimizer, settings, {})
+            group = FlatGroup(join(owner, label) or DEFAULT, owner, optimizer, settings, {})
             for position, param in enumerate(settings["params"]):
                 if id(param) not in paths:
                     raise ValueError(

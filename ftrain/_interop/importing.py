@@ -7,24 +7,25 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from .. import _torch, optim
-from .._loss_scale import DynamicScale
-from .._messages import describe, listing, unknown
-from .._state.model import read_model
+from .. import optim
+from .._base import internals
+from .._base.errors import describe, listing, unknown
+from .._base.modes import step_modes
+from .._modules.model import read_model
+from .._optim_core.fused_chain import COUNT, STEP
+from .._optim_core.resolved import DEFAULT
+from .._state.loss_scale import DynamicScale
 from .._state.named import absorb, export
-from .._state.place import is_dtensor
+from .._state.sharding import is_dtensor
 from .._state.train_state import TrainState
-from .._step.step import make_train_step
-from .._tensors import own_modes
+from .._step.api import make_train_step
 from ..optim import Spec
-from ..optim._maths import COUNT, STEP
-from ..optim._program import DEFAULT
 from . import foreign, native, scalers, schedulers
-from .groups import Group, Optimizers, Slots, read_groups
+from .groups import FlatGroup, Optimizers, Slots, read_groups
 from .scalers import Scalers
 
 
-@own_modes()
+@step_modes()
 def import_torch(
     model: Any,
     optimizer: Optimizers,
@@ -94,16 +95,18 @@ def import_torch(
         schedulers.check_continues(group, overrides[group.name], own)
         opt_state[group.name][COUNT].fill_(own)
 
-    contents = absorb(fresh.layout, replace(fresh, loose={}), {"opt_state": opt_state}).separated(fresh, spent=True)
+    packed = absorb(fresh.layout, replace(fresh, unpacked_slots={}), {"opt_state": opt_state}).safe_to_return(
+        fresh, spent=True
+    )
     calls = max(int(slots[COUNT]) for slots in opt_state.values())  # so that no step's random numbers come twice
-    return spec, TrainState._of(replace(scalers.read(by_loss, contents), calls=calls)), loss_scale
+    return spec, TrainState._of(replace(scalers.read(by_loss, packed), calls=calls)), loss_scale
 
 
 def _sit_out(*args: Any) -> None:
     """A state depends on the keys of the losses, but not on the functions."""
 
 
-def _trained(groups: Sequence[Group]) -> list[Group]:
+def _trained(groups: Sequence[FlatGroup]) -> list[FlatGroup]:
     """Without the groups that are wholly frozen."""
     kept = [group for group in groups if any(param.requires_grad for param in group.params.values())]
     for group in groups:
@@ -117,7 +120,7 @@ def _trained(groups: Sequence[Group]) -> list[Group]:
     return kept
 
 
-def _overrides(groups: Sequence[Group], hyper: Mapping[str, Any] | None) -> dict[str, dict[str, Any]]:
+def _overrides(groups: Sequence[FlatGroup], hyper: Mapping[str, Any] | None) -> dict[str, dict[str, Any]]:
     """For each partition. Its own entry wins over its optimizer's, and that over one for all."""
     hyper = {} if hyper is None else hyper
     if not isinstance(hyper, Mapping):
@@ -130,8 +133,8 @@ def _overrides(groups: Sequence[Group], hyper: Mapping[str, Any] | None) -> dict
     return {group.name: {**shared, **specific.get(group.owner, {}), **specific.get(group.name, {})} for group in groups}
 
 
-def _check_no_hooks(group: Group) -> None:
-    hooks = _torch.step_hooks(group.optimizer)
+def _check_no_hooks(group: FlatGroup) -> None:
+    hooks = internals.step_hooks(group.optimizer)
     patched = vars(group.optimizer).get("step")
     if patched is not None and "initial_lr" not in group.settings:  # a scheduler wraps it, only to watch
         hooks.append(patched)
@@ -142,7 +145,7 @@ def _check_no_hooks(group: Group) -> None:
         )
 
 
-def _composed(groups: Sequence[Group], specs: Mapping[str, Spec], leaves: Mapping[str, Tensor]) -> Spec:
+def _composed(groups: Sequence[FlatGroup], specs: Mapping[str, Spec], leaves: Mapping[str, Tensor]) -> Spec:
     """A frozen parameter stays in its group's selector, for when it is unfrozen. A plain tensor has no such flag."""
     taken = {
         group.name: [path for path, own in group.params.items() if own.requires_grad or isinstance(own, nn.Parameter)]
@@ -161,11 +164,11 @@ def _composed(groups: Sequence[Group], specs: Mapping[str, Spec], leaves: Mappin
     return optim.partition(parts, overlap=len(set(listed)) < len(listed))
 
 
-def _count(groups: Sequence[Group], opt_state: Mapping[str, Slots]) -> int:
+def _count(groups: Sequence[FlatGroup], opt_state: Mapping[str, Slots]) -> int:
     return max(int(step) for group in groups for step in opt_state[group.name][STEP].values())
 
 
-def _check_counted(group: Group, hyper: Mapping[str, Any], count: int | None) -> None:
+def _check_counted(group: FlatGroup, hyper: Mapping[str, Any], count: int | None) -> None:
     values = [item for value in hyper.values() for item in (value if isinstance(value, tuple | list) else [value])]
     if count is None and any(map(callable, values)) and not _counts(group):
         raise ValueError(
@@ -174,7 +177,7 @@ def _check_counted(group: Group, hyper: Mapping[str, Any], count: int | None) ->
         )
 
 
-def _counts(group: Group) -> bool:
+def _counts(group: FlatGroup) -> bool:
     if native.takes(group):
         return native.counts(group)
     entries = [entry for entry in group.optimizer.state.values() if isinstance(entry, Mapping)]

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from .. import optim
-from .._messages import describe, listing, unknown
-from .._tensors import real
+from .._base.errors import describe, listing, unknown
+from .._base.tensors import real
+from .._optim_core.fused_chain import COUNT, STEP
+from .._optim_core.leafwise import like
 from ..optim import Rule
-from ..optim._leafwise import like
-from ..optim._maths import COUNT, STEP
-from .groups import LABEL_KEYS, OTHER_STAGES, SCHEDULER_KEYS, Group, Slots
+from .groups import LABEL_KEYS, OTHER_STAGES, SCHEDULER_KEYS, FlatGroup, Slots
 
 RULES: dict[type, Any] = {
     torch.optim.Adadelta: optim.adadelta,
@@ -38,22 +38,22 @@ _EAGER = (torch.optim.Adagrad,)
 """Its constructor makes the state, and some versions of its step rely on that."""
 
 
-def takes(group: Group) -> bool:
+def takes(group: FlatGroup) -> bool:
     """A subclass may step in any way, so only the very class counts."""
     return type(group.optimizer) in RULES
 
 
-def stands_for(group: Group, kind: str) -> bool:
+def stands_for(group: FlatGroup, kind: str) -> bool:
     """Whether the optimizer can go on from the state of a rule with this name."""
     return takes(group) and (kind == _rule(group).__name__ or {kind, _rule(group).__name__} == {"adam", "adamw"})
 
 
-def counts(group: Group) -> bool:
+def counts(group: FlatGroup) -> bool:
     """Whether the optimizer's state says how many updates there have been."""
     return not isinstance(group.optimizer, _COUNTLESS)
 
 
-def spec_of(group: Group, hyper: Mapping[str, Any]) -> Rule:
+def spec_of(group: FlatGroup, hyper: Mapping[str, Any]) -> Rule:
     settings = _arguments(group)
     rule = _rule(group)
     accepted = _accepted(rule)
@@ -67,7 +67,7 @@ def spec_of(group: Group, hyper: Mapping[str, Any]) -> Rule:
     return rule(**settings | dict(hyper))
 
 
-def read(group: Group, paths: list[str], slots: Slots) -> None:
+def read(group: FlatGroup, paths: list[str], slots: Slots) -> None:
     """Overwrite fresh slots with the optimizer's state for these leaves."""
     for path in paths:
         entry = {key: v for key, v in group.optimizer.state.get(group.params[path], {}).items() if v is not None}
@@ -91,7 +91,7 @@ def read(group: Group, paths: list[str], slots: Slots) -> None:
             real(target).copy_(real(value))
 
 
-def entries(group: Group, partition: str, weights: Mapping[str, Tensor], slots: Slots) -> dict[str, dict[str, Any]]:
+def entries(group: FlatGroup, partition: str, weights: Mapping[str, Tensor], slots: Slots) -> dict[str, dict[str, Any]]:
     """Copies of a partition's slots for these leaves, as the optimizer keeps them: none before a first update."""
     rule = _rule(group)
     accepted = group.optimizer.defaults.keys() & _accepted(rule)
@@ -116,7 +116,7 @@ def entries(group: Group, partition: str, weights: Mapping[str, Tensor], slots: 
     return found
 
 
-def _rule(group: Group) -> Any:
+def _rule(group: FlatGroup) -> Any:
     rule = RULES[type(group.optimizer)]
     return optim.adam if rule is optim.adamw and not group.settings.get("decoupled_weight_decay", True) else rule
 
@@ -125,7 +125,7 @@ def _accepted(rule: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(rule) if field.init]
 
 
-def _arguments(group: Group) -> dict[str, Any]:
+def _arguments(group: FlatGroup) -> dict[str, Any]:
     """As numbers: a scheduler writes into a tensor, and the spec must not follow."""
 
     def plain(value: Any) -> Any:

@@ -7,10 +7,10 @@ from typing import Any, Literal, TypeAlias
 
 from torch.amp.grad_scaler import GradScaler
 
-from .._loss_scale import DynamicScale
-from .._messages import describe, listing
-from .._state.contents import Contents
+from .._base.errors import describe, listing
 from .._state.layout import LossKey
+from .._state.loss_scale import DynamicScale
+from .._state.packed import PackedState
 
 Scalers: TypeAlias = GradScaler | Mapping[Any, GradScaler] | None
 _SETTINGS = ("growth_factor", "backoff_factor", "growth_interval")
@@ -58,7 +58,7 @@ def rule_of(scalers: Mapping[LossKey, GradScaler]) -> DynamicScale | Literal["au
     )
 
 
-def read(scalers: Mapping[LossKey, GradScaler], fresh: Contents) -> Contents:
+def read(scalers: Mapping[LossKey, GradScaler], fresh: PackedState) -> PackedState:
     """Fresh contents with each scaler's scale, and its progress towards the next growth."""
     scales = dict(fresh.scales)
     for key, scaler in scalers.items():
@@ -70,9 +70,9 @@ def read(scalers: Mapping[LossKey, GradScaler], fresh: Contents) -> Contents:
     return replace(fresh, scales=scales)
 
 
-def state_dicts(scalers: Mapping[LossKey, GradScaler], contents: Contents) -> dict[GradScaler, dict[str, Any]]:
+def state_dicts(scalers: Mapping[LossKey, GradScaler], packed: PackedState) -> dict[GradScaler, dict[str, Any]]:
     """For each enabled scaler. One that serves several losses takes the lowest of their scales, which suits all."""
-    losses = contents.layout.losses
+    losses = packed.layout.losses
     if scalers and None not in scalers and set(scalers) != set(losses):
         raise ValueError(
             f"The scalers are for the losses {listing(scalers)}, but the state has {listing(losses)}. Give one for "
@@ -80,9 +80,9 @@ def state_dicts(scalers: Mapping[LossKey, GradScaler], contents: Contents) -> di
         )
     found = {}
     for scaler in filter(GradScaler.is_enabled, scalers.values()):
-        if not contents.layout.dynamic:
+        if not packed.layout.dynamic:
             raise ValueError("The state's loss scale is static, and a GradScaler's is not. Leave the scaler out.")
-        served = [contents.scales[key] for key in losses if scalers.get(key, scalers.get(None)) is scaler]
+        served = [packed.scales[key] for key in losses if scalers.get(key, scalers.get(None)) is scaler]
         scale, good_steps = min((float(own.scale), int(own.good_steps)) for own in served)
         tracker = min(good_steps, scaler.get_growth_interval() - 1)  # it grows on equality alone
         found[scaler] = scaler.state_dict() | {"scale": scale, _TRACKER: tracker}

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from .._messages import listing, warn
-from ..optim._program import DEFAULT
-from .groups import SCHEDULER_KEYS, Group
+from .._base.errors import listing, warn
+from .._optim_core.resolved import DEFAULT
+from .groups import SCHEDULER_KEYS, FlatGroup
 
 
-def attached(groups: Sequence[Group]) -> dict[str, list[LRScheduler]]:
+def attached(groups: Sequence[FlatGroup]) -> dict[str, list[LRScheduler]]:
     """The live schedulers of each group. An optimizer doesn't know them, and ReduceLROnPlateau leaves no mark on it."""
     holders = gc.get_referrers(*(group.optimizer for group in groups))
     if tables := [own for own in holders if type(own) is dict and "optimizer" in own]:  # an object's __dict__
@@ -22,7 +22,7 @@ def attached(groups: Sequence[Group]) -> dict[str, list[LRScheduler]]:
     return {g.name: [own for own in alive if getattr(own, "optimizer", None) is g.optimizer] for g in groups}
 
 
-def check_replaced(group: Group, schedulers: Sequence[LRScheduler], hyper: Mapping[str, Any]) -> None:
+def check_replaced(group: FlatGroup, schedulers: Sequence[LRScheduler], hyper: Mapping[str, Any]) -> None:
     """Refuse to go on at a constant value where a scheduler has been changing it, unless `hyper` says so."""
     driven = ["lr"] if schedulers or SCHEDULER_KEYS & group.settings.keys() else []
     driven += ["betas" if "betas" in group.settings else "momentum"] if "max_momentum" in group.settings else []
@@ -37,7 +37,7 @@ def check_replaced(group: Group, schedulers: Sequence[LRScheduler], hyper: Mappi
         )
 
 
-def check_continues(group: Group, hyper: Mapping[str, Any], count: int) -> None:
+def check_continues(group: FlatGroup, hyper: Mapping[str, Any], count: int) -> None:
     """A jump in the rate means a schedule, or a count, that differs from the scheduler's."""
     if callable(schedule := hyper.get("lr")) and SCHEDULER_KEYS & group.settings.keys():
         new, old = float(schedule(torch.tensor(count, device="cpu"))), float(group.settings["lr"])
@@ -49,7 +49,7 @@ def check_continues(group: Group, hyper: Mapping[str, Any], count: int) -> None:
             )
 
 
-def check_caught_up(group: Group, schedulers: Sequence[LRScheduler], count: int) -> None:
+def check_caught_up(group: FlatGroup, schedulers: Sequence[LRScheduler], count: int) -> None:
     """The parts of a composite scheduler lag behind it, so one at the right count is enough."""
     counted = [own for own in schedulers if not isinstance(own, ReduceLROnPlateau)]
     counts = [own.last_epoch for own in counted if hasattr(own, "last_epoch")]

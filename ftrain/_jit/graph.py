@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .. import _torch, tree
-from .._autodiff.guard import NeedsAutograd, Refusal
-from .._messages import first_line
-from .._tensors import tracing
+from .. import tree
+from .._base import internals
+from .._base.errors import first_line
+from .._base.modes import tracing
+from .._grad.guard import NeedsAutograd, UnsupportedLossError
 from .reads import is_applied, is_installed
 from .replay import is_recordable
 from .signature import is_plain
@@ -43,7 +44,7 @@ class Graph:
 
         try:
             with torch.compiler.set_stance("force_eager"):  # a compiled submodule is traced like any other
-                self._module = _torch.trace(traced, examples)
+                self._module = internals.trace(traced, examples)
         except Exception as error:
             raise _untraceable(error) from error
         self._graph, self._examples = self._module.graph, list(examples)
@@ -68,7 +69,7 @@ class Graph:
         self._graph.output_node().args = ([node for node in self._outputs if node is not None],)
         self._module.recompile()
         is_cpu = all(example.is_cpu for example in self._examples)
-        return _torch.compile_trace(self._module, self._examples, _OPTIONS | {"cpp_wrapper": is_cpu})
+        return internals.compile_trace(self._module, self._examples, _OPTIONS | {"cpp_wrapper": is_cpu})
 
     def _lift_outside_tensors(self) -> None:
         lifted: dict[int, torch.fx.Node] = {}
@@ -122,7 +123,7 @@ class _PlainLSTM(TorchFunctionMode):
             backend.enabled = was_enabled
 
 
-class _NoHiddenUse(_torch.DispatchMode):
+class _NoHiddenUse(internals.DispatchMode):
     """The same for the reads that torch makes itself, as of an index or a size. And for writes to such a tensor."""
 
     def __torch_dispatch__(
@@ -133,15 +134,15 @@ class _NoHiddenUse(_torch.DispatchMode):
             return func(*args, **kwargs)
         if torch.Tag.data_dependent_output in func.tags:
             raise _read(_IN_TORCH)
-        if any(type(t) in (Tensor, nn.Parameter) for t in tree.leaves(_torch.written_arguments(func, args, kwargs))):
-            raise Refusal(
+        if any(type(t) in (Tensor, nn.Parameter) for t in tree.leaves(internals.written_arguments(func, args, kwargs))):
+            raise UnsupportedLossError(
                 "That changes a tensor outside the state in place, and tracing would repeat the change. Make it a "
                 'buffer of a module that init is given, put a module outside the state in eval mode, or use jit="auto".'
             )
         return func(*args, **kwargs)
 
 
-class _Read(Refusal):
+class _Read(UnsupportedLossError):
     pass
 
 
@@ -156,14 +157,14 @@ def unwrapping(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
             return loss_fn(*args)
         except _Read as error:
             by_library = _IN_TORCH in str(error) or any(is_installed(own.filename) for own in _applied(error)[-1:])
-            if by_library and _torch.transform_level():
+            if by_library and internals.transform_level():
                 raise NeedsAutograd("reads a value") from error
             raise
 
     return call
 
 
-def _read(how: str) -> Refusal:
+def _read(how: str) -> UnsupportedLossError:
     return _Read(
         f"Python reads a tensor's value there ({how}), and a trace has no values. Choose with torch.where instead of "
         '`if`, index with a 1-d tensor, join with torch.stack, and return tensors as aux. Or use jit="auto".'
@@ -183,7 +184,7 @@ def _untraceable(error: Exception) -> RuntimeError:
     frames = _applied(error)
     where = f" at {frames[-1].filename}:{frames[-1].lineno}: `{frames[-1].line}`" if frames else ""
     cause = str(error)
-    if not isinstance(error, Refusal):
+    if not isinstance(error, UnsupportedLossError):
         cause = (
             f"{first_line(error)}. A trace has shapes and no values, so "
             "nothing may branch on a value or take its shape from one: multiply by a mask or use torch.where instead "

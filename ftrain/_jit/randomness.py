@@ -13,15 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _torch, tree
-from .._autodiff.guard import Refusal
-from .._autodiff.rng import derive_seed
+from .. import tree
+from .._base import internals
+from .._base.generators import fold_in
+from .._grad.guard import UnsupportedLossError
 
 _BLIND = ("rand", "uniform", "exponential", "bernoulli_.float", "bernoulli.p", "normal_.", "normal.float_float")
 """The beginnings of the names of the draws that look at no tensor's values."""
 
 
-class Draws(_torch.DispatchMode):
+class Draws(internals.DispatchMode):
     """`same_weights` is whether a rewound generator meets the same values again, as it does except under SAM."""
 
     def __init__(self, same_weights: bool) -> None:
@@ -47,16 +48,16 @@ class Draws(_torch.DispatchMode):
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
             return func(*args, **kwargs)
-        named = _torch.named_arguments(func, args, kwargs)
+        named = internals.named_arguments(func, args, kwargs)
         if named.get("dropout_p") == 0 or named.get("train") is False or named.get("training") is False:
             return func(*args, **kwargs)
         now = torch.initial_seed()
         if named.get("generator") is not None or (self._times is not None and now not in self._times):
-            raise Refusal(
+            raise UnsupportedLossError(
                 "The loss seeds a generator, or uses one of its own, and a trace can't record that. Pass the numbers "
                 'in as a tensor, leave the seeding to the step, or use jit="auto".'
             )
-        torch.default_generator.manual_seed(later := derive_seed(now))
+        torch.default_generator.manual_seed(later := fold_in(now))
         if self._times is not None:
             self._times.add(later)
         what = func, [t.shape for t in args if isinstance(t, Tensor)]
@@ -70,7 +71,7 @@ class Draws(_torch.DispatchMode):
         if func is torch.ops.aten.native_dropout.default:
             return named["input"] * result[1] * (0.0 if named["p"] == 1 else 1 / (1 - named["p"])), result[1].clone()
         if not self.same_weights and not func.__name__.startswith(_BLIND):
-            raise Refusal(
+            raise UnsupportedLossError(
                 f"sam evaluates the loss twice on the same random numbers, which a trace can't do for {func.__name__}. "
                 'Use jit="auto".'
             )
@@ -82,7 +83,7 @@ def no_host_draws(subject: str) -> Iterator[None]:
     before = _host_generators()
     yield
     if _host_generators() != before:
-        raise Refusal(
+        raise UnsupportedLossError(
             f"{subject} draws from Python's or NumPy's generator, and with jit=True that one draw would serve every "
             'step. Draw with torch.rand and choose with torch.where, or use jit="auto".'
         )

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from .._interrupts import interruptible
-from .._messages import is_library
+from .._base.errors import is_library
+from .._base.interrupts import interruptible
 
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 """By name, since an environment may see the packages of the system, of the user, or of another environment."""

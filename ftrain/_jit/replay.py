@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from .. import _torch, tree
-from .._messages import first_line, warn
+from .. import tree
+from .._base import internals
+from .._base.errors import first_line, warn
 
 Function: TypeAlias = Callable[..., Sequence[Tensor]]
 
@@ -107,4 +108,4 @@ def _twin(tensor: Tensor) -> Tensor:
 def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """In one launch for each dtype."""
     for dtype in {target.dtype for target in targets}:
-        _torch.copy_all(*zip(*(pair for pair in zip(targets, sources) if pair[0].dtype == dtype)))
+        internals.copy_all(*zip(*(pair for pair in zip(targets, sources) if pair[0].dtype == dtype)))

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import tree
-from .._messages import describe
+from .._base.containers import attributes
+from .._base.errors import describe
 from .._state.train_state import TrainState
-from .._tensors import attributes
 
 BY_IDENTITY = (nn.Module, type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType, functools.partial)
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)

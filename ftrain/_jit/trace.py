@@ -9,54 +9,54 @@ import torch
 from torch import Tensor
 
 from .. import tree
-from .._autodiff.rng import seeded
-from .._interrupts import interruptible
-from .._state.column import Column
-from .._state.contents import HALF, WEIGHTS, Contents, Key
-from .._state.group import Group
-from .._tensors import map_tensors
+from .._base.containers import map_tensors
+from .._base.generators import fork_rng
+from .._base.interrupts import interruptible
+from .._state.flat_buffer import FlatBuffer
+from .._state.flat_group import FlatGroup
+from .._state.packed import HALF, WEIGHTS, Key, PackedState
 from .graph import Graph
 from .randomness import Draws, no_host_draws
 from .replay import Function, Replay, can_replay
 from .signature import Signature, of_tensor
 
-Play: TypeAlias = Callable[[Contents, Any], tuple[Contents, Any, Any]]
+Play: TypeAlias = Callable[[PackedState, Any], tuple[PackedState, Any, Any]]
 """From contents and arguments to the next contents, a pytree of tensors, and anything else that may hold tensors."""
 
-_FIELDS = ("frozen", "scalars", "loose", "counts", "buffers", "scales")
+_FIELDS = ("frozen", "scalars", "unpacked_slots", "counts", "buffers", "scales")
 
 
 class Inputs:
     """The tensors of one call, in order: the packed buffers, the state's others, the arguments'."""
 
-    def __init__(self, contents: Contents, arguments: Any, donate: bool) -> None:
-        self.contents, self.arguments, self.signature = contents, arguments, Signature(arguments)
-        self.columns = {
+    def __init__(self, packed: PackedState, arguments: Any, donate: bool) -> None:
+        self.packed, self.arguments, self.signature = packed, arguments, Signature(arguments)
+        self.flat_buffers = {
             (group, key): _ready(own, key, donate)
-            for group, own in contents.columns.items()
+            for group, own in packed.flat_buffers.items()
             for key in _keys(group, own)
         }
-        self.others, self.structure = tree.flatten([getattr(contents, field) for field in _FIELDS])
-        if not contents.calls or not all(map(Tensor.is_contiguous, self.others)):
-            start = len(contents.frozen)
+        self.others, self.structure = tree.flatten([getattr(packed, field) for field in _FIELDS])
+        if not packed.calls or not all(map(Tensor.is_contiguous, self.others)):
+            start = len(packed.frozen)
             self.others[start:] = [tensor.contiguous() for tensor in self.others[start:]]
-        self.tensors: list[Any] = [column.flat for column in self.columns.values()]
+        self.tensors: list[Any] = [flat_buffer.flat for flat_buffer in self.flat_buffers.values()]
         self.tensors += self.others + self.signature.tensors
-        free = (*contents.frozen.values(), *contents.buffers.values())  # all else follows from the layout
-        shapes = tuple([(buffer.shape, buffer.dtype) for buffer in contents.buffers.values()])
-        strides = tuple([weight.stride() for weight in contents.frozen.values()])
+        free = (*packed.frozen.values(), *packed.buffers.values())  # all else follows from the layout
+        shapes = tuple([(buffer.shape, buffer.dtype) for buffer in packed.buffers.values()])
+        strides = tuple([weight.stride() for weight in packed.frozen.values()])
         devices, default = frozenset(tensor.device for tensor in free), torch.get_default_dtype()
         self.key = self.structure, self.signature.key, shapes, strides, devices, default
 
-    def rebuilt(self, tensors: Sequence[Tensor]) -> tuple[Contents, Any]:
+    def rebuilt(self, tensors: Sequence[Tensor]) -> tuple[PackedState, Any]:
         """The contents and the arguments, with other tensors."""
-        stream, columns = iter(tensors), {group: dict[Key, Column]() for group in self.contents.columns}
-        for group, key in self.columns:
-            columns[group][key] = Column(group, next(stream))
+        stream, flat_buffers = iter(tensors), {group: dict[Key, FlatBuffer]() for group in self.packed.flat_buffers}
+        for group, key in self.flat_buffers:
+            flat_buffers[group][key] = FlatBuffer(group, next(stream))
         fields = self.structure.unflatten([next(stream) for _ in self.others])
         stand_ins = {id(tensor): next(stream) for tensor in self.signature.tensors}
         arguments = map_tensors(lambda tensor: stand_ins.get(id(tensor), tensor), self.arguments, objects=True)
-        return replace(self.contents, columns=columns, **dict(zip(_FIELDS, fields))), arguments
+        return replace(self.packed, flat_buffers=flat_buffers, **dict(zip(_FIELDS, fields))), arguments
 
 
 class Trace:
@@ -71,9 +71,9 @@ class Trace:
                 new, report, self._aux = play(old, arguments)
             changed = {
                 (group, key): _ready(own, key, False).flat
-                for group, own in new.columns.items()
+                for group, own in new.flat_buffers.items()
                 for key in _keys(group, own)
-                if own.get(key) is not old.columns[group][key]
+                if own.get(key) is not old.flat_buffers[group][key]
             }
             self._written = list(changed)
             leaves, self._structure = tree.flatten(([getattr(new, field) for field in _FIELDS[1:]], report))
@@ -86,9 +86,9 @@ class Trace:
         self._graph = interruptible(Graph, function, inputs.tensors)
         self.outside, self.draws = self._graph.outside, bool(draws.drawn)
         self.outside_key = list(map(of_tensor, self.outside))
-        places = list(inputs.columns)
+        places = list(inputs.flat_buffers)
         for k, place in enumerate(self._written):
-            like: Any = inputs.columns[place].flat
+            like: Any = inputs.flat_buffers[place].flat
             self._graph.write(k, over=places.index(place) if donate else None, like=like)
 
     def compile(self, inputs: Inputs) -> None:
@@ -97,27 +97,34 @@ class Trace:
         del self._graph
         if is_recordable and can_replay(tensors := inputs.tensors + self.outside):
             last = len(tensors) + (0 if self.donate else len(self._written))
-            in_place = [*range(len(inputs.columns) + len(inputs.contents.frozen)), *range(len(inputs.tensors), last)]
+            in_place = [*range(len(inputs.flat_buffers) + len(inputs.packed.frozen)), *range(len(inputs.tensors), last)]
             self._function = Replay(self._function, in_place, tensors[0].device)
         self.outside = []
 
-    def run(self, inputs: Inputs, outside: list[Tensor], seed: Callable[[], int]) -> tuple[Contents, Any, Any]:
-        contents = inputs.contents
-        columns = {group: dict(own) for group, own in contents.columns.items()}
+    def run(self, inputs: Inputs, outside: list[Tensor], seed: Callable[[], int]) -> tuple[PackedState, Any, Any]:
+        packed = inputs.packed
+        flat_buffers = {group: dict(own) for group, own in packed.flat_buffers.items()}
         targets = []
         for group, key in self._written:
-            column = inputs.columns[group, key]
+            flat_buffer = inputs.flat_buffers[group, key]
             if not self.donate:
                 dtype: Any = group.half if key == HALF else group.dtype
-                targets.append(group.pool.empty(group.shape, dtype, group.device, keep=len(columns[group]) + 1))
-            columns[group][key] = column.overwritten() if self.donate else Column(group, targets[-1])
-        with seeded(seed(), set(contents.devices)) if self.draws else nullcontext():
+                targets.append(group.pool.empty(group.shape, dtype, group.device, keep=len(flat_buffers[group]) + 1))
+            flat_buffers[group][key] = flat_buffer.overwritten() if self.donate else FlatBuffer(group, targets[-1])
+        with fork_rng(seed(), set(packed.devices)) if self.draws else nullcontext():
             results = self._function(*inputs.tensors, *outside, *targets)
-        (scalars, loose, counts, buffers, scales), report = self._structure.unflatten(results[: self._count])
+        (scalars, unpacked_slots, counts, buffers, scales), report = self._structure.unflatten(results[: self._count])
         found = dict(zip(map(id, self._in_aux), results[self._count :]))
         aux = map_tensors(lambda tensor: found[id(tensor)], self._aux, objects=True) if found else self._aux
         aux = _own_containers(aux) if aux else aux
-        new = contents.but(columns=columns, scalars=scalars, loose=loose, counts=counts, buffers=buffers, scales=scales)
+        new = packed.replace(
+            flat_buffers=flat_buffers,
+            scalars=scalars,
+            unpacked_slots=unpacked_slots,
+            counts=counts,
+            buffers=buffers,
+            scales=scales,
+        )
         return new, report, aux
 
 
@@ -128,14 +135,18 @@ def _own_containers(value: Any) -> Any:
     return type(value)(map(_own_containers, value)) if type(value) in (list, tuple) else value
 
 
-def _keys(group: Group, columns: dict[Key, Column]) -> list[Key]:
-    return sorted(columns.keys() | {HALF} if group.half else columns)
+def _keys(group: FlatGroup, flat_buffers: dict[Key, FlatBuffer]) -> list[Key]:
+    return sorted(flat_buffers.keys() | {HALF} if group.half else flat_buffers)
 
 
-def _ready(columns: dict[Key, Column], key: Key, donate: bool) -> Column:
+def _ready(flat_buffers: dict[Key, FlatBuffer], key: Key, donate: bool) -> FlatBuffer:
     """Packed, and if it is to be overwritten, in memory that nothing else reads."""
-    if key not in columns:
-        weights: Any = _ready(columns, WEIGHTS, False)
-        return Column(weights.group, weights.flat.to(weights.group.half))
-    column = columns[key]
-    return column.copy() if column.flat is None or (donate and (column.shared or column.lent)) else column
+    if key not in flat_buffers:
+        weights: Any = _ready(flat_buffers, WEIGHTS, False)
+        return FlatBuffer(weights.group, weights.flat.to(weights.group.half))
+    flat_buffer = flat_buffers[key]
+    return (
+        flat_buffer.copy()
+        if flat_buffer.flat is None or (donate and (flat_buffer.shared or flat_buffer.exposed))
+        else flat_buffer
+    )

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
-from .._messages import describe, warn
+from .._base.errors import describe, warn
 
 _AGAIN = "Give fit a list, a DataLoader, or a function from the epoch's number to a new iterator."
 

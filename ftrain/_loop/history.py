@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .._base.errors import unknown
+from .._base.interrupts import defer_sigint
+from .._display.tables import Table, number
 from .._interop.floats import Scalar, fetch, loss_name, scalars_of
-from .._interrupts import shielded
-from .._messages import unknown
-from .._tables import Table, number
 
 FETCH_EVERY = 64
 """Steps between two waits for the device."""
@@ -98,7 +98,7 @@ class History:
     def _fetch(self) -> None:
         if not self._pending:
             return
-        with shielded():
+        with defer_sigint():
             values = iter(fetch([value for row in self._pending for value in row.values()]))
             for k, row in enumerate(self._pending, len(self._columns["step"])):
                 for name, value in zip(row, values):

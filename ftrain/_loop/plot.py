@@ -62,13 +62,13 @@ def draw(table: Mapping[str, Any], losses: Sequence[str], figure: Figure | None)
         if len(values) and values.min() > 0 and values.max() > 30 * values.min():
             panel.set_yscale("log")
     for panel, title in zip(panels, ("loss", "loss scale", "gradient norm", "learning rate")):
-        _dress(panel, title)
+        _mimic_parameter(panel, title)
     for panel in (norm, rate):
         panel.set_xlabel("step", color=INK)
     return figure
 
 
-def _dress(panel: Any, title: str) -> None:
+def _mimic_parameter(panel: Any, title: str) -> None:
     panel.set_title(title, color=INK, loc="left", fontweight="bold", fontsize=11)
     panel.set_facecolor("none")
     panel.tick_params(which="both", colors=INK)

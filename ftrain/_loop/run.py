@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 from typing import Any
 
-from .._interrupts import shielded
-from .._messages import describe
+from .._base.errors import describe
+from .._base.interrupts import defer_sigint
+from .._optim_core.controls import Active, Overrides
 from .._state.train_state import TrainState, check_state
-from ..optim._controls import Active, Overrides
 from .bar import Bar
 from .batches import Batches
 from .history import History
@@ -60,7 +60,7 @@ def fit(
             with closing(Bar(progress, batches.total, history)) as bar, closing(iter(batches)) as source:
                 for number, (epoch, batch) in enumerate(source, first):
                     now = {name: value(number) if callable(value) else value for name, value in controls.items()}
-                    with shielded():  # so that a step which has returned is both kept and recorded
+                    with defer_sigint():  # so that a step which has returned is both kept and recorded
                         state, info = step(state, batch, **now)
                         history._record(number, epoch, info)
                     bar.advance(epoch)
@@ -71,7 +71,7 @@ def fit(
             history.interrupted = True
             print(f"Interrupted after {len(history)} steps. fit returns the last whole state.", file=sys.stderr)
     except BaseException as error:
-        with shielded():
+        with defer_sigint():
             _rescue(error, given, state, history)
         raise
     return state, history
@@ -86,21 +86,21 @@ def _says_stop(answer: Any) -> bool:
 def _rescue(error: BaseException, given: TrainState, last: TrainState, history: History) -> None:
     """The caller's variable still names `given`. If that was donated it is filled again, as a failed step does."""
     if _is_spent(last):
-        if not last._legacy:
+        if not last._successor:
             return
-        last = TrainState._of(last._legacy[1])  # a function around the step failed after the step had returned
+        last = TrainState._of(last._successor[1])  # a function around the step failed after the step had returned
     note = (
         f"fit took {len(history)} steps before this, and they are not lost: state, history = error.fit_result. In a "
         "notebook the error is sys.last_value."
     )
     if _is_spent(given):
-        contents = last._current()
-        given._hold(contents.layout, contents)
-        last._hold(contents.layout, None)
+        packed = last._current()
+        given._hold(packed.layout, packed)
+        last._hold(packed.layout, None)
         last, note = given, f"{note} The donated state that fit was given now holds them too."
     vars(error)["fit_result"] = (last, history)  # past a __setattr__ that refuses, as a frozen dataclass's does
     vars(error).setdefault("__notes__", []).append(note)
 
 
 def _is_spent(state: TrainState) -> bool:
-    return state._contents is None and not state._named
+    return state._packed is None and not state._named

@@ -2,25 +2,25 @@
 
 from torch import Tensor
 
-from .._tensors import real, send
-from ..optim._leafwise import like
-from .contents import Contents
+from .._base.tensors import real, to_device_async
+from .._optim_core.leafwise import like
+from .packed import PackedState
 
 _EMA = "ema.average"
 _SCHEDULE_FREE = ("z", "interpolation")
 """Its weights are `y = interpolation * x + (1 - interpolation) * z`, and its average is `x`."""
 
 
-def averaged_weights(contents: Contents) -> list[Tensor]:
-    weights = contents.weights()
+def averaged_weights(packed: PackedState) -> list[Tensor]:
+    weights = packed.weights()
     averages: dict[int, Tensor] = {}
-    for name in contents.layout.members:
-        z, interpolation = (_slot(contents, name, slot) for slot in _SCHEDULE_FREE)
+    for name in packed.layout.members:
+        z, interpolation = (_slot(packed, name, slot) for slot in _SCHEDULE_FREE)
         for i in z.keys() & interpolation.keys():
-            y, beta = real(weights[i]), send(interpolation[i], weights[i].device)
+            y, beta = real(weights[i]), to_device_async(interpolation[i], weights[i].device)
             averages[i] = y + ((1 - beta) / beta).to(y.dtype) * (y - real(z[i]))
-    for name in contents.layout.members:
-        averages |= {i: real(average) for i, average in _slot(contents, name, _EMA).items()}
+    for name in packed.layout.members:
+        averages |= {i: real(average) for i, average in _slot(packed, name, _EMA).items()}
     if not averages:
         raise ValueError(
             "averaged=True, but this state keeps no average. Wrap the optimizer in optim.ema, or use "
@@ -29,14 +29,14 @@ def averaged_weights(contents: Contents) -> list[Tensor]:
     return [like(averages[i], weight) if i in averages else weight for i, weight in enumerate(weights)]
 
 
-def _slot(contents: Contents, name: str, slot: str) -> dict[int, Tensor]:
+def _slot(packed: PackedState, name: str, slot: str) -> dict[int, Tensor]:
     """By leaf number, without lending anything. Empty if the partition has no such slot."""
-    layout, key = contents.layout, (name, slot)
-    if name in contents.loose:
-        found = contents.loose[name].get(slot, {})
+    layout, key = packed.layout, (name, slot)
+    if name in packed.unpacked_slots:
+        found = packed.unpacked_slots[name].get(slot, {})
         return {i: found[layout.paths[i]] for i in layout.members[name] if layout.paths[i] in found}
     values: dict[int, Tensor] = {}
-    for group, columns in contents.columns.items():
-        scalars = contents.scalars[group]
-        values.update(zip(group.numbers, columns[key].leaves if key in columns else scalars.get(key, ())))
+    for group, flat_buffers in packed.flat_buffers.items():
+        scalars = packed.scalars[group]
+        values.update(zip(group.leaf_ids, flat_buffers[key].leaves if key in flat_buffers else scalars.get(key, ())))
     return values

@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .._zero import Expected
-from ..optim._program import Storage
-from .group import Group, Leaf
-from .model import Model
-from .place import Place
+from .._base.zero import GradientSpec
+from .._modules.model import Model
+from .._optim_core.resolved import Storage
+from .flat_group import FlatGroup, Leaf
+from .sharding import ShardSpec
 
 LossKey: TypeAlias = str | tuple[str, ...] | None
 """A key of the dict of losses, or None for a single loss."""
@@ -33,15 +33,15 @@ class Layout:
     """The name of each partition's optimizer, such as "adamw" or "from_torch(LBFGS)"."""
     sharded_over: Any = None
     """The mesh, if the step that made it has a `shard`."""
-    _groups: dict[tuple[torch.device, ...], tuple[Group, ...]] = field(default_factory=dict, init=False, repr=False)
-    _expected: dict[tuple[torch.device, ...], Expected] = field(default_factory=dict, init=False, repr=False)
+    _groups: dict[tuple[torch.device, ...], tuple[FlatGroup, ...]] = field(default_factory=dict, init=False, repr=False)
+    _expected: dict[tuple[torch.device, ...], GradientSpec] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def paths(self) -> tuple[str, ...]:
         return self.model.index.paths
 
     @cached_property
-    def parts_of(self) -> dict[int, tuple[str, ...]]:
+    def partitions_of(self) -> dict[int, tuple[str, ...]]:
         """The partitions of each trained leaf."""
         found = defaultdict(list)
         for name, members in self.members.items():
@@ -51,48 +51,48 @@ class Layout:
 
     @cached_property
     def frozen(self) -> tuple[int, ...]:
-        return tuple(i for i in range(len(self.leaves)) if i not in self.parts_of)
+        return tuple(i for i in range(len(self.leaves)) if i not in self.partitions_of)
 
     @cached_property
     def recast(self) -> set[torch.dtype]:
         """The dtypes that trained leaves were given in, and whose masters are float32 instead."""
-        leaves = [self.leaves[i] for i in self.parts_of]
+        leaves = [self.leaves[i] for i in self.partitions_of]
         return {leaf.given for leaf in leaves if leaf.dtype == torch.float32} - {torch.float32}
 
     @cached_property
-    def places(self) -> dict[int, Place]:
+    def shard_specs(self) -> dict[int, ShardSpec]:
         """Of the leaves of which this rank has a piece only."""
-        return {i: leaf.place for i, leaf in enumerate(self.leaves) if leaf.place}
+        return {i: leaf.shard_spec for i, leaf in enumerate(self.leaves) if leaf.shard_spec}
 
-    def shown(self, i: int, tensor: Tensor) -> Tensor:
+    def as_dtensor(self, i: int, tensor: Tensor) -> Tensor:
         """A leaf or a slot of one, as the user sees it."""
-        return self.places[i].shown(tensor) if i in self.places else tensor
+        return self.shard_specs[i].as_dtensor(tensor) if i in self.shard_specs else tensor
 
-    def whole(self, i: int, tensor: Tensor) -> Tensor:
+    def full_tensor(self, i: int, tensor: Tensor) -> Tensor:
         """A leaf or a slot of one, with every rank's piece. A collective, if there are pieces."""
-        return self.places[i].whole(tensor) if i in self.places else tensor
+        return self.shard_specs[i].full_tensor(tensor) if i in self.shard_specs else tensor
 
-    def union(self, parts: Collection[str]) -> Sequence[int]:
+    def union(self, partitions: Collection[str]) -> Sequence[int]:
         """The leaves of any of these partitions."""
-        if len(parts) == 1:
-            return self.members[next(iter(parts))]
-        return sorted({i for name in parts for i in self.members[name]})
+        if len(partitions) == 1:
+            return self.members[next(iter(partitions))]
+        return sorted({i for name in partitions for i in self.members[name]})
 
-    def groups(self, devices: tuple[torch.device, ...]) -> tuple[Group, ...]:
+    def groups(self, devices: tuple[torch.device, ...]) -> tuple[FlatGroup, ...]:
         """The packing for leaves on these devices."""
         if devices not in self._groups:
             alike: dict[Any, dict[int, Leaf]] = defaultdict(dict)
-            for i, parts in self.parts_of.items():
+            for i, partitions in self.partitions_of.items():
                 leaf = self.leaves[i]
-                alike[parts, devices[i], leaf.dtype, leaf.half, leaf.place and leaf.place.axes][i] = leaf
-            self._groups[devices] = tuple(Group(leaves, key[0], key[1]) for key, leaves in alike.items())
+                alike[partitions, devices[i], leaf.dtype, leaf.half, leaf.shard_spec and leaf.shard_spec.axes][i] = leaf
+            self._groups[devices] = tuple(FlatGroup(leaves, key[0], key[1]) for key, leaves in alike.items())
         return self._groups[devices]
 
-    def expected(self, devices: tuple[torch.device, ...]) -> Expected:
+    def expected(self, devices: tuple[torch.device, ...]) -> GradientSpec:
         """What gradients must be like for leaves on these devices."""
         if devices not in self._expected:
             places = [(device, leaf.dtype.is_complex) for leaf, device in zip(self.leaves, devices)]
-            self._expected[devices] = Expected([leaf.whole_shape for leaf in self.leaves], places)
+            self._expected[devices] = GradientSpec([leaf.full_shape for leaf in self.leaves], places)
         return self._expected[devices]
 
     def __reduce__(self) -> tuple[Any, ...]:

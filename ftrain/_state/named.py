@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch, tree
-from .._loss_scale import ScaleState
-from .._messages import describe
-from .._paths import by_path, mismatch
-from .._tensors import CPU, HALF_DTYPES, alias, send, widest
-from ..optim._maths import COUNT, STEP
-from .column import Column
-from .contents import HALF, WEIGHTS, Contents, Key
-from .group import Group
+from .. import tree
+from .._base import internals
+from .._base.errors import describe
+from .._base.paths import by_path, mismatch
+from .._base.tensors import CPU, HALF_DTYPES, alias, to_device_async, widest
+from .._optim_core.fused_chain import COUNT, STEP
+from .flat_buffer import FlatBuffer
+from .flat_group import FlatGroup
 from .layout import Layout
-from .place import whole
+from .loss_scale import ScaleState
+from .packed import HALF, WEIGHTS, Key, PackedState
+from .sharding import full_tensor
 
 FIELDS = ("params", "buffers", "opt_state", "loss_scale", "scale_counters", "step", "seed")
 """Here `params` and `buffers` are flat dicts by path."""
@@ -25,119 +26,119 @@ FIELDS = ("params", "buffers", "opt_state", "loss_scale", "scale_counters", "ste
 _COUNTERS = ScaleState._fields[1:]
 
 
-def export(contents: Contents, field: str) -> Any:
+def export(packed: PackedState, field: str) -> Any:
     """A field's named tensors. Editing them changes this state alone, and `absorb` finds the edits."""
-    layout = contents.layout
+    layout = packed.layout
     match field:
         case "params":
-            found = {i: alias(tensor) for i, tensor in contents.frozen.items()} | _lend(contents, WEIGHTS)
-            return {path: layout.shown(i, found[i]) for i, path in enumerate(layout.paths)}
+            found = {i: alias(tensor) for i, tensor in packed.frozen.items()} | _expose_views(packed, WEIGHTS)
+            return {path: layout.as_dtensor(i, found[i]) for i, path in enumerate(layout.paths)}
         case "buffers":
-            return {path: buffer.clone() for path, buffer in contents.buffers.items()}
+            return {path: buffer.clone() for path, buffer in packed.buffers.items()}
         case "opt_state":
-            return {name: _export_partition(contents, name) for name in layout.members}
+            return {name: _export_partition(packed, name) for name in layout.members}
         case "loss_scale":
-            return _by_loss({key: state.scale.clone() for key, state in contents.scales.items()})
+            return _by_loss({key: state.scale.clone() for key, state in packed.scales.items()})
         case "scale_counters":
-            scales = contents.scales.items()
+            scales = packed.scales.items()
             return _by_loss({key: {name: getattr(state, name).clone() for name in _COUNTERS} for key, state in scales})
-    value = contents.calls if field == "step" else contents.seed
+    value = packed.calls if field == "step" else packed.seed
     return value.clone() if isinstance(value, Tensor) else torch.tensor(value, device=CPU)
 
 
-def absorb(layout: Layout, base: Contents | None, fields: Mapping[str, Any]) -> Contents:
+def absorb(layout: Layout, base: PackedState | None, fields: Mapping[str, Any]) -> PackedState:
     """`base`, with whatever the named tensors in `fields` hold now. Without a base, every field must be there."""
-    contents = _absorb_params(layout, base, fields["params"]) if "params" in fields else base
-    assert contents is not None
+    packed = _absorb_params(layout, base, fields["params"]) if "params" in fields else base
+    assert packed is not None
     if "opt_state" in fields:
-        contents = _absorb_opt_state(contents, fields["opt_state"])
+        packed = _absorb_opt_state(packed, fields["opt_state"])
     changes: dict[str, Any] = {}
     if "buffers" in fields:
         changes["buffers"] = _read_buffers(base, fields["buffers"])
     if "loss_scale" in fields or "scale_counters" in fields:
-        changes["scales"] = _read_scales(contents, fields)
+        changes["scales"] = _read_scales(packed, fields)
     for field, name in (("step", "calls"), ("seed", "seed")):
         if field in fields:
             value = _scalar(fields[field], f"state.{field}", torch.int64, CPU)
-            changes[name] = value if _torch.transform_level() else int(value)
-    return replace(contents, **changes)
+            changes[name] = value if internals.transform_level() else int(value)
+    return replace(packed, **changes)
 
 
-def _lend(contents: Contents, key: Key) -> dict[int, Tensor]:
+def _expose_views(packed: PackedState, key: Key) -> dict[int, Tensor]:
     found: dict[int, Tensor] = {}
-    for group, columns in contents.columns.items():
-        if key in columns:
-            if columns[key].shared:
-                columns[key] = columns[key].copy()
-            found.update(zip(group.numbers, columns[key].lend()))
+    for group, flat_buffers in packed.flat_buffers.items():
+        if key in flat_buffers:
+            if flat_buffers[key].shared:
+                flat_buffers[key] = flat_buffers[key].copy()
+            found.update(zip(group.leaf_ids, flat_buffers[key].expose_views()))
             if key == WEIGHTS:
-                columns.pop(HALF, None)
+                flat_buffers.pop(HALF, None)
     return found
 
 
-def _export_partition(contents: Contents, name: str) -> dict[str, Any]:
-    layout, storage = contents.layout, contents.layout.storage[name]
-    if storage.loose:
-        return {COUNT: contents.counts[name].clone(), **tree.map(torch.clone, contents.loose[name])}
+def _export_partition(packed: PackedState, name: str) -> dict[str, Any]:
+    layout, storage = packed.layout, packed.layout.storage[name]
+    if storage.unfused_rules:
+        return {COUNT: packed.counts[name].clone(), **tree.map(torch.clone, packed.unpacked_slots[name])}
     slots: dict[str, dict[int, Tensor]] = {slot: {} for slot in storage.scalars}
-    for group, own in contents.scalars.items():
-        for slot in storage.scalars if name in group.parts else ():
-            slots[slot].update(zip(group.numbers, map(torch.clone, own[name, slot].unbind())))
+    for group, own in packed.scalars.items():
+        for slot in storage.scalars if name in group.partitions else ():
+            slots[slot].update(zip(group.leaf_ids, map(torch.clone, own[name, slot].unbind())))
     for slot in storage.slots:
-        slots[slot] = {i: layout.shown(i, tensor) for i, tensor in _lend(contents, (name, slot)).items()}
+        slots[slot] = {i: layout.as_dtensor(i, tensor) for i, tensor in _expose_views(packed, (name, slot)).items()}
     named = {slot: {layout.paths[i]: found[i] for i in layout.members[name]} for slot, found in slots.items()}
-    return {COUNT: contents.counts[name].clone(), **named}
+    return {COUNT: packed.counts[name].clone(), **named}
 
 
 def _by_loss(values: dict[Any, Any]) -> Any:
     return values.get(None, values)
 
 
-def _absorb_params(layout: Layout, base: Contents | None, params: Mapping[str, Any]) -> Contents:
+def _absorb_params(layout: Layout, base: PackedState | None, params: Mapping[str, Any]) -> PackedState:
     tensors = [params[path] for path in layout.paths]
     if base is None:
         devices = tuple(getattr(tensor, "device", CPU) for tensor in tensors)
         groups = layout.groups(devices)
-        base = Contents(layout, devices, {group: {} for group in groups}, {}, {}, {}, {}, {}, {}, 0, 0)
+        base = PackedState(layout, devices, {group: {} for group in groups}, {}, {}, {}, {}, {}, {}, 0, 0)
     frozen = {i: _checked(base, i, tensors[i], "state.params") for i in layout.frozen}
-    columns = {
-        group: own | {WEIGHTS: _column(base, group, WEIGHTS, [tensors[i] for i in group.numbers], "state.params")}
-        for group, own in base.columns.items()
+    flat_buffers = {
+        group: own | {WEIGHTS: _flat_buffer(base, group, WEIGHTS, [tensors[i] for i in group.leaf_ids], "state.params")}
+        for group, own in base.flat_buffers.items()
     }
-    for own in columns.values():
+    for own in flat_buffers.values():
         own.pop(HALF, None)
-    return replace(base, frozen=frozen, columns=columns)
+    return replace(base, frozen=frozen, flat_buffers=flat_buffers)
 
 
-def _absorb_opt_state(contents: Contents, opt_state: Any) -> Contents:
-    layout, home = contents.layout, contents.home
+def _absorb_opt_state(packed: PackedState, opt_state: Any) -> PackedState:
+    layout, scalar_device = packed.layout, packed.scalar_device
     _check_keys(opt_state, list(layout.members), "state.opt_state")
-    columns = {group: dict(own) for group, own in contents.columns.items()}
-    scalars: dict[Group, dict[Key, Tensor]] = {group: {} for group in columns}
-    counts, loose = {}, {}
+    flat_buffers = {group: dict(own) for group, own in packed.flat_buffers.items()}
+    scalars: dict[FlatGroup, dict[Key, Tensor]] = {group: {} for group in flat_buffers}
+    counts, unpacked_slots = {}, {}
     for name, members in layout.members.items():
         where, slots, storage = f"state.opt_state[{name!r}]", opt_state[name], layout.storage[name]
-        kept = contents.loose.get(name, slots) if storage.loose else [*storage.scalars, *storage.slots]
+        kept = packed.unpacked_slots.get(name, slots) if storage.unfused_rules else [*storage.scalars, *storage.slots]
         _check_keys(slots, [COUNT, *kept], where)
-        counts[name] = _scalar(slots[COUNT], f"{where}[{COUNT!r}]", torch.int64, home)
-        if storage.loose:
-            loose[name] = _read_loose(
-                {slot: slots[slot] for slot in slots if slot != COUNT}, contents.loose.get(name), where
+        counts[name] = _scalar(slots[COUNT], f"{where}[{COUNT!r}]", torch.int64, scalar_device)
+        if storage.unfused_rules:
+            unpacked_slots[name] = _read_unpacked_slots(
+                {slot: slots[slot] for slot in slots if slot != COUNT}, packed.unpacked_slots.get(name), where
             )
         for slot in (*storage.scalars, *storage.slots):
             what = f"{where}[{slot!r}]"
             _check_keys(slots[slot], [layout.paths[i] for i in members], what)
-            for group in (group for group in columns if name in group.parts):
-                tensors = [slots[slot][layout.paths[i]] for i in group.numbers]
+            for group in (group for group in flat_buffers if name in group.partitions):
+                tensors = [slots[slot][layout.paths[i]] for i in group.leaf_ids]
                 if slot in storage.scalars:
-                    dtype = torch.int64 if slot == STEP else widest(home)
-                    scalars[group][name, slot] = torch.stack([_scalar(t, what, dtype, home) for t in tensors])
+                    dtype = torch.int64 if slot == STEP else widest(scalar_device)
+                    scalars[group][name, slot] = torch.stack([_scalar(t, what, dtype, scalar_device) for t in tensors])
                 else:
-                    columns[group][name, slot] = _column(contents, group, (name, slot), tensors, what)
-    return replace(contents, columns=columns, scalars=scalars, loose=loose, counts=counts)
+                    flat_buffers[group][name, slot] = _flat_buffer(packed, group, (name, slot), tensors, what)
+    return replace(packed, flat_buffers=flat_buffers, scalars=scalars, unpacked_slots=unpacked_slots, counts=counts)
 
 
-def _read_loose(slots: dict[str, Any], old: dict[str, Any] | None, where: str) -> dict[str, Any]:
+def _read_unpacked_slots(slots: dict[str, Any], old: dict[str, Any] | None, where: str) -> dict[str, Any]:
     new = by_path(slots)
     before = new if old is None else by_path(old)
     _check_keys(new, list(before), where)
@@ -152,17 +153,19 @@ def _copy_like(like: Any, tensor: Any, what: str) -> Tensor:
     return _fitting(tensor, like.shape, like.dtype, like.device, what).clone()
 
 
-def _column(base: Contents, group: Group, key: Key, tensors: Sequence[Any], where: str) -> Column:
-    old = base.columns[group].get(key)
-    if old is not None and old.is_loan(tensors):
+def _flat_buffer(base: PackedState, group: FlatGroup, key: Key, tensors: Sequence[Any], where: str) -> FlatBuffer:
+    old = base.flat_buffers[group].get(key)
+    if old is not None and old.are_views(tensors):
         return old
-    return Column(group, [_checked(base, i, tensor, where) for i, tensor in zip(group.numbers, tensors)], lent=True)
+    return FlatBuffer(
+        group, [_checked(base, i, tensor, where) for i, tensor in zip(group.leaf_ids, tensors)], exposed=True
+    )
 
 
-def _checked(contents: Contents, i: int, tensor: Any, where: str) -> Tensor:
-    leaf, what = contents.layout.leaves[i], f"{contents.layout.paths[i]!r} in {where}"
-    tensor = _fitting(tensor, leaf.whole_shape, leaf.dtype, contents.devices[i], what)
-    return leaf.place.piece(tensor) if leaf.place else whole(tensor)
+def _checked(packed: PackedState, i: int, tensor: Any, where: str) -> Tensor:
+    leaf, what = packed.layout.leaves[i], f"{packed.layout.paths[i]!r} in {where}"
+    tensor = _fitting(tensor, leaf.full_shape, leaf.dtype, packed.devices[i], what)
+    return leaf.shard_spec.to_local(tensor) if leaf.shard_spec else full_tensor(tensor)
 
 
 def _fitting(tensor: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device, what: str) -> Tensor:
@@ -179,24 +182,24 @@ def _fitting(tensor: Any, shape: Sequence[int], dtype: torch.dtype, device: torc
     return alias(tensor)
 
 
-def _read_buffers(base: Contents | None, buffers: Mapping[str, Any]) -> dict[str, Tensor]:
+def _read_buffers(base: PackedState | None, buffers: Mapping[str, Any]) -> dict[str, Tensor]:
     if base is not None:
         _check_keys(buffers, list(base.buffers), "state.buffers")
     before = buffers if base is None else base.buffers
     return {path: _copy_like(before[path], buffer, f"{path!r} in state.buffers") for path, buffer in buffers.items()}
 
 
-def _read_scales(contents: Contents, fields: Mapping[str, Any]) -> dict[Any, ScaleState]:
-    losses, home = contents.layout.losses, contents.home
-    values = {key: contents.scales[key]._asdict() if contents.scales else {} for key in losses}
+def _read_scales(packed: PackedState, fields: Mapping[str, Any]) -> dict[Any, ScaleState]:
+    losses, scalar_device = packed.layout.losses, packed.scalar_device
+    values = {key: packed.scales[key]._asdict() if packed.scales else {} for key in losses}
     for field in fields.keys() & {"loss_scale", "scale_counters"}:
         by_loss = {None: fields[field]} if losses == (None,) else fields[field]
         _check_keys(by_loss, losses, f"state.{field}")
         for key, given in by_loss.items():
             if field == "loss_scale":
-                values[key]["scale"] = _scalar(given, "state.loss_scale", torch.float32, home)
+                values[key]["scale"] = _scalar(given, "state.loss_scale", torch.float32, scalar_device)
             else:
-                values[key] |= {name: _scalar(given[name], name, torch.int64, home) for name in _COUNTERS}
+                values[key] |= {name: _scalar(given[name], name, torch.int64, scalar_device) for name in _COUNTERS}
     return {key: ScaleState(**own) for key, own in values.items()}
 
 
@@ -205,7 +208,7 @@ def _scalar(value: Any, what: str, dtype: torch.dtype, device: torch.device) -> 
         return torch.full((), value, dtype=dtype, device=device)
     if not isinstance(value, Tensor) or value.ndim:
         raise ValueError(f"{what} holds {describe(value)} for a scalar. A stack of states is for torch.func.vmap.")
-    return send(alias(value).to(dtype, copy=True), device)
+    return to_device_async(alias(value).to(dtype, copy=True), device)
 
 
 def _check_keys(given: Any, expected: Sequence[Any], what: str) -> None:

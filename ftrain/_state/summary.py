@@ -10,13 +10,13 @@ from typing import Any
 from torch import Tensor
 
 from .. import tree
-from .._brief import brief, clipped, dtype_name, read, shape_name, some
-from .._messages import describe
-from .._outline import outline
-from .._tables import Table, number
-from ..optim._maths import COUNT, STEP
-from .contents import HALF, Contents
+from .._base.errors import describe
+from .._display.outline import outline
+from .._display.short_repr import clipped, dtype_name, read, shape_name, short_repr, some
+from .._display.tables import Table, number
+from .._optim_core.fused_chain import COUNT, STEP
 from .layout import Layout
+from .packed import HALF, PackedState
 
 PARTITIONS = 10
 LINES = 20
@@ -27,9 +27,9 @@ FROZEN = "(frozen)"
 @dataclass(frozen=True)
 class Summary:
     layout: Layout
-    contents: Contents | None
+    packed: PackedState | None
     named: Mapping[str, Any]
-    """The fields that overrule `contents`. After a `tree.map` or an edit they may hold anything."""
+    """The fields that overrule `packed`. After a `tree.map` or an edit they may hold anything."""
 
     def tables(self) -> list[Table]:
         counted = {"updates", "leaves", "values", "weights", "slots"}
@@ -42,15 +42,15 @@ class Summary:
 
     @cached_property
     def _calls(self) -> Any:
-        return self.named["step"] if "step" in self.named or not self.contents else self.contents.calls
+        return self.named["step"] if "step" in self.named or not self.packed else self.packed.calls
 
     @cached_property
     def _stack(self) -> tuple[int, ...]:
         return tuple(self._calls.shape) if isinstance(self._calls, Tensor) else ()
 
     def _title(self) -> str:
-        if self.contents:
-            devices = set(self.contents.devices)
+        if self.packed:
+            devices = set(self.packed.devices)
         else:
             devices = {tensor.device for tensor in _tensors(self.named["params"])}
         where = f", on {some(sorted(map(str, devices)), len(devices))}" * bool(devices)
@@ -84,11 +84,11 @@ class Summary:
         shares = _shares([len(members) for _, _, members in sections], LINES)
         for (label, _, members), share in zip(sections, shares):
             paths = [self.layout.paths[i] for i in members]
-            kinds = [(leaf.whole_shape, leaf.dtype, leaf.half) for leaf in (self.layout.leaves[i] for i in members)]
+            kinds = [(leaf.full_shape, leaf.dtype, leaf.half) for leaf in (self.layout.leaves[i] for i in members)]
             for k, line in enumerate(outline(paths, [self._values([i]) for i in members], share, kinds)):
                 numbers = [members[position] for position in line.members]
                 leaves = [self.layout.leaves[i] for i in numbers]
-                shapes = {leaf.whole_shape for leaf in leaves}
+                shapes = {leaf.full_shape for leaf in leaves}
                 copies = Counter(dtype_name(leaf.half) for leaf in leaves if leaf.half)
                 yield (
                     "" if k else label,
@@ -101,23 +101,23 @@ class Summary:
                 )
 
     def _notes(self) -> Iterator[str]:
-        layout, contents = self.layout, self.contents
-        columns = contents.columns if contents else {}
-        copied = [leaf for group, own in columns.items() if HALF in own for leaf in group.leaves]
-        buffers = self.named["buffers"] if "buffers" in self.named or not contents else contents.buffers
+        layout, packed = self.layout, self.packed
+        flat_buffers = packed.flat_buffers if packed else {}
+        copied = [leaf for group, own in flat_buffers.items() if HALF in own for leaf in group.leaves]
+        buffers = self.named["buffers"] if "buffers" in self.named or not packed else packed.buffers
         held = {
             "weights": self._bytes(range(len(layout.leaves))),
             "slots": sum(map(self._slot_bytes, layout.members)),
             "low-precision copy": sum(leaf.size * leaf.half.itemsize for leaf in copied if leaf.half),
             "buffers": self._held(buffers),
         }
-        whose = " of each member" * bool(self._stack) + " on this rank" * bool(layout.places)
+        whose = " of each member" * bool(self._stack) + " on this rank" * bool(layout.shard_specs)
         parts = ", ".join(f"{kind} {_size(size)}" for kind, size in held.items() if size)
         yield f"memory{whose}: {_size(sum(held.values()))}" + f" ({parts})" * bool(parts)
-        if layout.places:
-            ranks = max(place.mesh.size() for place in layout.places.values())
+        if layout.shard_specs:
+            ranks = max(shard_spec.mesh.size() for shard_spec in layout.shard_specs.values())
             yield (
-                f"sharded: {len(layout.places):,} of {len(layout.leaves):,} leaves, on a mesh of {ranks} ranks. "
+                f"sharded: {len(layout.shard_specs):,} of {len(layout.leaves):,} leaves, on a mesh of {ranks} ranks. "
                 "Shapes and values are of whole leaves, and bytes of this rank's pieces."
             )
         for key in layout.losses[:PARTITIONS]:
@@ -125,17 +125,17 @@ class Summary:
             text = f"{_span(scale)}, {'dynamic' if layout.dynamic else 'static'}"
             text += f"; skipped in a row: {skips}" * (skips != "0")
             if text != "1, static":
-                yield f"loss scale{'' if key is None else f' for {brief(key)}'}: {text}"
+                yield f"loss scale{'' if key is None else f' for {short_repr(key)}'}: {text}"
         if len(layout.losses) > PARTITIONS:
             yield f"... and {len(layout.losses) - PARTITIONS:,} more losses"
 
     def _ties(self) -> Iterator[str]:
-        index, parts_of = self.layout.model.index, self.layout.parts_of
+        index, partitions_of = self.layout.model.index, self.layout.partitions_of
         if tied := [names for names in index.names if len(names) > 1]:
             for names in tied[:3]:
                 yield f"tied: {some((clipped(name, 64) for name in names), len(names), 3, ' = ')}"
             yield from [f"... and {len(tied) - 3:,} more tied leaves"] * (len(tied) > 3)
-        if shared := [index.paths[i] for i, parts in parts_of.items() if len(parts) > 1]:
+        if shared := [index.paths[i] for i, parts in partitions_of.items() if len(parts) > 1]:
             patterns = [clipped(line.pattern, 80) for line in outline(shared, [1] * len(shared), 3)]
             yield f"in several partitions: {', '.join(patterns)}"
 
@@ -153,26 +153,26 @@ class Summary:
             index.paths[i]: value
             for i, value in zip(index.positions, values)
             if not isinstance(value, Tensor)
-            or (value.shape, value.dtype) != ((*self._stack, *leaves[i].whole_shape), leaves[i].dtype)
+            or (value.shape, value.dtype) != ((*self._stack, *leaves[i].full_shape), leaves[i].dtype)
         }
         if unlike:
-            faults = (f"{brief(path)} is {describe(value)}" for path, value in unlike.items())
+            faults = (f"{short_repr(path)} is {describe(value)}" for path, value in unlike.items())
             yield f"params no longer fits this table: {some(faults, len(unlike), 1)}"
 
     def _values(self, members: Iterable[int]) -> int:
-        return sum(prod(self.layout.leaves[i].whole_shape) for i in members)
+        return sum(prod(self.layout.leaves[i].full_shape) for i in members)
 
     def _bytes(self, members: Iterable[int]) -> int:
         return sum(prod(leaf.shape) * leaf.dtype.itemsize for leaf in (self.layout.leaves[i] for i in members))
 
     def _slot_bytes(self, name: str) -> int:
         storage = self.layout.storage[name]
-        if not storage.loose:
+        if not storage.unfused_rules:
             return len(storage.slots) * self._bytes(self.layout.members[name])
-        if "opt_state" in self.named or not self.contents:
+        if "opt_state" in self.named or not self.packed:
             slots = _at(self.named, "opt_state", name) or {}
         else:
-            slots = self.contents.loose[name]
+            slots = self.packed.unpacked_slots[name]
         return self._held([slots[slot] for slot in slots if slot not in (COUNT, STEP)])
 
     def _held(self, pytree: Any) -> int:
@@ -180,12 +180,12 @@ class Summary:
         return sum(t.numel() * t.element_size() for t in _tensors(pytree)) // max(1, prod(self._stack))
 
     def _count(self, name: str) -> Any:
-        if "opt_state" in self.named or not self.contents:
+        if "opt_state" in self.named or not self.packed:
             return _at(self.named, "opt_state", name, COUNT)
-        return self.contents.counts[name]
+        return self.packed.counts[name]
 
     def _scale(self, key: Any) -> tuple[Any, str]:
-        own, path = self.contents and self.contents.scales[key], [] if key is None else [key]
+        own, path = self.packed and self.packed.scales[key], [] if key is None else [key]
         scale = own.scale if own and "loss_scale" not in self.named else _at(self.named, "loss_scale", *path)
         if own and "scale_counters" not in self.named:
             skips = own.skipped_in_a_row

@@ -8,17 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch, tree
-from .._brief import or_apology
-from .._messages import describe, listing
-from .._nesting import check_not_nested
-from .._paths import register_node
-from .._precision import check_weight
-from .._tables import Table
-from .._tensors import alias, own_modes
-from .contents import Contents
+from .. import tree
+from .._base import internals
+from .._base.errors import describe, listing
+from .._base.modes import check_not_nested, step_modes
+from .._base.paths import register_node
+from .._base.precision import check_weight
+from .._base.tensors import alias
+from .._display.short_repr import or_apology
+from .._display.tables import Table
 from .layout import Layout, Structure
 from .named import FIELDS, absorb, export
+from .packed import PackedState
+from .pickling import from_plain, to_plain
 from .summary import Summary
 
 _KEEP: Any = object()
@@ -31,16 +33,16 @@ class TrainState:
     every state shares them with what `init` was given.
     """
 
-    __slots__ = ("__weakref__", "_contents", "_first_params", "_is_traced", "_layout", "_legacy", "_named")
+    __slots__ = ("__weakref__", "_first_params", "_is_traced", "_layout", "_named", "_packed", "_successor")
 
     _layout: Layout
-    _contents: Contents | None
+    _packed: PackedState | None
     """None if the state was unflattened, and so has named tensors only, or was donated, and has nothing."""
     _named: dict[str, Any]
-    """The fields that the user has seen. They overrule `_contents`."""
+    """The fields that the user has seen. They overrule `_packed`."""
     _first_params: list[Any]
     _is_traced: bool
-    _legacy: list[Any]
+    _successor: list[Any]
     """Shared by a donated state and the next one until that is first used: a weak reference to it, and its contents."""
 
     def __init__(self) -> None:
@@ -71,7 +73,7 @@ class TrainState:
         """The calls so far, skipped ones included. It stays on the CPU, since it seeds the generators."""
         return self._field("step")
 
-    @own_modes()
+    @step_modes()
     def replace(
         self, *, params: Any = _KEEP, buffers: Any = _KEEP, opt_state: Any = _KEEP, loss_scale: Any = _KEEP
     ) -> "TrainState":
@@ -82,12 +84,12 @@ class TrainState:
             raise ValueError("This state's loss scale is static. Give make_train_step another loss_scale instead.")
         old = self._current()
         fields = {field: self._flat(field, value) for field, value in given.items() if value is not _KEEP}
-        new = absorb(self._layout, old, fields).separated(old)
-        if params is not _KEEP and not _torch.transform_level():
+        new = absorb(self._layout, old, fields).safe_to_return(old)
+        if params is not _KEEP and not internals.transform_level():
             weights = new.weights()
-            for i in self._layout.parts_of:
+            for i in self._layout.partitions_of:
                 check_weight(self._layout.paths[i], weights[i], self._layout.leaves[i].half)
-        if loss_scale is not _KEEP and not _torch.transform_level():
+        if loss_scale is not _KEEP and not internals.transform_level():
             for scale in (state.scale for state in new.scales.values()):
                 if not 0 < scale < torch.inf:
                     raise ValueError(f"loss_scale must be positive and finite, not {scale.item()}.")
@@ -106,9 +108,11 @@ class TrainState:
     def __copy__(self) -> "TrainState":
         return self.replace()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        fields, structure = self._flatten()
-        return _unflatten, (tree.map(_compact, fields), structure)
+    def __getstate__(self) -> dict[str, Any]:
+        return to_plain(self._flatten()[0], self._layout)
+
+    def __setstate__(self, plain: dict[str, Any]) -> None:
+        self._fill(*from_plain(plain))
 
     def __repr__(self) -> str:
         return "\n".join(map(str, or_apology(self, self._tables)))
@@ -117,32 +121,38 @@ class TrainState:
         return "".join(table.html() for table in or_apology(self, self._tables))
 
     def _tables(self) -> list[Table]:
-        if self._contents is not None or self._named:
-            return Summary(self._layout, self._contents, self._named).tables()
-        if self._lost_heir():
+        if self._packed is not None or self._named:
+            return Summary(self._layout, self._packed, self._named).tables()
+        if self._dropped_successor():
             return [Table("TrainState(donated)", notes=["The step's result was dropped: step.init(state) gives it."])]
         return [Table("TrainState(donated)", notes=["A step has overwritten it. Use the state that the step gave."])]
 
     @staticmethod
-    def _of(contents: Contents) -> "TrainState":
+    def _of(packed: PackedState) -> "TrainState":
         state = object.__new__(TrainState)
-        state._hold(contents.layout, contents)
+        state._hold(packed.layout, packed)
         return state
 
-    def _hold(self, layout: Layout, contents: Contents | None) -> None:
+    def _hold(self, layout: Layout, packed: PackedState | None) -> None:
         """With None, the state is spent."""
-        self._layout, self._contents, self._named, self._first_params = layout, contents, {}, []
-        self._is_traced, self._legacy = _torch.transform_level() > 0, []
+        self._layout, self._packed, self._named, self._first_params = layout, packed, {}, []
+        self._is_traced, self._successor = internals.transform_level() > 0, []
 
-    def _bequeath(self, heir: "TrainState") -> None:
+    def _fill(self, fields: dict[str, Any], layout: Layout) -> None:
+        """Make this a state of named tensors only, as unflattening and unpickling do."""
+        self._hold(layout, None)
+        for field in FIELDS:
+            self._show(field, fields[field])
+
+    def _set_successor(self, successor: "TrainState") -> None:
         """A Ctrl-C can land after a step has returned and before its result is assigned."""
-        self._legacy = heir._legacy = [weakref.ref(heir), heir._contents]
+        self._successor = successor._successor = [weakref.ref(successor), successor._packed]
 
-    def _lost_heir(self) -> Contents | None:
+    def _dropped_successor(self) -> PackedState | None:
         """The contents of the state that this one was donated for, if that was dropped unused."""
-        return self._legacy[1] if self._legacy and self._legacy[0]() is None else None
+        return self._successor[1] if self._successor and self._successor[0]() is None else None
 
-    def _current(self) -> Contents:
+    def _current(self) -> PackedState:
         """The contents, with every edit that the user has made."""
         if not self._named:
             return self._unspent()
@@ -152,25 +162,25 @@ class TrainState:
                 "ftrain.member(stack, index)."
             )
         fields = {field: self._flat(field, value) for field, value in self._named.items()}
-        return absorb(self._layout, self._contents, fields)
+        return absorb(self._layout, self._packed, fields)
 
-    def _unspent(self) -> Contents:
-        if self._lost_heir():
+    def _unspent(self) -> PackedState:
+        if self._dropped_successor():
             raise RuntimeError(
                 "This state was donated to a step (donate=True) whose result was dropped, perhaps by a Ctrl-C. Nothing "
                 "is lost: state = step.init(state) gives that result."
             )
-        if self._contents is None:
+        if self._packed is None:
             raise RuntimeError(
                 "This state was donated to a step (donate=True), which has overwritten it. Use the state that the "
                 "step returned. To keep an old one, copy.deepcopy it first, or use donate=False."
             )
-        self._legacy.clear()
-        return self._contents
+        self._successor.clear()
+        return self._packed
 
     def _field(self, field: str) -> Any:
         if field not in self._named:
-            with nullcontext() if self._is_traced else _torch.outside_transforms(), own_modes():
+            with nullcontext() if self._is_traced else internals.outside_transforms(), step_modes():
                 self._show(field, export(self._unspent(), field))
         return self._named[field]
 
@@ -185,7 +195,7 @@ class TrainState:
         model = self._layout.model
         if field == "params":
             return dict(zip(model.index.paths, model.index.flatten(value, "params", self._untie)))
-        return model.flat_buffers(value) if field == "buffers" else value
+        return model.buffers_by_path(value) if field == "buffers" else value
 
     def _untie(self, i: int, values: list[Any]) -> Any:
         """An assignment under one name of a tied leaf holds for all."""
@@ -200,7 +210,7 @@ class TrainState:
     def _flatten(self) -> tuple[dict[str, Any], Structure]:
         return {field: self._flat(field, self._field(field)) for field in FIELDS}, Structure.of(self._layout)
 
-    @own_modes()
+    @step_modes()
     def _copied(self, move: Callable[[Tensor, bool], Tensor]) -> "TrainState":
         fields, structure = self._flatten()
         frozen = {self._layout.paths[i] for i in self._layout.frozen}
@@ -224,9 +234,7 @@ def check_state(state: Any, caller: str) -> None:
 
 def _unflatten(fields: dict[str, Any], structure: Structure) -> TrainState:
     state = object.__new__(TrainState)
-    state._hold(structure.layout, None)
-    for field in FIELDS:
-        state._show(field, fields[field])
+    state._fill(fields, structure.layout)
     return state
 
 
@@ -234,13 +242,7 @@ def _agree(a: Any, b: Any) -> bool:
     if a is b:
         return True
     are_tensors = isinstance(a, Tensor) and isinstance(b, Tensor)
-    return are_tensors and a.shape == b.shape and not _torch.transform_level() and torch.equal(a, b)
-
-
-def _compact(value: Any) -> Any:
-    """Pickling a view writes its whole storage."""
-    is_dense = type(value) is Tensor and value.layout == torch.strided
-    return value.clone() if is_dense and value.untyped_storage().nbytes() > value.nbytes else value
+    return are_tensors and a.shape == b.shape and not internals.transform_level() and torch.equal(a, b)
 
 
 register_node(TrainState, TrainState._flatten, _unflatten)

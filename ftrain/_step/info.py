@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .._brief import brief, read
-from .._paths import register_node
-from .._tables import Table
+from .._base.paths import register_node
+from .._display.short_repr import read, short_repr
+from .._display.tables import Table
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Info:
         return Table(f"Info{self._outcome()}", rows=self._rows()).html()
 
     def _rows(self) -> list[tuple[str, str]]:
-        return [(name, brief(value)) for name, value in vars(self).items() if name != "aux" or value is not None]
+        return [(name, short_repr(value)) for name, value in vars(self).items() if name != "aux" or value is not None]
 
     def _outcome(self) -> str:
         applied, found_inf = read(self.applied), read(self.found_inf)

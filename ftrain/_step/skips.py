@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .. import _torch
-from .._messages import warn
+from .._base import internals
+from .._base.errors import warn
 from .info import Info
 
 LONG_RUN = 32
@@ -21,7 +21,7 @@ class SkipWatch:
 
     def observe(self, info: Info) -> None:
         count = info.skipped_in_a_row
-        if _torch.transform_level():
+        if internals.transform_level():
             return
         if count.device.type == "cpu":
             self._check(int(count))

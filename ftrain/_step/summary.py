@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TypeAlias
 
-from .._autodiff.objective import Objective
-from .._brief import brief, some
-from .._loss_scale import DynamicScale
+from .._display.short_repr import short_repr, some
+from .._display.tables import Table, number
+from .._grad.objective import Objective
 from .._state.layout import LossKey
-from .._tables import Table, number
-from .._update.packed import PackedEngine
+from .._state.loss_scale import DynamicScale
+from .._update.packed import PackedBackend
 from ..optim._summary import call, stages
-from .options import Options
-from .whole import WholeStep
+from .config import StepConfig
+from .whole import CompiledStep
 
 MOST = 6
 """Of losses, and of partitions."""
@@ -23,10 +23,10 @@ Facts: TypeAlias = Iterator[tuple[str, str]]
 
 @dataclass(frozen=True)
 class Summary:
-    options: Options
+    config: StepConfig
     objectives: Mapping[LossKey, Objective]
-    packed: PackedEngine
-    whole: WholeStep | None
+    packed: PackedBackend
+    whole: CompiledStep | None
 
     def __str__(self) -> str:
         return str(Table(self._title(), notes=[f"{label}: {fact}" for label, fact in self._facts()]))
@@ -35,26 +35,29 @@ class Summary:
         return Table(self._title(), rows=self._facts()).html()
 
     def _title(self) -> str:
-        return f"TrainStep in {self.options.policy.compute}"
+        return f"TrainStep in {self.config.policy.compute}"
 
     def _facts(self) -> list[tuple[str, str]]:
         return [*self._losses(), *self._optimizers(), *self._settings(), *self._engines(), *self._update()]
 
     def _losses(self) -> Facts:
-        for loss in self.options.losses[:MOST]:
-            yield f"loss{_for(loss.key)}", brief(loss.function)
-        yield from _more("losses", len(self.options.losses))
+        for loss in self.config.losses[:MOST]:
+            yield f"loss{_for(loss.key)}", short_repr(loss.function)
+        yield from _more("losses", len(self.config.losses))
 
     def _optimizers(self) -> Facts:
-        program = self.options.program
-        if program.clips:
-            yield "across partitions", ", ".join(map(call, program.clips))
-        for part in program.parts[:MOST]:
-            yield f"partition {brief(part.name)}" if program.partitioned else "optimizer", ", ".join(stages(part))
-        yield from _more("partitions", len(program.parts))
+        resolved = self.config.resolved
+        if resolved.clips:
+            yield "across partitions", ", ".join(map(call, resolved.clips))
+        for partition in resolved.partitions[:MOST]:
+            yield (
+                f"partition {short_repr(partition.name)}" if resolved.partitioned else "optimizer",
+                ", ".join(stages(partition)),
+            )
+        yield from _more("partitions", len(resolved.partitions))
 
     def _settings(self) -> Facts:
-        options, scale = self.options, self.options.loss_scale
+        config, scale = self.config, self.config.loss_scale
         if isinstance(scale, DynamicScale):
             changed = [
                 f"{name}={value}"
@@ -65,18 +68,18 @@ class Summary:
         elif scale.init_scale != 1:
             yield "loss scale", f"static, {number(scale.init_scale)}"
         given = {
-            "keep_fp32": options.policy.keep_fp32,
-            "emulate": options.policy.emulate,
-            "unused": None if options.unused == "skip" else options.unused,
-            "batch_weight": options.batch_weight,
-            "per_example": options.per_example,
-            "donate": options.donate or None,
-            "shard": options.shard,
+            "keep_fp32": config.policy.keep_fp32,
+            "emulate": config.policy.emulate,
+            "unused": None if config.unused == "skip" else config.unused,
+            "batch_weight": config.batch_weight,
+            "per_example": config.per_example,
+            "donate": config.donate or None,
+            "shard": config.shard,
         }
-        if shown := [f"{name}={brief(value)}" for name, value in given.items() if value is not None]:
+        if shown := [f"{name}={short_repr(value)}" for name, value in given.items() if value is not None]:
             yield "options", ", ".join(shown)
-        if options.mesh is not None:
-            yield "ranks", " x ".join(map(str, options.mesh.shape))
+        if config.mesh is not None:
+            yield "ranks", " x ".join(map(str, config.mesh.shape))
 
     def _engines(self) -> Facts:
         """Those that had to give up torch.func come first."""
@@ -90,23 +93,26 @@ class Summary:
             yield "whole step", str(self.whole)
             if not self.whole.failure:
                 return
-        kept = self.options.program.kept
-        loose = {name: part for name, part in kept.items() if part.storage.loose}
+        kept = self.config.resolved.kept
+        unfused = {name: partition for name, partition in kept.items() if partition.storage.unfused_rules}
         kinds = {
-            rule._kind(): None for part in loose.values() for _, rule in part.prefixed if rule.scope != "elementwise"
+            rule._kind(): None
+            for partition in unfused.values()
+            for _, rule in partition.prefixed
+            if rule.scope != "elementwise"
         }
         why = f"because {some(kinds, len(kinds))} {'needs' if len(kinds) == 1 else 'need'} whole leaves"
-        if not loose:
+        if not unfused:
             yield "update", str(self.packed)
-        elif len(loose) == len(kept):
+        elif len(unfused) == len(kept):
             yield "update", f"not fused, {why}"
         else:
-            yield "not fused", f"{some(map(brief, loose), len(loose))}, {why}"
+            yield "not fused", f"{some(map(short_repr, unfused), len(unfused))}, {why}"
             yield "update", str(self.packed)
 
 
 def _for(key: LossKey) -> str:
-    return "" if key is None else f" for {brief(key)}"
+    return "" if key is None else f" for {short_repr(key)}"
 
 
 def _more(kind: str, count: int) -> Facts:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch
-from .._tensors import real, send
+from .._base import internals
+from .._base.tensors import real, to_device_async
 
 
-def stayed_finite(old: Mapping[str, Tensor], new: Mapping[str, Tensor], home: torch.device) -> list[Tensor]:
+def stayed_finite(old: Mapping[str, Tensor], new: Mapping[str, Tensor], scalar_device: torch.device) -> list[Tensor]:
     """Flags that are all true unless a value turned non-finite. A mask of -inf that was there before is fine."""
     alike: dict[Any, list[tuple[Tensor, Tensor]]] = defaultdict(list)
     for path, after in new.items():
@@ -20,16 +20,18 @@ def stayed_finite(old: Mapping[str, Tensor], new: Mapping[str, Tensor], home: to
             alike[after.dtype, after.device].append((real(before), real(after)))
     flags = []
     for pairs in alike.values():
-        before, after = (_torch.concatenate(side) for side in zip(*pairs))
+        before, after = (internals.concatenate(side) for side in zip(*pairs))
         is_fine = after.isfinite() | (after == before) | before.isnan()
-        flags.append(send(is_fine.all(), home))
+        flags.append(to_device_async(is_fine.all(), scalar_device))
     return flags
 
 
 def choose_buffers(applied: Tensor, old: dict[str, Tensor], new: dict[str, Tensor]) -> dict[str, Tensor]:
     """`new` if the update applied, and `old` if not."""
     if old.keys() == new.keys() and all(_fits(old[path], after) for path, after in new.items()):
-        return {path: torch.where(send(applied, after.device), after, old[path]) for path, after in new.items()}
+        return {
+            path: torch.where(to_device_async(applied, after.device), after, old[path]) for path, after in new.items()
+        }
     # A buffer appeared, or changed its shape. Only the host can choose between shapes, so here it has to wait.
     return {path: buffer.clone() for path, buffer in new.items()} if applied else old
 

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .. import _torch
-from .._interrupts import interruptible
+from .._base import internals
+from .._base.interrupts import interruptible
 
 _OPTIONS = {
     "assert_indirect_indexing": False,  # the only index is the group's own table of rows
@@ -52,7 +52,7 @@ def _compile(kernel: Kernel, examples: list[Tensor]) -> Callable[..., None]:
     calls = []
 
     def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        function = _torch.inductor(graph, inputs, _OPTIONS)
+        function = internals.inductor(graph, inputs, _OPTIONS)
 
         def record(*arguments: Any) -> Any:
             calls.append((function, arguments))
@@ -67,7 +67,7 @@ def _compile(kernel: Kernel, examples: list[Tensor]) -> Callable[..., None]:
     code = entry.__code__.replace(co_name=f"ftrain_kernel_{next(_serial)}")
     for example in examples:
         if example.ndim:
-            _torch.mark_rows_dynamic(example)
+            internals.mark_rows_dynamic(example)
     own_entry = types.FunctionType(code, entry.__globals__, closure=entry.__closure__)
     torch.compile(own_entry, backend=backend, fullgraph=True, dynamic=False)(*examples)
     if not calls:

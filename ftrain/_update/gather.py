@@ -8,9 +8,9 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from .. import _torch
-from .._state.group import BLOCK, Group
-from .._tensors import constant, real
+from .._base import internals
+from .._base.tensors import constant, real
+from .._state.flat_group import BLOCK, FlatGroup
 
 _KEPT = 1 << 20
 """The first window has the smallest leaves. Up to this many values, its buffer and its views are kept for reuse.
@@ -21,19 +21,19 @@ _SHORTEST_RUN = 3
 """From this many neighbours of one shape, joining their gradients costs no more than copying each."""
 
 
-class _Tray:
+class StagingBuffer:
     """A buffer for the first window, and the views through which it is filled. Its padding stays zero."""
 
-    def __init__(self, group: Group, dtype: torch.dtype) -> None:
-        self.flat = torch.zeros(group.window_rows[0], BLOCK, dtype=dtype, device=group.device)
-        self.views = group.views(self.flat, len(group.windows[0]))
+    def __init__(self, group: FlatGroup, dtype: torch.dtype) -> None:
+        self.flat = torch.zeros(group.chunk_rows[0], BLOCK, dtype=dtype, device=group.device)
+        self.views = group.views(self.flat, len(group.chunks[0]))
         self.singles: list[int] = []
         self.joins: list[tuple[slice, Tensor]] = []
         """Runs of alike leaves, each with the tensor that their gradients are joined in."""
         self.targets: list[Tensor] = []
         self.staged: list[Tensor] = []
         """A run that is padded or permuted is joined outside the buffer, and then copied to its target."""
-        for _, alike in groupby(group.windows[0], lambda k: (group.leaves[k].shape, group.leaves[k].strides)):
+        for _, alike in groupby(group.chunks[0], lambda k: (group.leaves[k].shape, group.leaves[k].strides)):
             run = list(alike)
             first = self.views[run[0]]
             if len(run) < _SHORTEST_RUN or not first.ndim or not first.numel():
@@ -52,28 +52,28 @@ class _Tray:
         for run, joined in self.joins:
             torch.cat(dense[run], out=joined)
         if self.targets:
-            _torch.copy_all(self.targets, self.staged + [dense[k] for k in self.singles])
+            internals.copy_all(self.targets, self.staged + [dense[k] for k in self.singles])
         return self.flat
 
 
-_trays: weakref.WeakKeyDictionary[Group, dict[torch.dtype, _Tray]] = weakref.WeakKeyDictionary()
+_trays: weakref.WeakKeyDictionary[FlatGroup, dict[torch.dtype, StagingBuffer]] = weakref.WeakKeyDictionary()
 
 
 class Rows:
     """One update's gradients for a group, with zeros for the missing ones. They stay half if they all came so."""
 
-    def __init__(self, group: Group, grads: Sequence[Tensor | None]) -> None:
+    def __init__(self, group: FlatGroup, grads: Sequence[Tensor | None]) -> None:
         self.group, self.grads = group, grads
         half = group.half
         self.dtype = half if half and {grad.dtype for grad in grads if grad is not None} <= {half} else group.dtype
         self._zero = constant(0.0, self.dtype, group.device)
-        self._tray: _Tray | None = None
-        is_kept = group.device.type == "cpu" and group.window_rows[0] * BLOCK <= _KEPT
+        self._tray: StagingBuffer | None = None
+        is_kept = group.device.type == "cpu" and group.chunk_rows[0] * BLOCK <= _KEPT
         self._first = self._on_tray() if is_kept else self._gathered(0)
 
-    def __getitem__(self, window: int) -> Tensor:
+    def __getitem__(self, chunk: int) -> Tensor:
         """It may be a view of a gradient: don't write to it. Only the first is kept between the two passes."""
-        return self._gathered(window) if window else self._first
+        return self._gathered(chunk) if chunk else self._first
 
     def release(self) -> None:
         """Offer the first window's buffer to the next update."""
@@ -82,11 +82,11 @@ class Rows:
 
     def _on_tray(self) -> Tensor:
         taken = _trays.get(self.group, {}).pop(self.dtype, None)  # so that no other thread has it
-        self._tray = taken or _Tray(self.group, self.dtype)
+        self._tray = taken or StagingBuffer(self.group, self.dtype)
         return self._tray.fill(self.grads, self._zero)
 
-    def _gathered(self, window: int) -> Tensor:
-        run = self.group.windows[window]
+    def _gathered(self, chunk: int) -> Tensor:
+        run = self.group.chunks[chunk]
         if len(run) == 1 and (grad := self.grads[run[0]]) is not None and self._is_rows(grad, run[0]):
             return grad.view(-1, BLOCK)
         pieces, paddings = [], _paddings(self.dtype, self.group.device)
@@ -98,7 +98,7 @@ class Rows:
                 pieces.append(real(grad.permute(leaf.order) if leaf.order else grad))
             if leaf.size % BLOCK:
                 pieces.append(paddings[-leaf.size % BLOCK])
-        return _torch.concatenate(pieces).to(self.dtype).resolve_neg().contiguous().view(-1, BLOCK)
+        return internals.concatenate(pieces).to(self.dtype).resolve_neg().contiguous().view(-1, BLOCK)
 
     def _is_rows(self, grad: Tensor, k: int) -> bool:
         leaf = self.group.leaves[k]

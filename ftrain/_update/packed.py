@@ -10,18 +10,18 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .._messages import first_line, listing, warn
-from .._state.group import BLOCK, Group
-from .._tensors import is_readable, widest
-from ..optim._maths import Maths
-from . import triton_check
+from .._base.errors import first_line, listing, warn
+from .._base.tensors import is_readable, widest
+from .._optim_core.fused_chain import FusedChain
+from .._state.flat_group import BLOCK, FlatGroup
+from .backend import FlatBuffers, UpdateArgs
 from .compiler import Kernel, compiled
 from .gather import Rows
-from .job import Columns, Turn
-from .kernels import Advance, Squares
+from .kernels import SumSquaresKernel, UpdateKernel
 from .operands import old_and_new, scalar_table
-from .triton_job import TritonJob, implements, serves
-from .triton_tables import are_plain
+from .triton import check as triton_check
+from .triton.tables import are_plain
+from .triton.update import TritonUpdate, implements, serves
 
 WORTH_COMPILING = {"cpu": 1 << 21, "cuda": 1 << 20, "xpu": 1 << 20}
 """The trained values from which `jit="auto"` compiles. Below that, seconds of compiling save under a millisecond."""
@@ -32,7 +32,7 @@ _COMPILED_ROWS = (1 << 30) // BLOCK
 """Compiled ones may index with 32 bits."""
 
 
-class PackedEngine:
+class PackedBackend:
     """One step's packed updates. It remembers what it did only to report that, and to warn once."""
 
     def __init__(self, jit: Literal[False, "update", "auto"], donate: bool) -> None:
@@ -61,15 +61,15 @@ class PackedEngine:
             False: "eager, because compiling would not pay at this size on this device",
         }[self.last_compiled]
 
-    def job(self, group: Group, grads: Sequence[Tensor | None], values: int) -> "PackedJob":
+    def job(self, group: FlatGroup, grads: Sequence[Tensor | None], values: int) -> "PackedUpdate":
         """`values` is the size of all that the state trains."""
         is_large = values >= WORTH_COMPILING.get(group.device.type, math.inf)
         self.last_compiled = compiles = is_large if self.jit == "auto" else bool(self.jit)
-        return PackedJob(self, group, grads, compiles)
+        return PackedUpdate(self, group, grads, compiles)
 
-    def trusts(self, device: torch.device, half: torch.dtype | None = None, maths: Maths | None = None) -> bool:
-        """Whether the Triton kernel for `maths`, or with None that of the norm, has passed its check."""
-        failure = triton_check.failure(device, half, maths)
+    def trusts(self, device: torch.device, half: torch.dtype | None = None, fused: FusedChain | None = None) -> bool:
+        """Whether the Triton kernel for `fused`, or with None that of the norm, has passed its check."""
+        failure = triton_check.failure(device, half, fused)
         if failure and not self.triton_failure:
             self.triton_failure = failure
             warn(
@@ -90,18 +90,18 @@ class PackedEngine:
                     f"The update could not be compiled ({self.failure}). It runs eagerly instead, with the same "
                     "results. For full speed install a C++ compiler (on a GPU, Triton). jit=False silences this."
                 )
-        if isinstance(kernel, Advance) and is_readable(like[0]) and _all_step_alike(kernel, like[0]):
+        if isinstance(kernel, UpdateKernel) and is_readable(like[0]) and _all_step_alike(kernel, like[0]):
             kernel = replace(kernel, alike=True)  # eagerly, the masks and the broadcasts cost more than the maths
         return _in_chunks(kernel, _EAGER_ROWS["cpu" if like[0].device.type == "cpu" else "other"])
 
 
-class PackedJob:
+class PackedUpdate:
     """Each pass goes through its Triton kernel if there is one that works, and otherwise over gathered rows."""
 
-    def __init__(self, engine: PackedEngine, group: Group, grads: Sequence[Tensor | None], compiles: bool) -> None:
+    def __init__(self, engine: PackedBackend, group: FlatGroup, grads: Sequence[Tensor | None], compiles: bool) -> None:
         self.engine, self.group, self.grads, self.compiles = engine, group, grads, compiles
         may_fuse = engine.jit is not False and serves(group) and are_plain(grads) and engine.trusts(group.device)
-        self.triton = TritonJob(group, grads, engine.donate) if may_fuse else None
+        self.triton = TritonUpdate(group, grads, engine.donate) if may_fuse else None
 
     @cached_property
     def rows(self) -> Rows:
@@ -113,37 +113,43 @@ class PackedJob:
         group = self.group
         unscale = unscale.to(group.dtype)
         sums = torch.empty(group.shape[0], dtype=group.dtype, device=group.device)
-        run = self.engine.runner(Squares(), [unscale, self.rows[0], sums], self.compiles)
-        for k, out in enumerate(sums.split(group.window_rows)):
+        run = self.engine.runner(SumSquaresKernel(), [unscale, self.rows[0], sums], self.compiles)
+        for k, out in enumerate(sums.split(group.chunk_rows)):
             run(unscale, self.rows[k], out)
         return sums.sum(dtype=widest(group.device))
 
-    def prepare(self, columns: Columns, turns: Sequence[Turn]) -> Callable[[], Columns]:
+    def prepare(self, flat_buffers: FlatBuffers, update_args: Sequence[UpdateArgs]) -> Callable[[], FlatBuffers]:
         group, in_place = self.group, self.engine.donate
-        kind = (*group.parts, group.dtype, group.half, group.is_complex)
-        if self.triton and implements(turns) and self.engine.trusts(group.device, group.half, turns[0].maths):
+        kind = (*group.partitions, group.dtype, group.half, group.is_complex)
+        if (
+            self.triton
+            and implements(update_args)
+            and self.engine.trusts(group.device, group.half, update_args[0].fused)
+        ):
             self.engine.by_triton[kind] = True
-            return self.triton.prepare(columns, turns)
+            return self.triton.prepare(flat_buffers, update_args)
         self.engine.by_triton[kind], self.triton = False, None
-        table = scalar_table(group, turns)
-        kernel = Advance(tuple((turn.maths, tuple(map(tuple, turn.coefficients))) for turn in turns), in_place)
-        old, new = old_and_new(group, columns, turns, in_place)
+        table = scalar_table(group, update_args)
+        kernel = UpdateKernel(
+            tuple((args.fused, tuple(map(tuple, args.coefficients))) for args in update_args), in_place
+        )
+        old, new = old_and_new(group, flat_buffers, update_args, in_place)
         operands = new.values() if in_place else (*old.values(), *new.values())
-        windows = list(zip(*(column.windows for column in operands)))
-        run = self.engine.runner(kernel, [table, group.row_leaves[0], self.rows[0], *windows[0]], self.compiles)
+        chunks = list(zip(*(column.chunks for column in operands)))
+        run = self.engine.runner(kernel, [table, group.row_leaves[0], self.rows[0], *chunks[0]], self.compiles)
 
-        def write() -> Columns:
-            for k, tensors in enumerate(windows):
+        def write() -> FlatBuffers:
+            for k, tensors in enumerate(chunks):
                 run(table, group.row_leaves[k], self.rows[k], *tensors)
             self.rows.release()
-            return columns | new
+            return flat_buffers | new
 
         return write
 
 
-def _all_step_alike(kernel: Advance, table: Tensor) -> bool:
+def _all_step_alike(kernel: UpdateKernel, table: Tensor) -> bool:
     first = table[0].tolist()
-    gos = accumulate((2 + sum(map(len, names)) for _, names in kernel.turns[:-1]), initial=0)
+    gos = accumulate((2 + sum(map(len, names)) for _, names in kernel.update_args[:-1]), initial=0)
     return all(first[column] for column in gos) and torch.equal(table, table[0].expand_as(table))
 
 

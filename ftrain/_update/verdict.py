@@ -9,34 +9,34 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .._state.contents import Contents
-from .._state.group import Group
-from .._tensors import constant, root, send, widest
-from ..optim._controls import Setting
-from .job import Engine, Job
+from .._base.tensors import constant, safe_sqrt, to_device_async, widest
+from .._optim_core.controls import HyperValues
+from .._state.flat_group import FlatGroup
+from .._state.packed import PackedState
+from .backend import Backend, GroupUpdate
 
 
 @dataclass(frozen=True)
 class Request:
     """One loss's update, as the step asks for it."""
 
-    contents: Contents
-    settings: Mapping[str, Setting]
+    packed: PackedState
+    settings: Mapping[str, HyperValues]
     """Of the partitions in `toggles`, and of the Polyak targets that follow them."""
     toggles: Mapping[str, Tensor | None]
     """The partitions that may step, each with its tensor toggle, on the state's home device, if it has one."""
     scale: Tensor
     """What the gradients were multiplied by."""
     step_unreached: bool
-    engine: Engine
+    engine: Backend
     pool: "Pool | None" = None
 
 
-Pool: TypeAlias = Callable[[Request, Mapping[Group, Tensor], Tensor], tuple[dict[Group, Tensor], Tensor]]
+Pool: TypeAlias = Callable[[Request, Mapping[FlatGroup, Tensor], Tensor], tuple[dict[FlatGroup, Tensor], Tensor]]
 """On several ranks: from this one's sums of squares, and whether all else is sound here, to those of them all."""
 
 
-class Verdict:
+class GradCheck:
     """The decision on one set of gradients.
 
     Args:
@@ -47,19 +47,21 @@ class Verdict:
 
     def __init__(self, request: Request, grads: Mapping[int, Tensor], sound: Iterable[Tensor]) -> None:
         self.request, self.grads = request, grads
-        contents, on = request.contents, request.toggles
-        home = contents.home
-        self.zero, true = constant(0.0, widest(home), home), constant(True, torch.bool, home)
-        self.unscale = request.scale.to(widest(home)).reciprocal()
+        packed, on = request.packed, request.toggles
+        scalar_device = packed.scalar_device
+        self.zero, true = constant(0.0, widest(scalar_device), scalar_device), constant(True, torch.bool, scalar_device)
+        self.unscale = request.scale.to(widest(scalar_device)).reciprocal()
 
-        self.jobs: dict[Group, Job] = {}
-        self.squares: dict[Group, Tensor] = {}
-        for group in contents.columns:
-            if any(name in on for name in group.parts):
-                job = self.jobs[group] = request.engine(group, list(map(grads.get, group.numbers)))
-                self.squares[group] = send(job.squares(send(self.unscale, group.device)), home)
+        self.jobs: dict[FlatGroup, GroupUpdate] = {}
+        self.squares: dict[FlatGroup, Tensor] = {}
+        for group in packed.flat_buffers:
+            if any(name in on for name in group.partitions):
+                job = self.jobs[group] = request.engine(group, list(map(grads.get, group.leaf_ids)))
+                self.squares[group] = to_device_async(
+                    job.squares(to_device_async(self.unscale, group.device)), scalar_device
+                )
         doubts = [
-            _where(on[setting.part.follows or name], doubt, true)
+            _where(on[setting.partition.polyak_source or name], doubt, true)
             for name, setting in request.settings.items()
             for doubt in setting.doubts
         ]
@@ -67,15 +69,15 @@ class Verdict:
         if request.pool:
             self.squares, is_sound = request.pool(request, self.squares, is_sound)
         self.total = _sum(
-            _where(_any([on[name] for name in group.parts if name in on]), squares, self.zero)
+            _where(_any([on[name] for name in group.partitions if name in on]), squares, self.zero)
             for group, squares in self.squares.items()
         )
         is_double = any(group.dtype == torch.float64 for group in self.jobs)
-        self.grad_norm = root(self.total).to(self.zero.dtype if is_double else torch.float32)
+        self.grad_norm = safe_sqrt(self.total).to(self.zero.dtype if is_double else torch.float32)
 
         finite = self.grad_norm.isfinite()
         # As with Python toggles, a loss sits out if it reaches none of the partitions that are on.
-        reached = [on[name] for name in on if any(i in grads for i in contents.layout.members[name])]
+        reached = [on[name] for name in on if any(i in grads for i in packed.layout.members[name])]
         attempted, ok = _any(reached) if reached else None, finite & is_sound
         self.applied, self.found_inf, self.overflow = (
             flag if attempted is None else flag & attempted for flag in (ok, ~ok, is_sound & ~finite)
@@ -90,9 +92,9 @@ class Verdict:
     def gain(self, name: str) -> Tensor:
         """What a partition's gradients are multiplied by: the unscaling, and its clips."""
         setting = self.request.settings[name]
-        if not setting.shared_clips and not setting.part.clips:
+        if not setting.shared_clips and not setting.partition.clips:
             return self.unscale
-        norms = [self.total, _sum(squares for group, squares in self.squares.items() if name in group.parts)]
+        norms = [self.total, _sum(squares for group, squares in self.squares.items() if name in group.partitions)]
         if torch.is_grad_enabled():  # keep the NaN of a skip out of the derivative
             norms = [torch.where(self.go(name), norm, self.zero) for norm in norms]
         return setting.gain(self.unscale, *norms)

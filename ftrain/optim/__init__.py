@@ -1,38 +1,39 @@
 """Optimizers, as frozen dataclasses that describe an update and hold no state."""
 
-from ._adam import adam, adamw
-from ._after import clip_weights, polyak
-from ._classic.adafactor import adafactor
-from ._classic.adagrad_family import adadelta, adagrad, rmsprop
-from ._classic.adam_variants import adamax, nadam, radam
-from ._classic.asgd import asgd
-from ._classic.lbfgs import lbfgs
-from ._classic.muon import muon
-from ._classic.rprop import rprop
-from ._classic.sparse_adam import sparse_adam
-from ._clip import clip_by_global_norm
+from .._optim_core.hyper import hyperparameter
 from ._compose import chain, frozen, partition
-from ._from_torch import from_torch
-from ._hyper import hyperparameter
-from ._modern.adabelief import adabelief
-from ._modern.ademamix import ademamix
-from ._modern.lamb import lamb
-from ._modern.lars import lars
-from ._modern.lion import lion
-from ._modern.prodigy import prodigy
-from ._modern.schedule_free import schedule_free_adamw
-from ._modern.soap import soap
-from ._parts.adding import add_decayed_weights, trace
-from ._parts.clipping import adaptive_grad_clip, clip_by_leaf_norm, clip_by_value
-from ._parts.noise import add_noise
-from ._parts.scaling import scale_by_adam, scale_by_rms, scale_by_trust_ratio
+from ._optimizers.adabelief import adabelief
+from ._optimizers.adafactor import adafactor
+from ._optimizers.adagrad_family import adadelta, adagrad, rmsprop
+from ._optimizers.adam import adam, adamw
+from ._optimizers.adam_variants import adamax, nadam, radam
+from ._optimizers.ademamix import ademamix
+from ._optimizers.asgd import asgd
+from ._optimizers.from_torch import from_torch
+from ._optimizers.lamb import lamb
+from ._optimizers.lars import lars
+from ._optimizers.lbfgs import lbfgs
+from ._optimizers.lion import lion
+from ._optimizers.muon import muon
+from ._optimizers.prodigy import prodigy
+from ._optimizers.rprop import rprop
+from ._optimizers.schedule_free import schedule_free_adamw
+from ._optimizers.sgd import sgd
+from ._optimizers.soap import soap
+from ._optimizers.sparse_adam import sparse_adam
 from ._protocol import apply_updates
 from ._rule import Rule
-from ._sgd import sgd
 from ._spec import Spec
+from ._transforms.adding import add_decayed_weights, trace
+from ._transforms.clipping import adaptive_grad_clip, clip_by_leaf_norm, clip_by_value
+from ._transforms.constraints import clip_weights
+from ._transforms.global_norm import clip_by_global_norm
+from ._transforms.noise import add_noise
+from ._transforms.scaling import scale_by_adam, scale_by_rms, scale_by_trust_ratio
 from ._wrappers.ema import ema
 from ._wrappers.layerwise import layerwise
 from ._wrappers.lookahead import lookahead
+from ._wrappers.polyak import polyak
 from ._wrappers.sam import sam
 
 __all__ = [

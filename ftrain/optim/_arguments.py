@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .._messages import describe
-from ._hyper import Range, is_off
+from .._base.errors import describe
+from .._optim_core.hyper import Range, is_off
 
 NON_NEGATIVE = Range()
 

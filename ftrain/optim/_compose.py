@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from .._brief import brief, some
-from .._messages import describe, listing, unknown
-from .._selectors import Selector, check_selector
-from ._program import Part, Program
-from ._rule import Rule
-from ._spec import Spec, program_of
+from .._base.errors import describe, listing, unknown
+from .._base.selectors import Selector, check_selector
+from .._display.short_repr import short_repr, some
+from .._optim_core.resolved import Partition, ResolvedSpec
+from .._optim_core.stage import Stage
+from ._spec import Spec, resolve_spec
 from ._summary import PARTITIONS
 
 
@@ -24,34 +24,36 @@ class chain(Spec):
 
     def __init__(self, *specs: Spec) -> None:
         object.__setattr__(self, "specs", specs)
-        self._program()
+        self._resolve()
 
     def __repr__(self) -> str:
         return f"chain({', '.join(map(repr, self.specs))})"
 
-    def _program(self) -> Program:
+    def _resolve(self) -> ResolvedSpec:
         if not self.specs:
             raise ValueError("A chain needs at least one spec.")
-        program = Program((Part(),))
+        resolved = ResolvedSpec((Partition(),))
         for position, spec in enumerate(self.specs, 1):
-            following, name = program_of(spec, f"Stage {position} of the chain"), type(spec).__name__
-            program = _amended(program, following, name) if _moves_weights(program) else _fed(program, following, name)
-        for part in program.parts:
+            following, name = resolve_spec(spec, f"Stage {position} of the chain"), type(spec).__name__
+            resolved = (
+                _amended(resolved, following, name) if _moves_weights(resolved) else _fed(resolved, following, name)
+            )
+        for part in resolved.partitions:
             for k, rule in enumerate(part.rules, 1):
-                rule._check_followers(part.rules[k:])
-        return program
+                rule._check_later_stages(part.rules[k:])
+        return resolved
 
 
-def _moves_weights(program: Program) -> bool:
-    return program.partitioned or any(part.optimizer or part.frozen or part.after for part in program.parts)
+def _moves_weights(resolved: ResolvedSpec) -> bool:
+    return resolved.partitioned or any(part.optimizer or part.frozen or part.after for part in resolved.partitions)
 
 
-def _fed(first: Program, second: Program, name: str) -> Program:
+def _fed(first: ResolvedSpec, second: ResolvedSpec, name: str) -> ResolvedSpec:
     """`second`, on the gradients that `first` has changed."""
-    (head,) = first.parts
+    (head,) = first.partitions
     if not head.stages:
         return second
-    if not second.partitioned and any(part.after and not part.optimizer for part in second.parts):
+    if not second.partitioned and any(part.after and not part.optimizer for part in second.partitions):
         raise _too_early(name)
     if not second.trained:
         raise ValueError(f"{name} takes no gradients, so nothing can come before it in a chain.")
@@ -61,7 +63,7 @@ def _fed(first: Program, second: Program, name: str) -> Program:
             "the chain, or into each partition."
         )
 
-    def feed(part: Part) -> Part:
+    def feed(part: Partition) -> Partition:
         clips = () if second.partitioned else head.clips
         if head.rules:
             return replace(part, clips=clips, rules=head.rules + part.clips + part.rules)
@@ -70,12 +72,12 @@ def _fed(first: Program, second: Program, name: str) -> Program:
     return replace(each_trained(second, feed), clips=head.clips + second.clips if second.partitioned else ())
 
 
-def _amended(first: Program, second: Program, name: str) -> Program:
+def _amended(first: ResolvedSpec, second: ResolvedSpec, name: str) -> ResolvedSpec:
     """`first`, with the weights that it has moved amended by `second`."""
-    tail = second.parts[0]
+    tail = second.partitions[0]
     if not first.trained:
         raise ValueError(f"Nothing can follow frozen or polyak in a chain, but {name} does.")
-    if not first.partitioned and not (head := first.parts[0]).optimizer and second.trained and tail.rules:
+    if not first.partitioned and not (head := first.partitions[0]).optimizer and second.trained and tail.rules:
         raise _too_early(head.after[0]._kind())
     if second.partitioned or tail.rules or tail.clips or not tail.after:
         raise ValueError(
@@ -89,7 +91,7 @@ def _too_early(name: str) -> ValueError:
     return ValueError(f"{name} amends the weights that an optimizer has moved. Put it after the optimizer.")
 
 
-def followed_by(part: Part, rules: tuple[Rule, ...]) -> Part:
+def followed_by(part: Partition, rules: tuple[Stage, ...]) -> Partition:
     """With more rules after the optimizer. An average stays last, so that it is of the weights that the step gives."""
     for rule in rules:
         if part.optimizer and not rule._only_watches:
@@ -97,17 +99,17 @@ def followed_by(part: Part, rules: tuple[Rule, ...]) -> Part:
     return replace(part, after=tuple(sorted(part.after + rules, key=lambda rule: rule._only_watches)))
 
 
-def each_trained(program: Program, change: Callable[[Part], Part]) -> Program:
-    parts = tuple(change(part) if part.name in program.trained else part for part in program.parts)
-    return replace(program, parts=parts)
+def each_trained(resolved: ResolvedSpec, change: Callable[[Partition], Partition]) -> ResolvedSpec:
+    parts = tuple(change(part) if part.name in resolved.trained else part for part in resolved.partitions)
+    return replace(resolved, partitions=parts)
 
 
 @dataclass(frozen=True)
 class frozen(Spec):
     """In a `partition`: leaves that are not trained. They keep their dtype, and are shared, never copied."""
 
-    def _program(self) -> Program:
-        return Program((Part(frozen=True),))
+    def _resolve(self) -> ResolvedSpec:
+        return ResolvedSpec((Partition(frozen=True),))
 
 
 @dataclass(frozen=True)
@@ -129,13 +131,15 @@ class partition(Spec):
         if not isinstance(self.parts, Mapping) or not self.parts:
             raise ValueError("partition needs a dict {name: (selector, spec)} with at least one entry.")
         object.__setattr__(self, "parts", dict(self.parts))
-        self._program()
+        self._resolve()
 
     def __repr__(self) -> str:
-        entries = (f"{brief(name)}: ({brief(selector)}, {spec!r})" for name, (selector, spec) in self.parts.items())
+        entries = (
+            f"{short_repr(name)}: ({short_repr(selector)}, {spec!r})" for name, (selector, spec) in self.parts.items()
+        )
         return f"partition({{{some(entries, len(self.parts), PARTITIONS)}}}{', overlap=True' * self.overlap})"
 
-    def _program(self) -> Program:
+    def _resolve(self) -> ResolvedSpec:
         parts = []
         for name, entry in self.parts.items():
             if not isinstance(name, str) or not name:
@@ -143,14 +147,14 @@ class partition(Spec):
             if not isinstance(entry, tuple | list) or len(entry) != 2:
                 raise TypeError(f"Partition {name!r} must be a pair (selector, spec), not {describe(entry)}.")
             check_selector(entry[0], f"partition {name!r}")
-            program = program_of(entry[1], f"The spec of partition {name!r}")
-            if program.partitioned:
+            resolved = resolve_spec(entry[1], f"The spec of partition {name!r}")
+            if resolved.partitioned:
                 raise ValueError(f"Partition {name!r} holds another partition. List all the parts in a single one.")
-            parts.append(replace(program.parts[0], name=name, selector=entry[0]))
+            parts.append(replace(resolved.partitions[0], name=name, selector=entry[0]))
         if len(rest := [part.name for part in parts if part.selector is ...]) > 1 and not self.overlap:
             raise ValueError(f"Only one partition can take the rest, but {listing(rest)} have the selector `...`.")
-        program = Program(tuple(parts), partitioned=True, overlap=self.overlap)
+        resolved = ResolvedSpec(tuple(parts), partitioned=True, overlap=self.overlap)
         for part in parts:
-            if part.follows is not None and part.follows not in program.trained:
-                raise unknown("trained partition", part.follows, program.trained)
-        return program
+            if part.polyak_source is not None and part.polyak_source not in resolved.trained:
+                raise unknown("trained partition", part.polyak_source, resolved.trained)
+        return resolved

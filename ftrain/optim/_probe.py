@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .. import _torch, tree
-from .._messages import listing
-from .._tensors import CPU, own_modes
+from .. import tree
+from .._base import internals
+from .._base.errors import listing
+from .._base.modes import step_modes
+from .._base.tensors import CPU
+from .._optim_core.controls import HyperValues, read_hyper
+from .._optim_core.resolved import Partition, ResolvedSpec
 from ..schedules._schedule import Schedule
-from ._controls import Setting, read_hyper
-from ._program import Part, Program
 
 _SHAPES = [(4, 6), (24,), (2, 3, 4), (2, 2, 2, 3), (2, 2, 1, 2, 3)]
 _STEPS = [1.0, 2.0, 720720.0]
@@ -28,15 +30,15 @@ class RuleError(TypeError):
     """A fault in a rule, as against an error that the rule raises on a leaf that it isn't meant for."""
 
 
-def check_rule(rule: Any, part: Part) -> None:
+def check_rule(rule: Any, partition: Partition) -> None:
     if rule.role not in ("gradient", "optimizer", "weights") or rule.scope not in ("elementwise", "leaf"):
         raise TypeError(
             f'{rule._kind()} needs a role ("gradient", "optimizer" or "weights") and a scope ("elementwise" or "leaf").'
         )
-    with _torch.outside_transforms(), own_modes(), CPU, torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with internals.outside_transforms(), step_modes(), CPU, torch.no_grad(), torch.random.fork_rng(devices=[]):
         _check_names(rule)
-        program = Program((part,))
-        h = Setting.at(program, part.name, read_hyper(program, None), torch.tensor(1)).values[0]
+        resolved = ResolvedSpec((partition,))
+        h = HyperValues.at(resolved, partition.name, read_hyper(resolved, None), torch.tensor(1)).values[0]
         h |= {name: _wide(value) for name, value in rule.scalars().items()} | (
             {"leaf": _wide(0)} if rule._reads_leaf else {}
         )

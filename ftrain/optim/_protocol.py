@@ -9,74 +9,75 @@ import torch
 from torch import Tensor
 
 from .. import tree
-from .._messages import describe, listing, unknown
-from .._nesting import check_not_nested
-from .._paths import Index, dotted_paths, mismatch
-from .._tensors import alias, constant, own_modes, real, send, widest
-from .._zero import Expected, Zero, read_gradients
-from ._controls import Setting, read_active, read_hyper
-from ._leafwise import Pass, first_state
-from ._maths import COUNT, STEP
-from ._program import Program
-from ._traits import resolve_traits
+from .._base.errors import describe, listing, unknown
+from .._base.modes import check_not_nested, step_modes
+from .._base.paths import Index, dotted_paths, mismatch
+from .._base.tensors import alias, constant, real, to_device_async, widest
+from .._base.zero import GradientSpec, Zero, read_gradients
+from .._optim_core.controls import HyperValues, read_active, read_hyper
+from .._optim_core.fused_chain import COUNT, STEP
+from .._optim_core.leaf_factors import resolve_leaf_factors
+from .._optim_core.leafwise import LeafwiseUpdate, first_slots
+from .._optim_core.resolved import ResolvedSpec
 
 
-@own_modes()
-def init(program: Program, params: Any) -> dict[str, dict[str, Any]]:
+@step_modes()
+def init(resolved: ResolvedSpec, params: Any) -> dict[str, dict[str, Any]]:
     index, leaves = _read(params)
-    _check_program(program)
+    _check_program(resolved)
     opt_state = {}
-    for name, members in program.assign(index, leaves, _trainable(leaves)).items():
-        home = leaves[members[0]].device
+    for name, members in resolved.assign(index, leaves, _trainable(leaves)).items():
+        scalar_device = leaves[members[0]].device
         masters = {i: _at_least(leaves[i], torch.float32) for i in members}
-        count = torch.zeros((), dtype=torch.int64, device=home)
-        opt_state[name] = {COUNT: count, **first_state(program.kept[name], index.paths, masters, home)}
+        count = torch.zeros((), dtype=torch.int64, device=scalar_device)
+        opt_state[name] = {COUNT: count, **first_slots(resolved.kept[name], index.paths, masters, scalar_device)}
     return opt_state
 
 
-@own_modes()
+@step_modes()
 def update(
-    program: Program, grads: Any, opt_state: Mapping[str, Any], params: Any, extra: Mapping[str, Any]
+    resolved: ResolvedSpec, grads: Any, opt_state: Mapping[str, Any], params: Any, extra: Mapping[str, Any]
 ) -> tuple[Any, dict[str, dict[str, Any]]]:
     if not isinstance(opt_state, Mapping) or not all(isinstance(slots, Mapping) for slots in opt_state.values()):
         raise TypeError("The order is update(grads, opt_state, params), and opt_state is what init or update gave.")
     index, leaves = _read(params)
-    _check_program(program)
-    members = _members(program, opt_state, index)
-    _check_same_leaves(program, opt_state, index, leaves, members)
+    _check_program(resolved)
+    members = _members(resolved, opt_state, index)
+    _check_same_leaves(resolved, opt_state, index, leaves, members)
     given = read_gradients(index, grads, _expected(leaves))
-    toggles = read_active(program, extra.get("active"))
+    toggles = read_active(resolved, extra.get("active"))
     if any(toggle is not None for toggle in toggles.values()):
         raise TypeError("A spec's update takes only Python bools in active. Tensor toggles need make_train_step.")
-    overrides = read_hyper(program, {**_by_name(program, extra), **(extra.get("hyper") or {})})
-    traits = resolve_traits(program, index, leaves, members)
+    overrides = read_hyper(resolved, {**_by_name(resolved, extra), **(extra.get("hyper") or {})})
+    leaf_factors = resolve_leaf_factors(resolved, index, leaves, members)
 
     squares = {i: real(_wide(given[i])).square().sum() for name in toggles for i in members[name] if i in given}
     updates: list[Any] = [Zero()] * len(leaves)
     new_state = tree.map(torch.clone, dict(opt_state))
     for name in toggles:
-        part, count = program.kept[name], new_state[name][COUNT]
-        setting = Setting.at(program, name, overrides, count, traits)
+        partition, count = resolved.kept[name], new_state[name][COUNT]
+        values = HyperValues.at(resolved, name, overrides, count, leaf_factors)
         zero, one = (constant(value, widest(count.device), count.device) for value in (0.0, 1.0))
         norms = (
-            sum((send(squares[i], zero.device) for i in own if i in squares), zero) for own in (squares, members[name])
+            sum((to_device_async(squares[i], zero.device) for i in own if i in squares), zero)
+            for own in (squares, members[name])
         )
-        gain = setting.gain(one, *norms)
+        gain = values.gain(one, *norms)
         # An update is the difference of two weights, which float32 would round to the precision of the weight.
-        as_is = (rule := part.optimizer) is not None and (rule.scope == "external" or rule._reads_dtype)
+        as_is = (rule := partition.optimizer) is not None and (rule.scope == "external" or rule._reads_dtype)
         before = {
             i: (_at_least(leaves[i], torch.float32) if as_is else _wide(leaves[i])) + updates[i] for i in members[name]
         }
-        clipped = {i: _wide(given[i]) * send(gain, given[i].device) for i in before if i in given}
-        run = Pass(setting, index.paths, new_state[name], count, None)
+        clipped = {i: _wide(given[i]) * to_device_async(gain, given[i].device) for i in before if i in given}
+        run = LeafwiseUpdate(values, index.paths, new_state[name], count, None)
         after, directions = run.run(before, clipped)
         new_state[name] = run.state | {COUNT: count + 1}
-        for i in before if part.after else clipped:
-            updates[i] += (after[i] - before[i] if part.optimizer else directions[i]).to(leaves[i].dtype)
+        for i in before if partition.after else clipped:
+            updates[i] += (after[i] - before[i] if partition.optimizer else directions[i]).to(leaves[i].dtype)
     return index.unflatten(updates), new_state
 
 
-@own_modes()
+@step_modes()
 def apply_updates(params: Any, updates: Any) -> Any:
     """`params + updates`, leaf by leaf, in the dtypes of `params`. A `Zero` or None leaves its leaf as it is."""
     index, leaves = _read(params)
@@ -98,20 +99,26 @@ def _read(params: Any) -> tuple[Index, list[Tensor]]:
     return Index(treespec, tuple(range(len(leaves))), tuple((path,) for path in paths)), list(map(alias, leaves))
 
 
-def _expected(leaves: list[Tensor]) -> Expected:
-    return Expected([leaf.shape for leaf in leaves], [(leaf.device, leaf.is_complex()) for leaf in leaves])
+def _expected(leaves: list[Tensor]) -> GradientSpec:
+    return GradientSpec([leaf.shape for leaf in leaves], [(leaf.device, leaf.is_complex()) for leaf in leaves])
 
 
-def _check_program(program: Program) -> None:
-    for part in program.kept.values():
-        if part.ascent or part.follows or (part.after and not part.optimizer):
-            what = "sam" if part.ascent else "polyak" if part.follows else "A stage without an optimizer before it"
+def _check_program(resolved: ResolvedSpec) -> None:
+    for partition in resolved.kept.values():
+        if partition.sam or partition.polyak_source or (partition.after and not partition.optimizer):
+            what = (
+                "sam"
+                if partition.sam
+                else "polyak"
+                if partition.polyak_source
+                else "A stage without an optimizer before it"
+            )
             raise ValueError(f"{what} has no place in optax's protocol. Use a whole spec with make_train_step.")
 
 
-def _members(program: Program, opt_state: Mapping[str, Any], index: Index) -> dict[str, list[int]]:
+def _members(resolved: ResolvedSpec, opt_state: Mapping[str, Any], index: Index) -> dict[str, list[int]]:
     """The leaves of each partition, as the state remembers them."""
-    storages = {name: part.storage for name, part in program.kept.items()}
+    storages = {name: partition.storage for name, partition in resolved.kept.items()}
     expected = [
         f"{name}.{slot}" for name, own in storages.items() for slot in (COUNT, *(own.scalars or [STEP]), *own.slots)
     ]
@@ -119,7 +126,7 @@ def _members(program: Program, opt_state: Mapping[str, Any], index: Index) -> di
         f"{name}.{slot}"
         for name, slots in opt_state.items()
         for slot in slots
-        if slot in (COUNT, STEP) or name not in storages or not storages[name].loose
+        if slot in (COUNT, STEP) or name not in storages or not storages[name].unfused_rules
     ]
     if set(got) != set(expected):
         raise mismatch("opt_state", expected, got)
@@ -130,7 +137,7 @@ def _members(program: Program, opt_state: Mapping[str, Any], index: Index) -> di
 
 
 def _check_same_leaves(
-    program: Program,
+    resolved: ResolvedSpec,
     opt_state: Mapping[str, Any],
     index: Index,
     leaves: list[Tensor],
@@ -139,10 +146,10 @@ def _check_same_leaves(
     """A new leaf would never move, and a resized one might broadcast against its slots."""
     known = {i for numbers in members.values() for i in numbers}
     added = [index.paths[i] for i in sorted(_trainable(leaves) - known)]
-    if added and not any(part.frozen for part in program.parts):
+    if added and not any(partition.frozen for partition in resolved.partitions):
         raise ValueError(f"opt_state lacks {listing(added)}, which params has. Give update the tree that init got.")
-    for name, part in program.kept.items():
-        for slot, i in product(part.maths.slot_names + part.after_maths.slot_names, members[name]):
+    for name, partition in resolved.kept.items():
+        for slot, i in product(partition.fused.slot_names + partition.fused_after.slot_names, members[name]):
             if opt_state[name][slot][index.paths[i]].shape != real(leaves[i]).shape:
                 raise ValueError(
                     f"{index.paths[i]!r} has the shape {tuple(leaves[i].shape)}, and its {slot!r} has another. Give "
@@ -150,9 +157,9 @@ def _check_same_leaves(
                 )
 
 
-def _by_name(program: Program, extra: Mapping[str, Any]) -> dict[str, Any]:
+def _by_name(resolved: ResolvedSpec, extra: Mapping[str, Any]) -> dict[str, Any]:
     """The hyperparameters among `extra`. The rest is meant for other libraries' stages, unless it is a near miss."""
-    stages = [*program.clips, *(stage for part in program.parts for stage in part.stages)]
+    stages = [*resolved.clips, *(stage for partition in resolved.partitions for stage in partition.stages)]
     known = dict.fromkeys(name for stage in stages for name in stage._hyperparameters)
     for name in extra:
         if name not in known and (name == "learning_rate" or get_close_matches(name, known, cutoff=0.85)):

@@ -8,12 +8,12 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from .. import tree
-from .._brief import brief, or_apology
-from .._messages import describe
-from .._tables import Table
+from .._base.errors import describe
+from .._display.short_repr import or_apology, short_repr
+from .._display.tables import Table
+from .._optim_core.hyper import Declared, check_hyper, declared_fields
+from .._optim_core.resolved import ResolvedSpec
 from . import _protocol, _summary
-from ._hyper import Declared, check_hyper, declared_fields
-from ._program import Program
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,9 @@ class Spec(ABC):
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def __repr__(self) -> str:
-        shown = {name: repr(v) if isinstance(v, Spec) else brief(v) for name, v in _summary.arguments(self).items()}
+        shown = {
+            name: repr(v) if isinstance(v, Spec) else short_repr(v) for name, v in _summary.arguments(self).items()
+        }
         return f"{type(self).__name__}({', '.join(f'{name}={text}' for name, text in shown.items())})"
 
     def __str__(self) -> str:
@@ -82,11 +84,11 @@ class Spec(ABC):
         """Refuse a value in `hyper=` that needs a slot that this spec does not keep."""
 
     @cached_property
-    def _resolved(self) -> Program:
-        return self._program()
+    def _resolved(self) -> ResolvedSpec:
+        return self._resolve()
 
     @abstractmethod
-    def _program(self) -> Program: ...
+    def _resolve(self) -> ResolvedSpec: ...
 
 
 def _is_composite(spec: Spec) -> bool:
@@ -98,11 +100,11 @@ def _table(spec: Spec) -> Table:
     if _is_composite(spec):
         return or_apology(spec, lambda: [_summary.table(name, spec._resolved)])[0]
     if not spec._has_plain_repr:
-        return Table(brief(spec))
-    return Table(name, rows=[(field, brief(value)) for field, value in _summary.arguments(spec).items()])
+        return Table(short_repr(spec))
+    return Table(name, rows=[(field, short_repr(value)) for field, value in _summary.arguments(spec).items()])
 
 
-def program_of(spec: Any, where: str) -> Program:
+def resolve_spec(spec: Any, where: str) -> ResolvedSpec:
     if isinstance(spec, type) and issubclass(spec, Spec):
         raise TypeError(f"{where} is the class optim.{spec.__name__}. Call it: optim.{spec.__name__}(...).")
     if not isinstance(spec, Spec):

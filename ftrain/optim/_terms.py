@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._tensors import root
-from ._rule import Slots
+from .._base.tensors import safe_sqrt
+from .._optim_core.stage import Slots
 
 
 def zeros(param: Tensor, *names: str) -> dict[str, Tensor]:
@@ -43,7 +43,7 @@ def moments(grad: Tensor, slots: Slots, c: Slots) -> dict[str, Tensor]:
 
 def norm(tensor: Tensor) -> Tensor:
     """Of all its values, with the derivative 0 at 0."""
-    return root(tensor.square().sum())
+    return safe_sqrt(tensor.square().sum())
 
 
 def trust_ratio(size: Tensor, length: Tensor, coefficient: Tensor, eps: Tensor | float = 0.0) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._messages import describe, unknown
+from .._base.errors import describe, unknown
 
 Check = Callable[[Any, str], Any]
 """Takes an argument and its name in errors, and returns the value to store."""

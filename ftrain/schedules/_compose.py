@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .._messages import describe
-from .._tensors import send, widest
+from .._base.errors import describe
+from .._base.tensors import to_device_async, widest
 from ._arguments import each, non_negative, settle, whole
 from ._ramps import progress
 from ._schedule import Schedule, filled, wide
@@ -135,7 +135,7 @@ def _evaluate(part: Part, count: Tensor) -> Tensor:
         return torch.stack([_evaluate(part, one) for one in count]) if len(count) else wide(count)
     value: Any = part(count)
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex() and value.dtype != torch.bool:
-        return send(value.reshape(()).to(widest(count.device)), count.device)
+        return to_device_async(value.reshape(()).to(widest(count.device)), count.device)
     if isinstance(value, bool) or not isinstance(value, Real):
         name = getattr(part, "__name__", type(part).__name__)
         raise TypeError(f"The schedule {name} must return a number or a 0-d tensor, not {describe(value)}.")

@@ -7,8 +7,8 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from .._messages import describe
-from .._tensors import CPU, widest
+from .._base.errors import describe
+from .._base.tensors import CPU, widest
 from ._arguments import non_negative, settle
 
 

@@ -104,7 +104,9 @@ def test_every_pass_draws_the_steps_random_numbers(checkpointed, parts):
 
 
 def test_a_compiled_step_draws_one_stream_for_its_losses_and_microbatches(monkeypatch):
-    monkeypatch.setattr(ftrain._torch, "compile_trace", lambda graph, examples, options: graph)  # that takes seconds
+    monkeypatch.setattr(
+        ftrain._base.internals, "compile_trace", lambda graph, examples, options: graph
+    )  # that takes seconds
 
     def noisy(name):
         return lambda p, x: (F.dropout(x, 0.5) * p[name]).sum()

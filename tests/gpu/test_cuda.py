@@ -9,8 +9,8 @@ import torch
 from torch.testing import assert_close
 
 from ftrain import make_train_step, optim, tree
-from ftrain._autodiff import objective
-from ftrain._autodiff.rng import seeded
+from ftrain._base.generators import fork_rng
+from ftrain._grad import objective
 
 from ..cases import assert_identical, linear, on_reference, snapshot
 from .cases import CASES, batches
@@ -59,7 +59,7 @@ def captured(function, device):
 def values(state):
     """Every tensor that a step computes, without the state's caches of what it has handed out."""
     contents = state._current()
-    columns = [column.flat for own in contents.columns.values() for column in own.values()]
+    columns = [column.flat for own in contents.flat_buffers.values() for column in own.values()]
     scalars = [list(own.values()) for own in contents.scalars.values()]
     return snapshot([columns, scalars, contents.counts, contents.buffers, list(map(list, contents.scales.values()))])
 
@@ -86,8 +86,8 @@ def test_a_run_never_waits_and_equals_the_reference(name, donate, device):
 @pytest.mark.parametrize("name", [name for name in CASES if name != "edited state"])
 def test_a_replay_reads_batch_toggles_rates_and_overflows_on_the_device(name, device, monkeypatch):
     """A step refuses a capture, since a replay can't advance its state. But what it launches must be fit for one."""
-    monkeypatch.setattr("ftrain._step.step.check_not_capturing", lambda: None)
-    monkeypatch.setattr(objective, "seeded", lambda seed, devices: nullcontext())
+    monkeypatch.setattr("ftrain._step.api.check_not_capturing", lambda: None)
+    monkeypatch.setattr(objective, "fork_rng", lambda seed, devices: nullcontext())
     case, (first, *others) = CASES[name], batches(device)
     step, state = case.start(device)
     state, _ = case.call(step, state, first)
@@ -95,9 +95,9 @@ def test_a_replay_reads_batch_toggles_rates_and_overflows_on_the_device(name, de
     replay, seen = captured(lambda: case.call(step, state, batch), device), []
     for seed, other in enumerate(others):
         batch.copy_(other)
-        with seeded(seed, [device]):
+        with fork_rng(seed, [device]):
             found, info = replay()
-        with seeded(seed, [device]):
+        with fork_rng(seed, [device]):
             expected, expected_info = case.call(step, state, other)
         seen.append(values(found))
         assert_close((seen[-1], snapshot(info)), (values(expected), snapshot(expected_info)), equal_nan=True)

@@ -9,14 +9,15 @@ import pytest
 import torch
 
 from ftrain import make_train_step, optim
-from ftrain._state.group import BLOCK, Group, Leaf
-from ftrain._update import packed, triton_check
-from ftrain._update.triton_tables import TILE, tiles_of
+from ftrain._state.flat_group import BLOCK, FlatGroup, Leaf
+from ftrain._update import packed
+from ftrain._update.triton import check as triton_check
+from ftrain._update.triton.tables import TILE, tiles_of
 
 from ..cases import PRECISIONS, linear
 
 triton = pytest.importorskip("triton")
-triton_kernels = pytest.importorskip("ftrain._update.triton_kernels")
+triton_kernels = pytest.importorskip("ftrain._update.triton.kernels")
 pytestmark = pytest.mark.skipif(triton_kernels.INTERPRETED, reason="Triton's interpreter compiles nothing")
 
 
@@ -83,6 +84,6 @@ def test_triton_compiles_once_with_128_bit_accesses_and_no_spills(precision, bin
 def test_tritons_tables_reach_past_32_bits():
     size, count = (1 << 32) + 1, (1 << 32) // TILE + 1
     leaf = Leaf((size,), (1,), torch.float32, torch.float32, False)
-    tiles = tiles_of(Group({0: leaf, 1: leaf}, ("p",), torch.device("cpu")))
+    tiles = tiles_of(FlatGroup({0: leaf, 1: leaf}, ("p",), torch.device("cpu")))
     assert tiles.places.tolist() == [[0, 0, size], [count, (1 << 32) + BLOCK, size]]
     assert tiles.tile_leaves.bincount().tolist() == [count, count]

@@ -15,9 +15,11 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from ftrain import Zero, make_train_step, optim
-from ftrain._state.group import Group, Leaf
-from ftrain._update import packed, triton_check, triton_job
-from ftrain._update.triton_tables import TILE, Sources
+from ftrain._state.flat_group import FlatGroup, Leaf
+from ftrain._update import packed
+from ftrain._update.triton import check as triton_check
+from ftrain._update.triton import update as triton_update
+from ftrain._update.triton.tables import TILE, Sources
 
 from ..cases import INF, NAN, assert_identical, linear, snapshot, step_on, trained
 
@@ -54,13 +56,13 @@ def ones(*shape):
 
 @pytest.fixture
 def launches(monkeypatch):
-    names, launch = [], triton_job.TritonJob._launch
+    names, launch = [], triton_update.TritonUpdate._launch
 
     def record(job, name, *arguments, **variant):
         names.extend([name] * (job.group.parts != ("check",)))
         launch(job, name, *arguments, **variant)
 
-    monkeypatch.setattr(triton_job.TritonJob, "_launch", record)
+    monkeypatch.setattr(triton_update.TritonUpdate, "_launch", record)
     return names
 
 
@@ -200,7 +202,7 @@ def test_triton_launches_twice_and_copies_no_gradient(launches, monkeypatch):
     for leaves in (1, 20):
         step, grads = make_train_step(linear, ADAMW, "fp16"), [ones(3, 3).half() for _ in range(leaves)]
         state, _ = step.update(step.init(grads), grads)
-        (group,) = state._current().columns
+        (group,) = state._current().flat_buffers
         assert Sources(group, grads).table[::2].tolist() == [grad.data_ptr() for grad in grads]
     assert launches == ["squares", "adam"] * 2
 
@@ -208,7 +210,7 @@ def test_triton_launches_twice_and_copies_no_gradient(launches, monkeypatch):
 def test_triton_offsets_have_64_bits():
     """The last tile of a leaf of 2**33 values. Only that tile has memory behind it, so the others are left out."""
     leaf, far = Leaf((TILE,), (1,), torch.float32, torch.float32, False), 1 << 33
-    job = triton_job.TritonJob(Group({0: leaf}, ("p",), ones().device), [3 * ones(TILE)], False)
+    job = triton_update.TritonUpdate(FlatGroup({0: leaf}, ("p",), ones().device), [3 * ones(TILE)], False)
     job.tiles.places[0] = torch.tensor([-far // TILE, 0, far + TILE])
     job.sources.table[0] -= 4 * far
     assert job.squares(ones().double()) == 9 * TILE
@@ -258,7 +260,7 @@ def test_triton_follows_no_address_of_a_tensor_subclass_or_of_lazy_zeros(launche
 
 @pytest.mark.parametrize("broken", ["squares", "adam", "wrong maths", "does nothing"])
 def test_a_triton_kernel_that_fails_its_check_warns_once_and_the_compiled_update_runs(broken, monkeypatch):
-    launch = triton_job.TritonJob._launch
+    launch = triton_update.TritonUpdate._launch
 
     def faulty(job, name, *arguments, **variant):
         if name == broken:
@@ -266,7 +268,7 @@ def test_a_triton_kernel_that_fails_its_check_warns_once_and_the_compiled_update
         if not (broken == "does nothing" and name == "adam" and job.in_place):
             launch(job, name, *arguments, **variant | ({"DECOUPLED": False} if variant and "maths" in broken else {}))
 
-    monkeypatch.setattr(triton_job.TritonJob, "_launch", faulty)
+    monkeypatch.setattr(triton_update.TritonUpdate, "_launch", faulty)
     monkeypatch.setattr(triton_check, "failure", functools.cache(triton_check.failure.__wrapped__))
     monkeypatch.setattr(packed, "compiled", lambda kernel, like: kernel)
     step, reference = (step_on(path, linear, ADAMW, "fp16", donate=True) for path in ("compiled", "reference"))

@@ -1,9 +1,9 @@
 import pytest
 
-from ftrain import _torch
+from ftrain._base import internals
 
 
 @pytest.fixture
 def _uncompiled(monkeypatch):
     """Traces run as they are, since each takes seconds to compile. test_compiled.py covers the compiler."""
-    monkeypatch.setattr(_torch, "compile_trace", lambda graph, examples, options: graph)
+    monkeypatch.setattr(internals, "compile_trace", lambda graph, examples, options: graph)

@@ -5,8 +5,9 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from ftrain import DynamicScale, Policy, _torch, make_train_step, optim
-from ftrain._autodiff import forward
+from ftrain import DynamicScale, Policy, make_train_step, optim
+from ftrain._base import internals
+from ftrain._grad import forward
 
 from ..cases import ENGINES, one_step
 
@@ -29,7 +30,7 @@ PRODUCTS = {
 }
 
 
-class Kernels(_torch.DispatchMode):
+class Kernels(internals.DispatchMode):
     """The dtypes in which products reach the CPU's kernels."""
 
     def __init__(self):

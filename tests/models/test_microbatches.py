@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from ftrain import DynamicScale, Microbatches, Zero, make_train_step, optim, tree
-from ftrain._autodiff import accumulation
+from ftrain._grad import accumulation
 
 from ..cases import (
     ENGINES,

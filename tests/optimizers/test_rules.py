@@ -10,8 +10,8 @@ import torch
 from torch.testing import assert_close
 
 from ftrain import make_train_step, optim
+from ftrain._optim_core.resolved import Partition
 from ftrain.optim._probe import check_rule
-from ftrain.optim._program import Part
 from ftrain.schedules import constant
 
 from ..cases import NAN, PATHS, linear, ones, step_on
@@ -203,8 +203,8 @@ def test_scalars_and_no_decay_work_in_a_users_rule():
 
 
 def test_no_built_in_elementwise_rule_would_be_refused():
-    rules = {type(rule): rule for case in CASES for part in case.spec._resolved.parts for rule in part.rules}
+    rules = {type(rule): rule for case in CASES for part in case.spec._resolved.partitions for rule in part.rules}
     elementwise = [rule for rule in rules.values() if rule.scope == "elementwise"]
     assert len(elementwise) > 5
     for rule in elementwise:
-        check_rule(rule, Part(rules=(rule,)))
+        check_rule(rule, Partition(rules=(rule,)))

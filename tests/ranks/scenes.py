@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import ftrain
 from ftrain import Microbatches, make_train_step, optim, tree
 from ftrain._distributed import exchange
-from ftrain._state.place import whole
+from ftrain._state.sharding import full_tensor
 
 SHARDS = [None, "optimizer", "params"]
 SPEC = optim.chain(optim.clip_by_global_norm(0.5), optim.adamw(0.02, eps=1e-3, weight_decay=0.1, no_decay="*bias"))
@@ -56,7 +56,7 @@ def step_for(mesh, shard, loss=regression, spec=SPEC, precision="fp32", **option
 
 
 def whole_leaves(value):
-    return [whole(leaf) for leaf in tree.leaves(value)]
+    return [full_tensor(leaf) for leaf in tree.leaves(value)]
 
 
 def assert_same_on_all_ranks(value):

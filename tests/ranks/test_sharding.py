@@ -17,8 +17,8 @@ from torch.testing import assert_close
 
 import ftrain
 from ftrain import Microbatches, optim, tree
-from ftrain._distributed import blocks, buckets, team
-from ftrain._state.place import local
+from ftrain._distributed import blocks, buckets, process_groups
+from ftrain._state.sharding import to_local
 
 from ..cases import squared
 from .scenes import SHARDS, Experts, assert_like_one_process, batch_of, step_for, whole_leaves
@@ -29,7 +29,7 @@ def holdings(mesh, shard):
     model[0].requires_grad_(False)
     step = step_for(mesh, shard, squared)
     state = step.init(model)
-    held = lambda value: sum(local(leaf).numel() for leaf in tree.leaves(value))
+    held = lambda value: sum(to_local(leaf).numel() for leaf in tree.leaves(value))
     assert held(state.opt_state["default"]["exp_avg"]) == 7 * 156 // mesh.size()
     assert held(state.params["0.weight"]) == 144 // (mesh.size() if shard == "params" else 1)
     assert isinstance(state.params["1.weight"], DTensor)
@@ -91,7 +91,7 @@ def on_a_group_for_devices_only(world):
         patch.setattr(dist, "broadcast", lambda *args, **own: used.add(own["group"]) or broadcast(*args, **own))
         step = step_for(mesh, None)
         assert step(step.init(Experts()), batch_of())[1].applied
-    assert used == {team.on_host(mesh.get_group())} - {mesh.get_group()} != set()
+    assert used == {process_groups.on_host(mesh.get_group())} - {mesh.get_group()} != set()
 
 
 def test_cpu_tensors_go_through_a_group_of_the_hosts(crews):

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ftrain
 from ftrain import DynamicScale, Microbatches, optim, tree
-from ftrain._state.place import local
+from ftrain._state.sharding import to_local
 
 from ..cases import NAN, batchnorm_net, squared
 from .scenes import (
@@ -163,7 +163,7 @@ def first_weights_dropout_and_buffers(mesh, shard):
     state = step.init(model)
     assert_same_on_all_ranks(state)
     if not dist.get_rank():
-        assert torch.equal(local(state.params["all.3.weight"]).flatten()[0], before["all.3.weight"][0, 0])
+        assert torch.equal(to_local(state.params["all.3.weight"]).flatten()[0], before["all.3.weight"][0, 0])
     state, info = step(state, torch.randn(8, 4))
     assert_same_on_all_ranks(state)
     assert state.buffers["last.1.num_batches_tracked"] == 1

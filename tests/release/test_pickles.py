@@ -1,5 +1,7 @@
 """What the first release pickled still opens, and a new pickle names nothing private."""
 
+import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -39,3 +41,12 @@ def test_the_other_stored_values_still_work(stored):
     step = make_train_step(module_loss, others["spec"], others["policy"])
     assert step(step.init(network()), others["parts"])[1].applied
     assert torch.equal(torch.cat(list(others["parts"])), wave(6, 4))
+
+
+@pytest.mark.parametrize("name", PICKLED)
+def test_a_new_pickle_names_only_public_modules_and_resumes(name):
+    step, state = start(name)
+    data = pickle.dumps((step, advance(name, step, state, 2)[0]))
+    assert b"ftrain" in data
+    assert not re.findall(rb"ftrain[.\w]*\._\w+", data)
+    assert_as_recorded(name, values(advance(name, *pickle.loads(data), STEPS)[0]), RECORDED[name]["state"])

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .._hyper import Hyper, hyperparameter
-from .._rule import Result, Slots
+from ..._optim_core.hyper import Hyper, hyperparameter
+from ..._optim_core.stage import Result, Slots
 from .wrapper import After
 
 

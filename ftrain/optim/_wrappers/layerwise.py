@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._paths import Index
-from ..._selectors import check_selector, select_some
-from .._program import Part
+from ..._base.paths import Index
+from ..._base.selectors import check_selector, select_some
+from ..._optim_core.resolved import Partition
 from .wrapper import Wrapper
 
 
@@ -51,11 +51,11 @@ class layerwise(Wrapper):
             found = dict.fromkeys(taken, factor) | found
         return found
 
-    def _change(self, part: Part) -> Part:
-        assert part.optimizer is not None
-        if part.optimizer.scope in ("global", "external") or "lr" not in part.optimizer._hyperparameters:
-            raise ValueError(f"{part.optimizer._kind()} has no learning rate for each leaf. Use optim.partition.")
-        return replace(part, rates=(*part.rates, self._rates))
+    def _change(self, partition: Partition) -> Partition:
+        assert partition.optimizer is not None
+        if partition.optimizer.scope in ("global", "external") or "lr" not in partition.optimizer._hyperparameters:
+            raise ValueError(f"{partition.optimizer._kind()} has no learning rate for each leaf. Use optim.partition.")
+        return replace(partition, rates=(*partition.rates, self._rates))
 
 
 def _factor(where: str, value: Any) -> float:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._optim_core.hyper import Hyper, hyperparameter
+from ..._optim_core.stage import Result, Slots
 from .._arguments import check_whole
-from .._hyper import Hyper, hyperparameter
-from .._rule import Result, Slots
 from .wrapper import After
 
 

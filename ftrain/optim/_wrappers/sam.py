@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from ..._optim_core.hyper import Hyper, hyperparameter
+from ..._optim_core.resolved import Partition
 from .._arguments import maximizes
-from .._hyper import Hyper, hyperparameter
-from .._program import Part
 from .wrapper import Wrapper
 
 
@@ -23,9 +23,9 @@ class sam(Wrapper):
     rho: Hyper = hyperparameter(0.05)
     adaptive: bool = False
 
-    def _change(self, part: Part) -> Part:
-        if part.optimizer and part.optimizer._kind().lower() == "lbfgs":
+    def _change(self, partition: Partition) -> Partition:
+        if partition.optimizer and partition.optimizer._kind().lower() == "lbfgs":
             raise ValueError("sam can't wrap L-BFGS, whose own evaluations of the loss would not be sharpened.")
-        if maximizes(part.optimizer):
+        if maximizes(partition.optimizer):
             raise ValueError("sam can't wrap maximize=True: it would climb towards better weights. Negate the loss.")
-        return replace(part, ascent=self)
+        return replace(partition, sam=self)

@@ -4,10 +4,10 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
+from ..._optim_core.resolved import Partition, ResolvedSpec
 from .._compose import each_trained, followed_by
-from .._program import Part, Program
 from .._rule import Rule
-from .._spec import Spec, program_of
+from .._spec import Spec, resolve_spec
 
 
 @dataclass(frozen=True)
@@ -18,23 +18,23 @@ class Wrapper(Spec):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._program()
+        self._resolve()
 
     @abstractmethod
-    def _change(self, part: Part) -> Part: ...
+    def _change(self, partition: Partition) -> Partition: ...
 
-    def _program(self) -> Program:
+    def _resolve(self) -> ResolvedSpec:
         name = type(self).__name__
-        program = program_of(self.spec, f"The first argument of {name}")
-        if not program.trained or any(part.optimizer is None for part in program.trained.values()):
+        resolved = resolve_spec(self.spec, f"The first argument of {name}")
+        if not resolved.trained or any(partition.optimizer is None for partition in resolved.trained.values()):
             raise ValueError(f"{name} wraps an optimizer, as in optim.{name}(optim.adamw(3e-4), ...), but got none.")
-        if any(type(stage) is type(self) for part in program.parts for stage in part.stages):
+        if any(type(stage) is type(self) for partition in resolved.partitions for stage in partition.stages):
             raise ValueError(f"{name} is applied twice to the same optimizer. Keep one.")
-        return each_trained(program, self._change)
+        return each_trained(resolved, self._change)
 
     def _check_override(self, name: str, value: Any) -> None:
         """sam's `rho` is not adadelta's, nor lookahead's `alpha` rmsprop's."""
-        for stage in (stage for part in self.spec._resolved.trained.values() for stage in part.stages):
+        for stage in (stage for partition in self.spec._resolved.trained.values() for stage in partition.stages):
             if name in stage._hyperparameters:
                 raise ValueError(
                     f"hyper= can't tell {type(self).__name__}'s {name} from {type(stage).__name__}'s. Give the one "
@@ -49,5 +49,5 @@ class After(Wrapper, Rule):
     role = "weights"
     _not_maths = ("spec",)
 
-    def _change(self, part: Part) -> Part:
-        return followed_by(part, (self,))
+    def _change(self, partition: Partition) -> Partition:
+        return followed_by(partition, (self,))

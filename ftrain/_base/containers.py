@@ -1,0 +1,74 @@
+"""Finds the tensors in a batch or an `aux`, whatever containers and objects hold them."""
+
+import copy
+import dataclasses
+import enum
+import types
+from collections import UserDict, UserList, deque
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import tree
+
+OPAQUE = (str, bytes, int, float, type(None), type, enum.Enum, nn.Module, types.ModuleType, types.FunctionType)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any, *, objects: bool = False) -> Any:
+    """Apply `function` once to each tensor in `value`, copying only the containers in which something changes.
+
+    It enters pytrees, subclasses of dict and list, `UserDict`s and dataclasses, and with `objects` the attributes of
+    any other object but a module.
+    """
+    done: dict[int, tuple[Any, Any]] = {}
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, OPAQUE):
+            return node
+        if id(node) not in done:
+            done[id(node)] = (node, node)  # ends a cycle, and keeps the id from being reused
+            done[id(node)] = (node, function(node) if isinstance(node, Tensor) else enter(node))
+        return done[id(node)][1]
+
+    def changes(items: Any) -> dict[Any, Any]:
+        return {key: new for key, old in items if (new := visit(old)) is not old}
+
+    def enter(node: Any) -> Any:
+        if type(node) in (set, frozenset):
+            return type(node)(map(visit, node)) if changes(enumerate(node)) else node
+        if isinstance(node, dict | list | deque):
+            items = changes(node.items() if isinstance(node, dict) else enumerate(node))
+        else:
+            children, treespec = tree.flatten(node, is_leaf=lambda child: child is not node)
+            if not treespec.is_leaf():
+                new = changes(enumerate(children))
+                return treespec.unflatten([new.get(i, old) for i, old in enumerate(children)]) if new else node
+            items = {}
+        is_record = objects or dataclasses.is_dataclass(node) or isinstance(node, UserDict | UserList)
+        fields = changes(attributes(node).items()) if is_record else {}
+        if not items and not fields:
+            return node
+        twin = copy.copy(node)
+        for key, item in items.items():
+            twin[key] = item
+        for name, attribute in fields.items():
+            (setattr if isinstance(twin, types.SimpleNamespace) else object.__setattr__)(twin, name, attribute)
+        return twin
+
+    try:
+        return visit(value)
+    finally:
+        visit = None  # type: ignore[assignment]  # its cycle would hold `function` and the tensors
+
+
+def attributes(node: Any) -> dict[str, Any]:
+    """Those in an object's `__dict__` and in its slots."""
+    slots = [
+        name
+        for cls in type(node).__mro__
+        if "__slots__" in vars(cls)
+        for name, member in vars(cls).items()
+        if isinstance(member, types.MemberDescriptorType) and hasattr(node, name)
+    ]
+    return {name: getattr(node, name) for name in slots} | dict(getattr(node, "__dict__", {}))

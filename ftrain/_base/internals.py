@@ -1,0 +1,240 @@
+"""Every private torch API that ftrain relies on. Each has a test in `tests/test_torch_internals.py`."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+import torch.utils._pytree
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_Wrapper = TypeVar("_Wrapper", bound="Wrapper")
+
+MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+"""The attributes in which a module registers what it owns."""
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The module's live table of parameters, without its children's."""
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def child_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Any]]:
+    """What was given to `tensor.register_hook`."""
+    return list((tensor._backward_hooks or {}).values())
+
+
+def has_accumulation_hooks(tensor: Tensor) -> bool:
+    """Whether something was given to `tensor.register_post_accumulate_grad_hook`."""
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def has_imported_compiler() -> bool:
+    """If not, nothing has been compiled."""
+    return "torch._dynamo" in sys.modules
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
+    """What was given to `register_step_pre_hook` and `register_step_post_hook`."""
+    return [*optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values()]
+
+
+def writes(tensor: Tensor) -> int:
+    """How many in-place operations have changed the tensor. An inference tensor keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def was_written(tensor: Tensor) -> bool:
+    """Whether an in-place operation has changed the tensor since it was made."""
+    return tensor._version > 0
+
+
+def pass_as_parameter(tensor: Tensor) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` true."""
+    tensor._is_param = True
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees each kernel call below autograd, in the backward pass and in compiled code too."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+class Wrapper(Tensor):
+    """The base of a tensor that has no memory, and sees each kernel call on it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
+def wrapper(cls: type[_Wrapper], like: Tensor, device: torch.device) -> _Wrapper:
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+def outside_modes() -> AbstractContextManager[Any]:
+    """A context that the running function modes don't see into."""
+    return torch._C.DisableTorchFunction()
+
+
+def transform_level() -> int:
+    """How many `torch.func` transforms are running."""
+    return torch._C._functorch.maybe_current_level() or 0
+
+
+def is_differentiating() -> bool:
+    """Whether one of the running transforms takes a derivative."""
+    kinds = torch._C._functorch.TransformType
+    return any(level.key() in (kinds.Grad, kinds.Jvp) for level in torch._C._functorch.get_interpreter_stack() or ())
+
+
+def independent_vmaps() -> list[int]:
+    """The levels of the running vmaps that have `randomness="different"`, outermost first."""
+    functorch = torch._C._functorch
+    vmaps = [level for level in functorch.get_interpreter_stack() or () if level.key() == functorch.TransformType.Vmap]
+    different = functorch.RandomnessType.Different
+    return [level.level() for level in vmaps if functorch.CVmapInterpreterPtr(level).randomness() == different]
+
+
+def vmaps_over(tensor: Tensor) -> list[int]:
+    """The levels of the vmaps for which `tensor` has a value for each member."""
+    functorch, levels = torch._C._functorch, []
+    while functorch.is_functorch_wrapped_tensor(tensor):
+        levels += [level_of(tensor)] * functorch.is_batchedtensor(tensor)
+        tensor = functorch.get_unwrapped(tensor)
+    return levels
+
+
+def level_of(tensor: Tensor) -> int:
+    """The level of the transform that wraps `tensor`: -1 if none does, -2 if that transform has returned."""
+    return torch._C._functorch.maybe_get_level(tensor)
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    """A context whose results no running transform wraps, so that they can be cached."""
+    return torch._C._DisableFuncTorch()
+
+
+def saved_tensor_hook() -> object:
+    """The innermost hook that packs the tensors saved for the backward pass, or None."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
+
+
+def concatenate(tensors: Sequence[Tensor]) -> Tensor:
+    """`torch.cat` of the flattened tensors, in one call. A lone contiguous tensor is viewed, not copied."""
+    if transform_level():  # it has no rule for vmap
+        return torch.cat([tensor.reshape(-1) for tensor in tensors])
+    return torch._C._nn.flatten_dense_tensors(list(tensors))
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def copy_on_write(tensor: Tensor) -> Tensor:
+    """A copy that takes no memory until one side is written, where the tensor's allocator allows that."""
+    try:
+        return torch._lazy_clone(tensor)
+    except RuntimeError:
+        return tensor.clone()
+
+
+def mark_rows_dynamic(tensor: Tensor) -> None:
+    """Ask `torch.compile` for code that takes any size in the first dimension."""
+    from torch._dynamo import mark_dynamic  # a second to import, so only when something is compiled
+
+    mark_dynamic(tensor, 0)
+
+
+def inductor(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Callable[..., Any]:
+    """What `torch.compile`'s default backend makes of a graph."""
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(graph, inputs, config_patches=options)  # type: ignore[return-value]
+
+
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of an operator's call by name, with the defaults."""
+    declared = operator._schema.arguments
+    return {a.name: a.default_value for a in declared} | dict(zip((a.name for a in declared), args)) | dict(kwargs)
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Those that the operator writes to."""
+    if not operator._schema.is_mutable:
+        return []
+    named = named_arguments(operator, args, kwargs)
+    return [named[a.name] for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
+def trace(function: Callable[..., Any], examples: Sequence[Tensor]) -> torch.fx.GraphModule:
+    """The operators that `function` calls on tensors like `examples`. It gets stand-ins, which have no values."""
+    from torch._dynamo import config
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    base = torch.distributions.Distribution
+    validates, base._validate_args = base._validate_args, False  # it reads values
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True), config.patch(error_on_nested_fx_trace=False):
+            return make_fx(function)(*(_blank(tensor).requires_grad_(tensor.requires_grad) for tensor in examples))
+    finally:
+        base._validate_args = validates
+
+
+def compile_trace(
+    graph: torch.fx.GraphModule, examples: Sequence[Tensor], options: dict[str, Any]
+) -> Callable[..., Any]:
+    """A function for tensors like `examples`, which are neither read nor taken to share memory."""
+    from torch._guards import TracingContext, tracing
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+    with mode:
+        blanks = list(map(_blank, examples))
+    for node, blank in zip(graph.graph.find_nodes(op="placeholder"), blanks):
+        node.meta["val"] = blank
+    with tracing(TracingContext(mode)):
+        return inductor(graph, blanks, options)
+
+
+def _blank(like: Tensor) -> Tensor:
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+
+
+def register_pytree(
+    cls: type, flatten: Callable[[Any], tuple[dict[str, Any], Any]], unflatten: Callable[[dict[str, Any], Any], Any]
+) -> None:
+    """Make `cls` a node for torch.func. See `_paths.register_node` for the arguments."""
+    pytree = torch.utils._pytree
+
+    def positional(node: Any) -> tuple[list[Any], Any]:
+        children, static = flatten(node)
+        return list(children.values()), (tuple(children), static)
+
+    def keyed(node: Any) -> tuple[list[Any], Any]:
+        children, context = positional(node)
+        return list(zip(map(pytree.GetAttrKey, context[0]), children)), context
+
+    pytree.register_pytree_node(
+        cls,
+        positional,
+        lambda children, context: unflatten(dict(zip(context[0], children)), context[1]),
+        flatten_with_keys_fn=keyed,
+    )

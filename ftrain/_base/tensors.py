@@ -1,0 +1,93 @@
+"""Tensors as the step needs them: free of the caller's modes, and found wherever they are nested."""
+
+import functools
+
+import torch
+from torch import Tensor, nn
+
+from . import internals
+from .modes import is_tracing
+
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+CPU = torch.device("cpu")
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """The same memory as a new, ordinary tensor: no graph, no inference mode. A transform's tensor stays tracked."""
+    if internals.level_of(tensor) > 0:
+        return tensor
+    if not tensor.is_inference():
+        return tensor.detach()
+    if is_tracing() or tensor.layout != torch.strided or type(tensor) not in (Tensor, nn.Parameter):
+        return tensor.detach().clone()
+    with internals.outside_transforms():
+        ordinary = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return ordinary.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def address(tensor: Tensor) -> int:
+    """Where a tensor's storage begins, through any transform. 0 if it has none."""
+    try:
+        storage = torch.func.debug_unwrap(tensor).untyped_storage()
+        return id(storage) if is_tracing() else storage.data_ptr()
+    except RuntimeError:
+        return 0
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether Python can look at the value without waiting for a device or breaking a transform."""
+    return tensor.is_cpu and not internals.transform_level() and not is_tracing()
+
+
+def widest(device: torch.device) -> torch.dtype:
+    """The dtype for the arithmetic of hyperparameters: `1 - 0.9999` is off by 1.7e-4 in float32."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def constant(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A 0-d tensor, made without a transfer. It is shared: never write to it, or hand it to the user."""
+    return torch.full((), value, dtype=dtype, device=device) if is_tracing() else _constant(value, dtype, device)
+
+
+def constants(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Likewise a vector, which is transferred once."""
+    return torch.tensor(values, dtype=dtype, device=device) if is_tracing() else _constants(values, dtype, device)
+
+
+@functools.lru_cache(maxsize=1024)
+def _constant(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with internals.outside_transforms():
+        return torch.full((), value, dtype=dtype, device=device)
+
+
+@functools.lru_cache(maxsize=256)
+def _constants(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    with internals.outside_transforms():
+        return to_device_async(torch.tensor(values, dtype=dtype, device=CPU), device)
+
+
+def to_device_async(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`, without making the host wait for a GPU."""
+    if tensor.device == device:
+        return tensor
+    if tensor.device.type == "cpu" and device.type == "cuda" and internals.level_of(tensor) == -1 and not is_tracing():
+        return torch.empty_like(tensor, pin_memory=True).copy_(tensor).to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def real(tensor: Tensor) -> Tensor:
+    """A complex tensor as pairs of reals, which is how torch.optim steps it."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A vector of its bytes, in row-major order."""
+    return tensor.resolve_conj().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def safe_sqrt(tensor: Tensor) -> Tensor:
+    """The square root, with the derivative 0 at 0, so that differentiating through an optimizer stays finite."""
+    if not torch.is_grad_enabled():
+        return tensor.sqrt()
+    zero = tensor == 0
+    return torch.where(zero, 0.0, torch.where(zero, 1.0, tensor).sqrt())

@@ -1,0 +1,117 @@
+"""What the two watches share: a look at a tensor's values, and at where the running call stands."""
+
+import inspect
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .._base import internals
+from .._base.containers import map_tensors
+from .._base.errors import is_library
+from .._base.tensors import real
+from .._modules.model import Model
+from .report import Fault
+
+
+@dataclass(frozen=True)
+class Call:
+    operation: str
+    module: str | None
+    kind: str | None
+    """The class of the innermost running module, which may be one that the state doesn't have."""
+    line: str | None
+    place: str = ""
+    """The line, for people."""
+
+    def __str__(self) -> str:
+        inside = f" in the module {self.module!r}" if self.module else " in the model" if self.module == "" else ""
+        kind = "" if not self.kind else f" ({self.kind})" if inside else f" in a {self.kind}"
+        return f"{self.operation}{inside}{kind}{self.place if self.line else ''}"
+
+    def fault(self, phase: str, message: str, source: str | None = None) -> Fault:
+        return Fault(phase, self.module, self.operation, source, self.line, message)
+
+
+class Watch(TorchFunctionMode):
+    """Sees each torch call of a loss. It finds the running module on Python's stack, and so adds no hook to any."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model, self.paths = model, {id(site.module): site.path for site in model.sites}
+        self.fault: Fault | None = None
+
+    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(params: Any, *args: Any) -> Any:
+            if self.fault:  # in an earlier microbatch
+                return function(params, *args)
+            self.begin(params, args)
+            with self:
+                result = function(params, *args)
+            self.end(result[0] if isinstance(result, tuple) and result else result)
+            return result
+
+        return watched
+
+    def begin(self, params: Any, args: tuple[Any, ...]) -> None:
+        pass
+
+    def end(self, loss: Any) -> None:
+        pass
+
+    def call(self, func: Any) -> Call:
+        frame, module, kind, line, place = inspect.currentframe(), None, None, None, ""
+        while frame and frame.f_code.co_qualname != "Watch.around.<locals>.watched":
+            code = frame.f_code
+            if line is None and not is_library(code.co_filename):
+                line, file = f"{code.co_filename}:{frame.f_lineno}", os.path.basename(code.co_filename)
+                is_cell = file.removesuffix(".py").isdigit() or file.startswith("<")
+                place = f", on line {frame.f_lineno} {f'in {code.co_qualname}' if is_cell else f'of {file}'}"
+            is_method = module is None and code.co_argcount and code.co_varnames[0] == "self"
+            if is_method and isinstance(owner := frame.f_locals.get("self"), nn.Module):
+                module, kind = self.paths.get(id(owner)), kind or type(owner).__name__
+            frame = frame.f_back
+        return Call(name_of(func), module, kind, line, place)
+
+
+def name_of(func: Any) -> str:
+    """Of a function, an operator or a property."""
+    name = getattr(func, "__name__", str(func))
+    return func.__self__.__name__ if name == "__get__" else name.strip("_")
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, value)
+    return found
+
+
+def extremes(tensor: Tensor | None) -> tuple[float, float]:
+    """Its least and its greatest value, through any transform: both NaN if it has one, and 0 if there is none."""
+    if tensor is None:
+        return 0.0, 0.0
+    with internals.outside_modes(), internals.outside_transforms(), torch.no_grad():
+        if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_nested or tensor.is_meta:
+            return 0.0, 0.0
+        values = torch.func.debug_unwrap(tensor).detach()
+        values = real(values if values.layout == torch.strided else values.to_dense())
+        if not values.numel():
+            return 0.0, 0.0
+        least, greatest = torch.aminmax(values.float() if values.itemsize == 1 else values)
+        return least.item(), greatest.item()
+
+
+def flaw(tensor: Tensor | None) -> str | None:
+    """The worst that it holds: `"NaN"`, `"inf"` or `"-inf"`."""
+    least, greatest = extremes(tensor)
+    return "NaN" if math.isnan(greatest) else "inf" if greatest == math.inf else "-inf" if least == -math.inf else None

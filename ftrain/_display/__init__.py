@@ -1,0 +1,1 @@
+"""Printing: short reprs, outlines of paths, and tables as text and HTML."""

@@ -1,0 +1,128 @@
+"""Clips each example's gradient and adds noise, as in DP-SGD."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.generators import fold_in, fork_rng
+from .._base.tensors import real, to_device_async
+from .examples import Examples
+from .objective import LossOutput
+from .per_member_rng import per_member_rng
+from .rows import Rows, check_chunk_size
+
+
+@dataclass(frozen=True)
+class ClipPerExample:
+    """For `make_train_step(..., per_example=)`. With `g_k` the gradient of example `k`, the optimizer gets
+
+        (sum of g_k * min(1, max_norm / norm(g_k))  +  noise_multiplier * max_norm * standard normal noise) / n
+
+    The first argument of the step is the batch, and `loss_fn` gets one row of it at a time, as a batch of one. The norm
+    spans all the active leaves of the loss. This is the mechanism of DP-SGD, but no guarantee of privacy: nothing
+    accounts for a budget, and the noise comes from the state's seed.
+
+    Args:
+        max_norm: The largest norm that an example's gradient keeps.
+        noise_multiplier: The standard deviation of the noise, in units of `max_norm`. It is added once a step, to
+            every active leaf, reached or not.
+        expected_batch_size: `n`, for batches of random size. The default is the number of examples in the step.
+        chunk_size: How many examples' gradients are in memory at a time. The default is a whole microbatch.
+
+    >>> clip = ftrain.ClipPerExample(1.0)
+    >>> step = make_train_step(lambda w, x: (w * x).sum(), optim.sgd(1.0), per_example=clip)
+    >>> step(step.init(torch.zeros(())), torch.tensor([0.5, 100.0]))[0].params
+    tensor(-0.7500)
+    """
+
+    max_norm: float
+    noise_multiplier: float = 0.0
+    _: KW_ONLY
+    expected_batch_size: float | None = None
+    chunk_size: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_number(self.max_norm, "max_norm")
+        _check_number(self.noise_multiplier, "noise_multiplier", may_be_zero=True)
+        if self.expected_batch_size is not None:
+            _check_number(self.expected_batch_size, "expected_batch_size")
+        check_chunk_size(self.chunk_size)
+
+
+def clipped_mean(
+    clip: ClipPerExample, examples: Examples, args: Sequence[Any], toggles: Mapping[int, Tensor]
+) -> LossOutput:
+    """The mean loss, and the gradients that `clip` describes, times the scale. `toggles` may switch leaves off."""
+    packed, scale, rows = examples.packed, examples.scale, Rows(args)
+    sums: dict[int, Tensor] = {}
+    losses, aux = [], list[Any]()
+    for chunk in examples.chunks(rows, clip.chunk_size):
+        aux += chunk.aux
+        if chunk.losses is not None:
+            losses.append(to_device_async(chunk.losses, packed.scalar_device))
+        for i, total in _clipped_sums(chunk.grads, clip.max_norm, scale, toggles).items():
+            sums[i] = sums[i] + total if i in sums else total
+        del chunk  # before the next one's gradients exist
+    count = clip.expected_batch_size or sum(map(len, losses))
+    # An empty batch of random size still takes its noise. A loss that sits out, or reaches nothing, takes none.
+    if clip.noise_multiplier and (sums or (count and not rows.count)):
+        deviation = scale * (clip.noise_multiplier * clip.max_norm)
+        for i, noise in _noise(examples).items():
+            sums[i] = sums.get(i, 0.0) + noise * to_device_async(deviation, noise.device)
+    return LossOutput(
+        torch.cat(losses).mean() if losses else None,
+        aux if any(own is not None for own in aux) else None,
+        {i: total / count for i, total in sums.items()},
+        packed.buffers,
+    )
+
+
+def _clipped_sums(
+    grads: Mapping[int, Tensor], max_norm: float, scale: Tensor, toggles: Mapping[int, Tensor]
+) -> dict[int, Tensor]:
+    if not grads:
+        return {}
+    norms = []
+    for i, grad in grads.items():
+        values = real(grad).reshape(len(grad), -1)
+        norm = to_device_async(torch.linalg.vector_norm(values, dim=1, dtype=_wide(values.dtype)), scale.device)
+        norms.append(torch.where(to_device_async(toggles[i], scale.device), norm, 0.0) if i in toggles else norm)
+    norm = torch.linalg.vector_norm(torch.stack(norms) / scale, dim=0)
+    # A factor of 0 would drop an example whose norm overflows, and hide that from the step, which must skip.
+    factors = torch.where(norm.isfinite(), max_norm / norm.clamp(min=max_norm), torch.nan)
+    return {
+        i: torch.tensordot(to_device_async(factors, grad.device).to(_wide(grad.dtype)), grad.to(_wide(grad.dtype)), 1)
+        for i, grad in grads.items()
+    }
+
+
+def _noise(examples: Examples) -> dict[int, Tensor]:
+    """Standard normal in each real value, so in both parts of a complex one."""
+    packed, noise = examples.packed, {}
+    parts = (packed.seed, packed.calls, examples.key, "noise")
+    with fork_rng(fold_in(*parts), set(packed.devices)), per_member_rng(*parts):
+        for i in examples.wrt:
+            leaf = packed.layout.leaves[i]
+            try:
+                values = torch.randn(leaf.shape, dtype=leaf.dtype, device=packed.devices[i])
+            except RuntimeError as error:
+                if "randomness" not in str(error):
+                    raise
+                raise RuntimeError('ClipPerExample draws noise, so give vmap randomness="different".') from error
+            noise[i] = values * math.sqrt(2) if leaf.dtype.is_complex else values
+    return noise
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _check_number(value: Any, name: str, *, may_be_zero: bool = False) -> None:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not 0 <= float(value) < math.inf or not (value or may_be_zero):
+        raise ValueError(f"{name} must be a finite number, {'at least' if may_be_zero else 'above'} 0, not {value!r}.")

@@ -1,0 +1,66 @@
+"""Puts the loss's arguments back after a failed attempt, so that the second call sees what the first did."""
+
+import random
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._base import internals
+from .._base.containers import OPAQUE
+
+_MOST = 256
+"""The containers and objects to look at, outermost first: an argument may be a whole data set."""
+
+
+def snapshot(args: Sequence[Any]) -> Callable[[], None]:
+    """A function that restores the generators, containers and attributes in `args`. It can't rewind an iterator."""
+    undo: list[Callable[[], Any]] = []
+    pending, seen = deque(args), set[int]()
+    while pending and len(seen) < _MOST:
+        node = pending.popleft()
+        if isinstance(node, (*OPAQUE, torch.Tensor)) or id(node) in seen:
+            continue
+        seen.add(id(node))
+        if isinstance(node, torch.Generator):
+            with internals.outside_transforms():
+                undo.append(partial(node.set_state, node.get_state()))
+        elif isinstance(node, np.random.Generator):
+            undo.append(partial(setattr, node.bit_generator, "state", node.bit_generator.state))
+        elif isinstance(node, np.random.RandomState):
+            undo.append(partial(node.set_state, node.get_state()))
+        elif type(node) is random.Random:
+            undo.append(partial(node.setstate, node.getstate()))
+        elif isinstance(node, dict | list | tuple | set | deque):
+            if len(node) <= _MOST:
+                pending.extend(node.values() if isinstance(node, dict) else node)
+                if not isinstance(node, tuple):
+                    undo.append(partial(_refill, node, _items(node)))
+        elif hasattr(node, "__dict__"):
+            pending.append(vars(node))
+
+    def restore() -> None:
+        for action in undo:
+            action()
+
+    return restore
+
+
+def _items(container: Any) -> list[tuple[Any, Any]]:
+    return list(container.items()) if isinstance(container, dict) else [(None, item) for item in container]
+
+
+def _refill(container: Any, items: list[tuple[Any, Any]]) -> None:
+    """One that the loss left alone isn't written to: its class may forbid that."""
+    now = _items(container)
+    if len(now) == len(items) and all(a is c and b is d for (a, b), (c, d) in zip(now, items)):
+        return
+    container.clear()
+    for key, item in items:
+        if isinstance(container, dict):
+            container[key] = item
+        else:
+            (container.add if isinstance(container, set) else container.append)(item)

@@ -1,0 +1,133 @@
+"""Using a state's weights in the modules that `init` was given: for a while, or for good."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._base import internals
+from .._base.interrupts import defer_sigint
+from .._base.modes import step_modes
+from .._base.tensors import address
+from .._distributed.gathering import as_given
+from .._modules.binding import Binding, buffer_tables, is_bound
+from .._modules.model import RELEASED, Model
+from .._state.averages import averaged_weights
+from .._state.packed import PackedState
+from .._state.sharding import assign, is_dtensor
+from .._state.train_state import TrainState, check_state
+
+
+@contextmanager
+def bind(state: TrainState, *, train: bool = False, averaged: bool = False) -> Iterator[Any]:
+    """What `init` was given, holding copies of the state's values in the original dtypes.
+
+    The modules are in eval mode, unless `train`. Nothing done inside changes the state, and afterwards the modules are
+    as they were. Grad mode is left to the caller. `averaged` gives the weights to evaluate with: the average that
+    `optim.ema` keeps, or else that of `optim.schedule_free_adamw`, for the leaves that have one.
+
+    >>> step = make_train_step(lambda model, x: model(x).sum(), optim.sgd(0.1))
+    >>> with ftrain.bind(step.init(torch.nn.Linear(3, 2))) as model, torch.no_grad():
+    ...     model(torch.ones(3)).shape
+    torch.Size([2])
+    """
+    with ExitStack() as stack:
+        with defer_sigint(), step_modes():
+            packed = _open(state, "bind")
+            model = packed.layout.model
+            weights = [_copy_for_bind(packed, i, weight) for i, weight in enumerate(_weights(packed, averaged, "bind"))]
+            buffers = {path: buffer.clone() for path, buffer in packed.buffers.items()}
+            params = stack.enter_context(Binding(model, weights, buffers, internals.copy_on_write).applied())
+        for entry in model.entries:
+            if isinstance(entry, nn.Module):
+                entry.train(train)
+        yield params
+
+
+def write_back(state: TrainState, *, averaged: bool = False) -> Any:
+    """Copy the state's weights and buffers into its modules, for good. Gives what `init` was given, holding them.
+
+    Each parameter stays the same object, with its dtype and device, but gets new memory: its old memory may be a frozen
+    leaf of some state. Plain tensors in the tree that `init` was given are not written to. `averaged` is as in `bind`.
+    """
+    with defer_sigint(), step_modes():
+        packed = _open(state, "write_back")
+        model, weights = packed.layout.model, _weights(packed, averaged, "write_back")
+        _check_not_bound(model, "write_back")
+        tables = buffer_tables(model, packed.buffers)
+        model.check_buffers(tables)
+        for i in model.owners:
+            own, weight = model.own(i), weights[i]
+            if is_dtensor(own):
+                assign(own, weight)
+            elif (
+                getattr(own, RELEASED, False) or address(own) != address(weight) or own.data_ptr() != weight.data_ptr()
+            ):
+                own.data = weight.to(own.device, own.dtype, copy=True)
+                vars(own).pop(RELEASED, None)
+        _write_buffers(model, tables)
+        for site in model.sites:
+            if isinstance(site.module, nn.RNNBase):
+                site.module.flatten_parameters()
+        plain = {entry for entry in model.entries if isinstance(entry, int)}
+        return model.given({i: weights[i].to(packed.layout.leaves[i].given, copy=True) for i in plain})
+
+
+def release(state: TrainState) -> None:
+    """Free the modules' own copy of the weights that the state trains or shards, which no step uses.
+
+    Those parameters are empty until `write_back` fills them again. Steps and `bind` work as before.
+    """
+    packed = _open(state, "release")
+    model = packed.layout.model
+    _check_not_bound(model, "release")
+    for i in (packed.layout.partitions_of.keys() | packed.layout.shard_specs.keys()) & model.owners.keys():
+        if is_dtensor(own := model.own(i)):
+            continue
+        with torch.inference_mode(own.is_inference()):
+            own.data, own.grad = own.new_empty(0), None
+        setattr(own, RELEASED, True)
+
+
+def _check_not_bound(model: Model, caller: str) -> None:
+    if is_bound(model):
+        raise RuntimeError(f"{caller} inside `with bind(...)`, or inside a loss, would be undone. Call it outside.")
+
+
+def _weights(packed: PackedState, averaged: bool, caller: str) -> list[Tensor]:
+    return as_given(packed.layout, averaged_weights(packed) if averaged else packed.weights(), caller)
+
+
+def _open(state: TrainState, caller: str) -> PackedState:
+    check_state(state, caller)
+    packed = state._current()
+    packed.layout.model.check_unchanged(packed.devices)
+    return packed
+
+
+def _copy_for_bind(packed: PackedState, i: int, weight: Tensor) -> Tensor:
+    layout = packed.layout
+    copy = internals.copy_on_write(weight) if i in packed.frozen else weight.to(layout.leaves[i].given, copy=True)
+    if i not in layout.model.owners or internals.transform_level():
+        return copy
+    own = layout.model.own(i)
+    param = nn.Parameter(copy, own.requires_grad)
+    vars(param).update({name: value for name, value in vars(own).items() if name != RELEASED})
+    return param
+
+
+def _write_buffers(model: Model, tables: dict[str, dict[str, Tensor]]) -> None:
+    copies: dict[int, Tensor] = {}
+    for site in model.sites:
+        own = internals.buffer_table(site.module)
+        site.buffer_names.update(tables[site.path])
+        for name in own | tables[site.path]:
+            old, new = own.get(name), tables[site.path].get(name)
+            if new is not None and id(new) not in copies:
+                is_cast = old is not None and old.is_floating_point() and new.is_floating_point()
+                dtype: torch.dtype = old.dtype if old is not None and is_cast else new.dtype
+                copies[id(new)] = new.to(new.device if old is None else old.device, dtype, copy=True)
+            own[name] = None if new is None else copies[id(new)]
+            vars(site.module).pop(name, None)

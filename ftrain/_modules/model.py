@@ -1,0 +1,261 @@
+"""What `init` was given: the tree, the modules in it, and where each leaf stands."""
+
+import copy
+import re
+import weakref
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor, nn
+
+from .. import tree
+from .._base import internals
+from .._base.errors import describe, listing, warn
+from .._base.paths import Index, dotted_paths, join, mismatch
+from .edits import Reading
+from .supported import check_module, check_no_shared_memory
+
+RELEASED = "_ftrain_released"
+"""Marks a parameter whose values are in a state only."""
+
+CARRY_OVER = "Call step.init(state), which carries over all that still fits."
+
+
+class Watched(weakref.WeakValueDictionary[int, Tensor]):
+    """Tensors by leaf number, for as long as the user has them. A copy is empty, as nobody has its tensors."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Watched, ()
+
+    def __deepcopy__(self, memo: Any) -> "Watched":
+        return Watched()
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """One module or submodule, as it was at `init`."""
+
+    module: nn.Module
+    path: str
+    entry: int
+    """Which leaf of the given tree it is, or is inside."""
+    params: dict[str, int | None]
+    children: dict[str, nn.Module | None]
+    training: bool
+    buffer_names: set[str]
+    """With those that `write_back` has added since."""
+
+    @cached_property
+    def is_norm(self) -> bool:
+        return any(re.search(r"Norm(\dd)?$", cls.__name__) for cls in type(self.module).__mro__)
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    treespec: optree.PyTreeSpec
+    entries: tuple[nn.Module | int, ...]
+    """The leaves of the given tree: a module, or the number of a tensor."""
+    sites: tuple[Site, ...]
+    index: Index
+    devices: tuple[torch.device, ...]
+    """Where each leaf was."""
+    shapes: tuple[torch.Size, ...]
+    buffer_ties: dict[str, str]
+    """The first path of each buffer that has several."""
+    original_tensors: "Watched"
+    """The plain tensors that were given and that require grad."""
+    reading: Reading
+
+    @cached_property
+    def entry_paths(self) -> list[str]:
+        return dotted_paths(self.treespec)
+
+    @cached_property
+    def owners(self) -> dict[int, tuple[Site, str]]:
+        """For each leaf that is a module's parameter, the first site that has it, and its name there."""
+        return {i: (site, name) for site in reversed(self.sites) for name, i in site.params.items() if i is not None}
+
+    def own(self, i: int) -> nn.Parameter:
+        """The module's own parameter for a leaf."""
+        site, name = self.owners[i]
+        return internals.parameter_table(site.module)[name]
+
+    def given(self, leaves: Sequence[Tensor] | Mapping[int, Tensor]) -> Any:
+        """The tree that was given, with its modules, and with `leaves` for its plain tensors."""
+        return self.treespec.unflatten([leaves[entry] if isinstance(entry, int) else entry for entry in self.entries])
+
+    def buffer_tree(self, buffers: Mapping[str, Any]) -> Any:
+        """Buffers by path, shaped like the given tree: a dict for a module, and None for a tensor."""
+        if not self.sites:
+            return {}
+        found: list[Any] = [None if isinstance(entry, int) else {} for entry in self.entries]
+        entries = {site.path: site.entry for site in self.sites}
+        for path, value in buffers.items():
+            entry = entries[path.rpartition(".")[0]]
+            found[entry][path.removeprefix(self.entry_paths[entry]).removeprefix(".")] = value
+        return self.treespec.unflatten(found)
+
+    def buffers_by_path(self, buffer_tree: Any) -> dict[str, Any]:
+        """The inverse of `buffer_tree`."""
+        if not self.sites:
+            if got := dotted_paths(tree.structure(buffer_tree)):
+                raise mismatch("the buffers", [], got)
+            return {}
+        try:
+            found = self.treespec.flatten_up_to(buffer_tree)
+            pairs = [(path, dict({} if own is None else own)) for path, own in zip(self.entry_paths, found)]
+        except (ValueError, TypeError):
+            raise mismatch("the buffers", self.entry_paths, dotted_paths(tree.structure(buffer_tree))) from None
+        return {join(path, name): value for path, own in pairs for name, value in own.items()}
+
+    def check_unchanged(self, devices: Sequence[torch.device]) -> None:
+        """Refuse modules that no longer fit a state whose leaves are on `devices`."""
+        numbers: dict[int, int] = {}
+        firsts: dict[int, Tensor] = {}
+        for site in self.sites:
+            params, children = internals.parameter_table(site.module), internals.child_table(site.module)
+            if params.keys() != site.params.keys() or children != site.children:
+                raise _restructured(site)
+            for name, i in site.params.items():
+                param = params[name]
+                if (param is None) != (i is None):
+                    raise _restructured(site)
+                if i is None:
+                    continue
+                if param.device != self.devices[i] and param.device != devices[i]:
+                    raise RuntimeError(
+                        f"The module's {join(site.path, name)!r} was moved to the device {param.device} after init, "
+                        f"but the state is on {devices[i]}. Move the state too, with state.to({str(param.device)!r}), "
+                        "or move the module before init."
+                    )
+                if numbers.setdefault(id(param), i) != i:
+                    raise _changed(site, name, "tied to another weight")
+                if firsts.setdefault(i, param) is not param:
+                    raise _changed(site, name, f"untied from {self.index.paths[i]!r}")
+                if param.shape != self.shapes[i] and not getattr(param, RELEASED, False):
+                    raise _changed(site, name, f"resized from {tuple(self.shapes[i])} to {tuple(param.shape)}")
+
+    def warn_of_toggles(self, trained: Container[int]) -> None:
+        """Of a `requires_grad` that was changed after `init`, and now disagrees with which leaves are `trained`."""
+        params = {i: self.own(i) for i in self.owners}
+        toggled = [i for i in sorted(self.reading.toggled(params)) if params[i].requires_grad != (i in trained)]
+        if paths := [self.index.paths[i] for i in toggled if self.reading.is_latest(self.owners[i][0].module)]:
+            warn(
+                f"requires_grad of {listing(paths)} was changed after init, which a step ignores. Call "
+                "step.init(state) to freeze or unfreeze, or pass active= to switch a partition off for one step."
+            )
+
+    def check_buffers(self, tables: Mapping[str, Mapping[str, Tensor]]) -> None:
+        """Refuse a buffer that the user has added, and of which a state with these `buffer_tables` knows nothing."""
+        for site in self.sites:
+            for name in internals.buffer_table(site.module):
+                if name not in site.buffer_names and name not in tables[site.path]:
+                    raise _changed(site, name, "registered as a buffer")
+
+    def emptied(self) -> "Model":
+        """A copy whose modules hold no weights or buffers, since a state has them all."""
+        memo: dict[int, Any] = {}
+        for site in self.sites:
+            for param in internals.parameter_table(site.module).values():
+                if param is not None:
+                    memo[id(param)] = empty = nn.Parameter(param.new_empty(0), param.requires_grad)
+                    vars(empty).update(vars(param), **{RELEASED: True})
+            for buffer in internals.buffer_table(site.module).values():
+                if buffer is not None:
+                    memo[id(buffer)] = buffer.new_empty(0)
+            for value in vars(site.module).values():  # such as the weight that weight_norm derives at each call
+                if isinstance(value, Tensor) and value.grad_fn:
+                    memo[id(value)] = value.detach()
+        return copy.deepcopy(self, memo)
+
+
+def read_model(params: Any) -> tuple[Model, list[Tensor], dict[str, Tensor]]:
+    """The model, its distinct leaves, and its buffers by path."""
+    given, treespec = tree.flatten(params)
+    numbers: dict[int, int] = {}
+    leaves: list[Tensor] = []
+    names: list[list[str]] = []
+
+    def number(tensor: Tensor, path: str) -> int:
+        i = numbers.setdefault(id(tensor), len(leaves))
+        if i == len(leaves):
+            leaves.append(tensor)
+            names.append([])
+        names[i].append(path)
+        return i
+
+    sites: dict[int, Site] = {}
+    shape: list[Any] = []
+    for entry, (path, value) in enumerate(zip(dotted_paths(treespec), given)):
+        if isinstance(value, Tensor):
+            shape.append(number(value, path))
+            continue
+        if not isinstance(value, nn.Module):
+            raise _not_a_leaf(path, value)
+        for where, module in value.named_modules(prefix=path, remove_duplicate=False):
+            check_module(where, module)
+            table = internals.parameter_table(module).items()
+            own = {name: None if param is None else number(param, join(where, name)) for name, param in table}
+            children, buffer_names = dict(internals.child_table(module)), set(internals.buffer_table(module))
+            sites.setdefault(id(module), Site(module, where, entry, own, children, module.training, buffer_names))
+        shape.append({name: numbers[id(param)] for name, param in value.named_parameters()})
+
+    positions, params_spec = tree.flatten(treespec.unflatten(shape))
+    index = Index(params_spec, tuple(positions), tuple(map(tuple, names)))
+    buffers, ties = distinct_buffers(list(sites.values()))
+    entries = tuple(value if isinstance(value, nn.Module) else i for value, i in zip(given, shape))
+    original_tensors = Watched({i: leaves[i] for i in entries if isinstance(i, int) and leaves[i].requires_grad})
+    devices, shapes = tuple(leaf.device for leaf in leaves), tuple(leaf.shape for leaf in leaves)
+    owned = {i: leaves[i] for site in sites.values() for i in site.params.values() if i is not None}
+    reading = Reading([site.module for site in sites.values()], owned)
+    model = Model(treespec, entries, tuple(sites.values()), index, devices, shapes, ties, original_tensors, reading)
+    check_no_shared_memory({index.paths[i]: leaves[i] for i in sorted(model.owners)})
+    return model, leaves, buffers
+
+
+def distinct_buffers(sites: Sequence[Site]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The buffers that the modules hold now, by their first paths, and the first path for each other path."""
+    first: dict[int, str] = {}
+    buffers, ties = {}, {}
+    for path, buffer in all_buffers(sites):
+        if first.setdefault(id(buffer), path) == path:
+            buffers[path] = buffer
+        else:
+            ties[path] = first[id(buffer)]
+    return buffers, ties
+
+
+def all_buffers(sites: Sequence[Site]) -> Iterator[tuple[str, Tensor]]:
+    for site in sites:
+        for name, buffer in internals.buffer_table(site.module).items():
+            if buffer is not None:
+                yield join(site.path, name), buffer
+
+
+def _not_a_leaf(path: str, value: Any) -> TypeError:
+    remedy = (
+        "Give init the module itself, not its parameters()."
+        if isinstance(value, Iterator)
+        else "Make it a tensor, let loss_fn close over it, or register its class with ftrain.tree.register_node."
+    )
+    subject = f"The leaf {path!r}" if path else "params"
+    return TypeError(f"{subject} is {describe(value)}, not a tensor or an nn.Module. {remedy}")
+
+
+def _changed(site: Site, name: str, how: str) -> RuntimeError:
+    return RuntimeError(f"The module's {join(site.path, name)!r} was {how} after init. {CARRY_OVER}")
+
+
+def _restructured(site: Site) -> RuntimeError:
+    now = {name: param is None for name, param in internals.parameter_table(site.module).items()}
+    then = {name: i is None for name, i in site.params.items()}
+    changed = {name for name, _ in now.items() ^ then.items()}
+    changed |= {name for name, _ in internals.child_table(site.module).items() ^ site.children.items()}
+    return RuntimeError(
+        f"The module's structure changed after init, at {listing(join(site.path, name) for name in sorted(changed))}. "
+        + CARRY_OVER
+    )

@@ -1,0 +1,62 @@
+"""The modules and tensors that can't be trained rightly, each refused with what to do instead."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from .._base.errors import describe
+
+
+def check_module(path: str, module: nn.Module) -> None:
+    subject = f"The module {path!r}" if path else "The module"
+    classes = {cls.__name__ for cls in type(module).__mro__ if cls.__module__.startswith("torch.")}
+    if wrappers := classes & {"DataParallel", "DistributedDataParallel"}:
+        raise TypeError(
+            f"{subject} is wrapped in {wrappers.pop()}, which works on the module's own weights and their .grad, and "
+            "a step uses neither. Give init the module inside it, `model.module`, and make_train_step a mesh."
+        )
+    if classes & {"FullyShardedDataParallel", "FSDPModule"}:
+        raise TypeError(
+            f"{subject} is sharded by FSDP, which swaps the module's weights itself. Give init the module as it was "
+            'before it was sharded, and make_train_step a mesh and shard="params".'
+        )
+    if "DDP" in classes:
+        raise TypeError(
+            f"{subject} is replicated by torch.distributed, which works on the module's own weights and their .grad, "
+            "and a step uses neither. Give init the module as it was before replicate(). A step trains in one process."
+        )
+    if "ScriptModule" in classes:
+        raise TypeError(f"{subject} is TorchScript, whose weights can't be swapped. Give init the original module.")
+    for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{subject} is lazy, and its {name!r} has no shape yet. Run one forward pass before init.")
+    if getattr(module, "max_norm", None) is not None and isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        raise ValueError(
+            f"{subject} has max_norm, which rewrites its weight during the forward pass. Set max_norm=None, and "
+            "renormalize between steps: state.params[...].renorm_(2, 0, max_norm)."
+        )
+
+
+def check_trainable(path: str, tensor: Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested or type(tensor.detach()) is not Tensor:
+        raise TypeError(
+            f"The trainable leaf {path!r} is a {type(tensor).__name__} with layout {tensor.layout}. Only dense, plain "
+            "tensors can be trained: convert it, or freeze it."
+        )
+    if tensor.element_size() == 1:
+        raise TypeError(f"The trainable leaf {path!r} is {describe(tensor)}. Convert it to float32, or freeze it.")
+
+
+def check_no_shared_memory(params: Mapping[str, Tensor]) -> None:
+    """Two parameters over one piece of memory would silently come apart, since a state copies each."""
+    seen: dict[tuple[torch.device, int], str] = {}
+    for path, param in params.items():
+        is_plain = type(param) is nn.Parameter and param.layout == torch.strided
+        if is_plain and param.numel() and not param.is_meta and param.data_ptr():
+            first = seen.setdefault((param.device, param.data_ptr()), path)
+            if first != path and (param.requires_grad or params[first].requires_grad):
+                raise ValueError(
+                    f"{first!r} and {path!r} are two parameters that share their memory. To tie them, make them the "
+                    "same nn.Parameter. To part them, clone one."
+                )

@@ -1,0 +1,1 @@
+"""What a step needs of an optimizer: its stages, partitions and hyperparameters, without `optim.Spec`."""

@@ -1,0 +1,145 @@
+"""Hyperparameters: how a spec declares them, and how each becomes a checked tensor for one update."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
+
+from .._base.errors import describe
+from .._base.tensors import alias, constant, is_readable, to_device_async, widest
+from ..schedules import reduce_on_plateau
+
+Hyper: TypeAlias = float | Tensor | Callable[[Tensor], float | Tensor]
+"""A number, a 0-d tensor, or a schedule from the count of applied updates to either."""
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float = 0.0
+    high: float = math.inf
+    with_low: bool = True
+    with_high: bool = False
+
+    def holds(self, value: Any) -> Any:
+        above = value >= self.low if self.with_low else value > self.low
+        return above & (value <= self.high if self.with_high else value < self.high)
+
+    def __str__(self) -> str:
+        if (self.low, self.high) == (0, math.inf):
+            return "finite and " * (not self.with_high) + ("non-negative" if self.with_low else "positive")
+        return f"in {'[' if self.with_low else '('}{self.low:g}, {self.high:g}{']' if self.with_high else ')'}"
+
+
+class Declared(NamedTuple):
+    """One hyperparameter of one spec."""
+
+    label: str
+    value: Any
+    bounds: Range
+    length: int | None
+    """If it is a tuple."""
+
+
+def hyperparameter(
+    default: Any = dataclasses.MISSING,
+    *,
+    low: float = 0.0,
+    high: float = math.inf,
+    with_low: bool = True,
+    with_high: bool = False,
+) -> Any:
+    """Declare a field of a rule as a hyperparameter: it takes a number, a tensor or a schedule, and obeys `hyper=`.
+
+    It must lie between `low` and `high`, each included if `with_` says so. A tuple as the default makes it a tuple.
+    None as the default makes it optional: while it is None, it is not a hyperparameter.
+    """
+    return dataclasses.field(default=default, metadata={"range": Range(low, high, with_low, with_high)})
+
+
+def label(owner: str, name: str) -> str:
+    return f"{owner}'s {name}" + (" (the learning rate)" if name == "lr" else "")
+
+
+def declared_fields(spec: Any) -> dict[str, Declared]:
+    return {
+        field.name: Declared(
+            label(type(spec).__name__, field.name),
+            getattr(spec, field.name),
+            field.metadata["range"],
+            len(field.default) if isinstance(field.default, tuple) else None,
+        )
+        for field in dataclasses.fields(spec)
+        if "range" in field.metadata and not (field.default is None and getattr(spec, field.name) is None)
+    }
+
+
+def check_hyper(declared: Declared, value: Any) -> None:
+    """Refuse what can't be this hyperparameter, as far as that shows without running or waiting for anything."""
+    if declared.length and (not isinstance(value, tuple | list) or len(value) != declared.length):
+        raise ValueError(f"{declared.label} must be a tuple of {declared.length}, not {value!r}.")
+    for item in value if declared.length else [value]:
+        if not callable(item) or isinstance(item, type):
+            _check_value(item, declared.bounds, declared.label)
+
+
+def evaluate(
+    hyperparameters: Mapping[str, Declared], overrides: Mapping[str, Any], count: Tensor, doubts: list[Tensor]
+) -> dict[str, Tensor | tuple[Tensor, ...]]:
+    """The values at `count`, as wide 0-d tensors on its device.
+
+    A value that can't be read without waiting adds to `doubts` a flag that is true if it is in range.
+    """
+    device = count.device
+    wide = widest(device)
+
+    def one(declared: Declared, value: Any) -> Tensor:
+        if callable(value):
+            value = value(count.clone())
+            _check_value(value, declared.bounds, f"The schedule for {declared.label}")
+        elif isinstance(value, Tensor):
+            _check_value(value, declared.bounds, declared.label)
+        if not isinstance(value, Tensor):
+            return constant(float(value), wide, device)
+        tensor = to_device_async(alias(value).reshape(()).to(wide), device)
+        if not is_readable(value):
+            doubts.append(declared.bounds.holds(tensor))
+        return tensor
+
+    values: dict[str, Tensor | tuple[Tensor, ...]] = {}
+    for name, declared in hyperparameters.items():
+        value = overrides.get(name, declared.value)
+        values[name] = tuple(one(declared, item) for item in value) if declared.length else one(declared, value)
+    return values
+
+
+def is_off(value: Hyper | None) -> bool:
+    """Whether a hyperparameter is the number 0, which may spare a slot."""
+    return isinstance(value, Real) and float(value) == 0
+
+
+def _check_value(value: Any, bounds: Range, label: str) -> None:
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex() and value.dtype != torch.bool:
+        if not is_readable(value):
+            return
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{label} must be a number, a 0-d tensor or a schedule giving one, not {_mistaken(value)}.")
+    if not bounds.holds(value):
+        raise ValueError(f"{label} must be {bounds}, not {value}.")
+
+
+def _mistaken(value: Any) -> str:
+    """What was given for a schedule, with the remedy if it is one of the usual things."""
+    if isinstance(value, type):
+        return f"the class {value.__name__}. Call it: {value.__name__}(...)"
+    if isinstance(value, LRScheduler):
+        return f"torch's {type(value).__name__}. Use its counterpart in ftrain.schedules"
+    if isinstance(value, reduce_on_plateau):
+        return "reduce_on_plateau, which follows a metric. Give each step hyper={'lr': plateau.lr}"
+    return describe(value)

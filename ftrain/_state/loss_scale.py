@@ -1,0 +1,106 @@
+"""Loss scales: static (which with the value 1 is none) and dynamic."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .._base.precision import Policy
+from .._base.tensors import constant
+
+
+class ScaleState(NamedTuple):
+    """What a state remembers for one loss. Each is a 0-d tensor."""
+
+    scale: Tensor
+    good_steps: Tensor
+    """Applied updates since the last overflow or growth."""
+    overflows: Tensor
+    """Overflows since the last growth, for the hysteresis."""
+    skipped_in_a_row: Tensor
+
+
+@dataclass(frozen=True)
+class StaticScale:
+    init_scale: float
+
+    def adjust(self, state: ScaleState, applied: Tensor, overflow: Tensor) -> ScaleState:
+        return state
+
+
+@dataclass(frozen=True)
+class DynamicScale:
+    """`GradScaler`'s rule, with a floor, a cap and DeepSpeed's hysteresis.
+
+    Args:
+        init_scale: The first scale.
+        growth_factor: Multiplies the scale after `growth_interval` applied updates without an overflow.
+        backoff_factor: Multiplies it when the gradients of a finite loss overflow.
+        growth_interval: See `growth_factor`.
+        hysteresis: The scale backs off from this overflow on, counted since it last grew.
+        min_scale: The floor. It is below 1, since a loss with large gradients needs scaling down.
+        max_scale: The cap.
+    """
+
+    init_scale: float = 2.0**16
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000
+    hysteresis: int = 1
+    min_scale: float = 2.0**-14
+    max_scale: float = 2.0**32
+
+    def __post_init__(self) -> None:
+        for name in ("init_scale", "min_scale", "max_scale"):
+            check_scale(getattr(self, name), name)
+        if not self.min_scale <= self.init_scale <= self.max_scale:
+            raise ValueError(
+                f"init_scale={self.init_scale} must lie between min_scale={self.min_scale} and "
+                f"max_scale={self.max_scale}."
+            )
+        if not isinstance(self.growth_factor, Real) or not 1 < self.growth_factor < math.inf:
+            raise ValueError(f"growth_factor must be above 1, not {self.growth_factor!r}.")
+        if not isinstance(self.backoff_factor, Real) or not 0 < self.backoff_factor < 1:
+            raise ValueError(f"backoff_factor must lie between 0 and 1, not {self.backoff_factor!r}.")
+        for name in ("growth_interval", "hysteresis"):
+            if not isinstance(count := getattr(self, name), Integral) or count < 1:
+                raise ValueError(f"{name} must be a whole number, at least 1, not {count!r}.")
+
+    def adjust(self, state: ScaleState, applied: Tensor, overflow: Tensor) -> ScaleState:
+        """The state after a step. One that neither applied nor overflowed, such as a bad batch, leaves it alone."""
+        good_steps = torch.where(overflow, 0, state.good_steps + applied)
+        overflows = state.overflows + overflow
+        grow = good_steps >= self.growth_interval
+        shrink = overflow & (overflows >= self.hysteresis)
+        scale = torch.where(grow, (state.scale * self.growth_factor).clamp(max=self.max_scale), state.scale)
+        scale = torch.where(shrink, (state.scale * self.backoff_factor).clamp(min=self.min_scale), scale)
+        keep = ~grow
+        return state._replace(scale=scale, good_steps=good_steps * keep, overflows=overflows * keep)
+
+
+LossScale: TypeAlias = StaticScale | DynamicScale
+
+
+def check_scale(value: Any, name: str) -> float:
+    limits = torch.finfo(torch.float32)
+    if isinstance(value, bool) or not isinstance(value, Real) or not limits.tiny <= float(value) <= 1 / limits.tiny:
+        raise ValueError(f"{name} must be a positive number within the range of float32, not {value!r}.")
+    return float(value)
+
+
+def as_loss_scale(option: Any, policy: Policy) -> LossScale:
+    if isinstance(option, DynamicScale):
+        return option
+    if isinstance(option, str) and option == "auto":
+        return DynamicScale() if policy.compute == torch.float16 else StaticScale(1.0)
+    if option is not None and not isinstance(option, Real):
+        raise ValueError(f'loss_scale must be "auto", None, a number or ftrain.DynamicScale(), not {option!r}.')
+    return StaticScale(1.0 if option is None else check_scale(option, "loss_scale"))
+
+
+def first_scale(rule: LossScale, device: torch.device) -> ScaleState:
+    zero = constant(0, torch.int64, device)
+    return ScaleState(constant(rule.init_scale, torch.float32, device), zero, zero, zero)

@@ -1,0 +1,64 @@
+"""A state as plain dicts and lists, so that its pickle names no private class.
+
+The keys are a stored format: renaming a field of the classes below must not rename its key.
+"""
+
+import types
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import tree
+from .._base.paths import Index, Plain
+from .._modules.edits import Reading
+from .._modules.model import Model, Site, Watched
+from .._optim_core.resolved import Storage
+from .flat_group import Leaf
+from .layout import Layout
+from .sharding import ShardSpec
+
+
+def to_plain(fields: dict[str, Any], layout: Layout) -> dict[str, Any]:
+    """Describe a state by its named tensors, its layout, and a copy of its modules that holds no weights."""
+    model = layout.model.emptied()
+    return {
+        "fields": tree.map(_stored, fields, is_leaf=lambda node: isinstance(node, Plain)),
+        "tree": (model.treespec, model.entries),
+        "modules": [(s.module, s.path, s.entry, s.params, s.children, s.training, s.buffer_names) for s in model.sites],
+        "index": (model.index.treespec, model.index.positions, model.index.names),
+        "given": (model.devices, model.shapes, model.buffer_ties),
+        "leaves": [(x.shape, x.strides, x.given, x.dtype, x.fixed, x.half) for x in layout.leaves],
+        "shards": {i: spec.__getstate__() for i, spec in layout.shard_specs.items()},
+        "partitions": (layout.members, {name: tuple(storage) for name, storage in layout.storage.items()}),
+        "step": (layout.losses, layout.dynamic, layout.optimizers, layout.sharded_over),
+    }
+
+
+def from_plain(plain: dict[str, Any]) -> tuple[dict[str, Any], Layout]:
+    """The inverse of `to_plain`."""
+    (treespec, entries), (devices, shapes, ties) = plain["tree"], plain["given"]
+    sites, index = tuple(Site(*site) for site in plain["modules"]), Index(*plain["index"])
+    model = Model(treespec, entries, sites, index, devices, shapes, ties, Watched(), Reading([], {}))
+    leaves = [Leaf(*leaf) for leaf in plain["leaves"]]
+    for i, shard in plain["shards"].items():
+        leaves[i] = replace(leaves[i], shard_spec=(spec := object.__new__(ShardSpec)))
+        spec.__setstate__(shard)
+    members, storage = plain["partitions"]
+    layout = Layout(
+        model, tuple(leaves), members, {name: Storage(*kept) for name, kept in storage.items()}, *plain["step"]
+    )
+    return tree.map(_restored, plain["fields"]), layout
+
+
+def _stored(value: Any) -> Any:
+    """Copy a view, since pickling one writes its whole storage, and box a `Plain` in a standard class."""
+    if isinstance(value, Plain):
+        return types.SimpleNamespace(plain=value.value)
+    is_dense = type(value) is Tensor and value.layout == torch.strided
+    return value.clone() if is_dense and value.untyped_storage().nbytes() > value.nbytes else value
+
+
+def _restored(value: Any) -> Any:
+    return Plain(value.plain) if isinstance(value, types.SimpleNamespace) and hasattr(value, "plain") else value

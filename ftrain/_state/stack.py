@@ -1,0 +1,127 @@
+"""Stacks of states, which `torch.func.vmap` steps together, and their members."""
+
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .. import tree
+from .._base import internals
+from .._base.containers import map_tensors
+from .._base.errors import describe
+from .._base.modes import step_modes
+from .._base.paths import by_path, join
+from .._base.tensors import address
+from .._modules.model import Site
+from .layout import Layout
+from .train_state import TrainState, check_state
+
+T = TypeVar("T")
+
+_REMEDY = "The members of a stack may differ only in their values: build them alike, and init them with one step."
+
+
+@step_modes()
+def stack(states: Iterable[TrainState]) -> TrainState:
+    """One state with a leading axis of members on every tensor, for `torch.func.vmap` over a step.
+
+    The states may come from different instances of one module class. The stack, and each member taken from it, has the
+    first state's modules. Frozen leaves that all the states share are not copied.
+
+    >>> step = make_train_step(lambda w, x: (w * x).sum(), optim.sgd(0.5))
+    >>> states = ftrain.stack(step.init(torch.full((2,), w)) for w in (1.0, 2.0))
+    >>> states, infos = torch.func.vmap(step, in_dims=(0, None))(states, torch.ones(2))
+    >>> infos.loss, ftrain.member(states, 1).params
+    (tensor([2., 4.]), tensor([1.5000, 1.5000]))
+    """
+    if not isinstance(states, Iterable):
+        raise TypeError(f"stack takes a list of states, not {describe(states)}.")
+    twins = []
+    for state in states:
+        check_state(state, "stack")
+        if (layout := state._layout).shard_specs:
+            raise ValueError(
+                f"stack needs whole states, and this rank has only a piece of "
+                f"{layout.paths[min(layout.shard_specs)]!r}. "
+                "Stack states from a step without shard=, whose weights are not DTensors."
+            )
+        twins.append(state.replace())  # flattening lends a state's tensors, which would cost its next step a copy
+    if not twins:
+        raise ValueError("stack needs at least one state.")
+    first, members = twins[0], [by_path(twin) for twin in twins]
+    for number, (twin, own) in enumerate(zip(twins, members)):
+        if fault := next(_differences(first._layout, twin._layout, members[0], own), None):
+            raise ValueError(f"State {number} can't be stacked with state 0: they differ in {fault}. {_REMEDY}")
+    return tree.structure(first).unflatten(_stacked([own[path] for own in members]) for path in members[0])
+
+
+@step_modes()
+def member(stacked: T, index: int) -> T:
+    """A copy of one member of a stack: an ordinary state, to step, bind or save. It takes apart a stacked `Info` too.
+
+    >>> step = make_train_step(lambda w: w.sum(), optim.sgd())
+    >>> ftrain.member(ftrain.stack([step.init(torch.zeros(2)), step.init(torch.ones(2))]), -1).params
+    tensor([1., 1.])
+    """
+    index = operator.index(index)
+    counts = {len(leaf) if leaf.ndim else None for leaf in tree.leaves(stacked) if isinstance(leaf, Tensor)}
+    if len(counts) != 1 or (count := counts.pop()) is None:
+        raise ValueError(
+            f"member takes a stack, whose tensors all have the same leading axis, but {describe(stacked)} was given "
+            "that has none. Make one with ftrain.stack, or with torch.func.vmap over a step."
+        )
+    if not -count <= index < count:
+        raise IndexError(f"This stack has {count} members, so there is no member {index}.")
+    return map_tensors(lambda tensor: tensor[index].clone(), stacked)
+
+
+def _stacked(tensors: list[Tensor]) -> Tensor:
+    places = {(address(tensor), tensor.storage_offset(), tensor.stride()) for tensor in tensors}
+    if len(tensors) > 1 and len(places) == 1 and address(tensors[0]) and not internals.transform_level():
+        return tensors[0].expand(len(tensors), *tensors[0].shape)
+    return torch.stack(tensors)
+
+
+def _differences(a: Layout, b: Layout, left: dict[str, Tensor], right: dict[str, Tensor]) -> Iterator[str]:
+    """What would keep the state with `b` and `right` from running as it does by itself."""
+    yield from (f"whether they have {path!r}" for path in sorted(left.keys() ^ right.keys()))
+    for path, tensor in left.items():
+        if (tensor.shape, tensor.dtype, tensor.device) != (right[path].shape, right[path].dtype, right[path].device):
+            yield f"{path!r}, {describe(tensor)} on {tensor.device} and {describe(right[path])} on {right[path].device}"
+    if a.model.treespec != b.model.treespec or a.model.index.names != b.model.index.names:
+        yield "their containers, or in which weights are tied"
+    if a.storage != b.storage or a.members != b.members:
+        yield "their optimizers"
+    if a.dynamic != b.dynamic:
+        yield "whether the loss scale is dynamic"
+    ours, theirs = ({site.path: site for site in layout.model.sites} for layout in (a, b))
+    yield from (f"whether they have the module {path!r}" for path in sorted(ours.keys() ^ theirs.keys()))
+    for path, site in ours.items():
+        yield from _module_differences(site, theirs[path])
+
+
+def _module_differences(a: Site, b: Site) -> Iterator[str]:
+    """Only the first state's modules run, so whatever else the others hold would be lost."""
+    subject = f"the module {a.path!r}" if a.path else "the module"
+    if type(a.module).__qualname__ != type(b.module).__qualname__:  # parametrize makes a class for each instance
+        yield f"{subject}, a {type(a.module).__name__} and a {type(b.module).__name__}"
+    if a.training != b.training:
+        yield f"whether {subject} is in eval mode"
+    for name, value in vars(a.module).items():
+        is_derived = f"{name}_orig" in a.params  # by spectral_norm or prune, at each call
+        if name != "training" and not is_derived and not _agree(value, vars(b.module).get(name, value)):
+            yield f"the attribute {join(a.path, name)!r}, which only a buffer could hold for each member"
+
+
+def _agree(a: Any, b: Any) -> bool:
+    """False only for plain values that surely differ. A tensor with a graph is derived from weights at each call."""
+    if a is b:
+        return True
+    if type(a) is Tensor and type(b) is Tensor:
+        return a.requires_grad or (a.shape == b.shape and torch.equal(a, b.to(a.device)))
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_agree, a, b))
+    plain = (int, float, str, type(None))
+    return not (isinstance(a, plain) and isinstance(b, plain)) or a == b

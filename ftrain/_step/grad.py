@@ -1,0 +1,82 @@
+"""Gradients for the user: those that a step would compute, and each example's."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._base.errors import listing
+from .._base.tensors import to_device_async
+from .._base.zero import Zero
+from .._grad.examples import Chunk, Examples
+from .._grad.objective import Objective
+from .._grad.rows import Rows, check_chunk_size
+from .._state.layout import Layout, LossKey
+from .._state.packed import PackedState
+from .config import StepConfig
+from .sources import LossGrads, warn_of_no_gradient
+
+
+def of_batch(config: StepConfig, packed: PackedState, source: LossGrads) -> Any:
+    layout, weights = packed.layout, packed.weights(low_precision=True)
+    _check_one_loss_a_leaf(config, layout)
+    grads: list[Any] = [Zero()] * len(layout.leaves)
+    for loss in config.losses:
+        scale = source.scale(packed, loss)
+        for i, grad in source.evaluate_at(
+            packed, loss, layout.union(loss.partitions), weights, source.args
+        ).grads.items():
+            grads[i] = layout.as_dtensor(i, grad.to(layout.leaves[i].dtype) / to_device_async(scale, grad.device))
+    return layout.model.index.unflatten(grads)
+
+
+def of_examples(
+    config: StepConfig,
+    objectives: Mapping[LossKey, Objective],
+    packed: PackedState,
+    args: Sequence[Any],
+    chunk_size: int | None,
+) -> Any:
+    layout = packed.layout
+    check_chunk_size(chunk_size)
+    batch = Rows(args)
+    _check_one_loss_a_leaf(config, layout)
+    grads: list[Any] = [Zero()] * len(layout.leaves)
+    source, weights = LossGrads(config, objectives, args, packed), packed.weights(low_precision=True)
+    for loss in config.losses:
+        scale, wrt = source.scale(packed, loss), layout.union(loss.partitions)
+        examples = Examples(objectives[loss.key], loss.key, packed, weights, wrt, scale, keeps_buffers=False)
+        rows, has_loss = _gathered(examples.chunks(batch, chunk_size), batch.count, layout, scale)
+        if has_loss and not rows:
+            warn_of_no_gradient(loss)
+        for i, grad in rows.items():
+            grads[i] = grad
+    return layout.model.index.unflatten(grads)
+
+
+def _gathered(chunks: Iterable[Chunk], count: int, layout: Layout, scale: Tensor) -> tuple[dict[int, Tensor], bool]:
+    """Unscaled, with zeros for the examples that didn't reach a leaf. And whether any example had a loss."""
+    rows: dict[int, Tensor] = {}
+    start, has_loss = 0, False
+    for chunk in chunks:
+        stop, has_loss = start + len(chunk.aux), has_loss or chunk.losses is not None
+        while chunk.grads:
+            i, grad = chunk.grads.popitem()
+            grad = grad.to(layout.leaves[i].dtype) / to_device_async(scale, grad.device)
+            if len(grad) == count:
+                rows[i] = grad
+                continue
+            if i not in rows:
+                rows[i] = grad.new_zeros((count, *grad.shape[1:]))
+            rows[i][start:stop] = grad
+        start = stop
+    return rows, has_loss
+
+
+def _check_one_loss_a_leaf(config: StepConfig, layout: Layout) -> None:
+    for i, parts in layout.partitions_of.items():
+        if len(keys := [loss.key for loss in config.losses if set(parts) & set(loss.partitions)]) > 1:
+            raise ValueError(
+                f"{layout.paths[i]!r} is trained by the losses {listing(keys)}, so it has no single gradient. "
+                "Make a step of each loss, and call its grad."
+            )

@@ -1,0 +1,133 @@
+"""Lays a model out for a step, and checks that a state which another step made fits this one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from .._base.errors import listing
+from .._base.precision import Policy, master_dtype
+from .._base.selectors import select_some
+from .._base.tensors import HALF_DTYPES
+from .._modules.model import CARRY_OVER, Model, Site
+from .._modules.supported import check_trainable
+from .._state.flat_group import Leaf
+from .._state.layout import Layout
+from .._state.loss_scale import DynamicScale, first_scale
+from .._state.named import absorb
+from .._state.packed import PackedState
+from .._state.sharding import to_local
+from .._state.train_state import TrainState
+from .config import StepConfig
+
+
+def lay_out(
+    config: StepConfig, model: Model, tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype], fixed: set[int]
+) -> Layout:
+    """`dtypes` are those that the user gave, and `fixed` the leaves that no spec can train."""
+    members = config.resolved.assign(model.index, tensors, set(range(len(tensors))) - fixed)
+    trained = {i for numbers in members.values() for i in numbers}
+    leaves = []
+    for i, (tensor, given) in enumerate(zip(tensors, dtypes)):
+        if i in trained:
+            check_trainable(model.index.paths[i], to_local(tensor))
+        dtype = master_dtype(config.policy, given) if i in trained else given
+        leaves.append(
+            Leaf(tuple(tensor.shape), _dense_strides(tensor) if i in trained else (), given, dtype, i in fixed)
+        )
+    storage = {name: partition.storage for name, partition in config.resolved.kept.items()}
+    losses = tuple(loss.key for loss in config.losses)
+    return _for_precision(config, Layout(model, tuple(leaves), members, storage, losses, False), tensors)
+
+
+def refit(config: StepConfig, packed: PackedState) -> Layout:
+    """The layout under which this step runs a state: the state's own, unless its precision or optimizer differ."""
+    layout, resolved, weights = packed.layout, config.resolved, as_given(packed)
+    if layout.sharded_over != (config.mesh if config.shard else None):
+        how = "is not sharded" if layout.sharded_over is None else f"is sharded over {layout.sharded_over}"
+        raise ValueError(f"The state {how}, but this step has mesh={config.mesh}, shard={config.shard!r}. {CARRY_OVER}")
+    storage = {name: partition.storage for name, partition in resolved.kept.items()}
+    if storage != layout.storage:
+        raise ValueError(
+            f"The state has another structure than this step's optimizer: its partitions and their slots are "
+            f"{layout.storage}, and this step's are {storage}. {CARRY_OVER}"
+        )
+    if set(losses := [loss.key for loss in config.losses]) != set(layout.losses):
+        describe = [
+            f"the losses {listing(keys)}" if None not in keys else "one loss" for keys in (layout.losses, losses)
+        ]
+        raise ValueError(
+            f"The state has the structure for {describe[0]}, but this step has {describe[1]}. {CARRY_OVER}"
+        )
+    trainable = {i for i, leaf in enumerate(layout.leaves) if not leaf.fixed}
+    for name, members in resolved.assign(layout.model.index, weights, trainable).items():
+        if differing := set(members) ^ set(layout.members[name]):
+            raise ValueError(
+                f"The state has another structure than this step's optimizer: they differ on whether partition "
+                f"{name!r} takes {listing(layout.paths[i] for i in sorted(differing))}. {CARRY_OVER}"
+            )
+    fitted = _for_precision(config, replace(layout, members={name: layout.members[name] for name in storage}), weights)
+    is_same = (fitted.leaves, fitted.dynamic, [*fitted.members]) == (layout.leaves, layout.dynamic, [*layout.members])
+    return layout if is_same and fitted.optimizers == layout.optimizers else fitted
+
+
+def as_given(packed: PackedState) -> list[Tensor]:
+    """The leaves for a selector's predicate: those that `init` showed it, where they are still at hand."""
+    model, weights = packed.layout.model, [packed.layout.as_dtensor(*pair) for pair in enumerate(packed.weights())]
+    originals = dict(model.original_tensors) | {i: model.own(i) for i in model.owners}
+    return [own if (own := originals.get(i)) is not None and own.shape == w.shape else w for i, w in enumerate(weights)]
+
+
+def converted(config: StepConfig, state: TrainState, layout: Layout) -> PackedState:
+    """A state's contents under another layout that `refit` gave."""
+    packed = absorb(layout, None, state._flatten()[0])
+    if layout.dynamic and not state._layout.dynamic:
+        return replace(
+            packed, scales=dict.fromkeys(layout.losses, first_scale(config.loss_scale, packed.scalar_device))
+        )
+    return packed
+
+
+def _for_precision(config: StepConfig, layout: Layout, tensors: Sequence[Tensor]) -> Layout:
+    low = _low_precision_leaves(config.policy, layout, tensors)
+    leaves = tuple(
+        replace(leaf, half=config.policy.compute if i in low else None) for i, leaf in enumerate(layout.leaves)
+    )
+    optimizers = {
+        name: f"from_torch({rule._kind()})" if rule.scope == "external" else rule._kind()
+        for name, partition in config.resolved.kept.items()
+        if (rule := partition.optimizer)
+    }
+    return replace(layout, leaves=leaves, dynamic=isinstance(config.loss_scale, DynamicScale), optimizers=optimizers)
+
+
+def _low_precision_leaves(policy: Policy, layout: Layout, tensors: Sequence[Tensor]) -> set[int]:
+    if policy.compute not in HALF_DTYPES:
+        return set()
+    kept = {i for site in layout.model.sites for i in _float32_parameters(site)}
+    if policy.keep_fp32 is not None:
+        kept |= select_some(policy.keep_fp32, layout.model.index, tensors, "keep_fp32")
+    leaves = layout.leaves
+    return {i for i in layout.partitions_of if len(leaves[i].shape) > 1 and leaves[i].dtype == torch.float32} - kept
+
+
+def _float32_parameters(site: Site) -> list[int | None]:
+    """Tables sum many small gradients, and the others meet float32 operands in kernels that autocast leaves alone."""
+    kinds = (nn.Embedding, nn.EmbeddingBag, nn.Bilinear, nn.RNNBase, nn.RNNCellBase, parametrize.ParametrizationList)
+    if site.is_norm or isinstance(site.module, kinds):
+        return list(site.params.values())
+    # The hook-based weight_norm, spectral_norm and prune derive the weight from parameters with these names.
+    return [i for name, i in site.params.items() if name.endswith(("_orig", "weight_g", "weight_v"))]
+
+
+def _dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """Those of a contiguous tensor, unless this one is a permutation of one, as a channels-last weight is."""
+    order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim])
+    if tensor.numel() and tensor.permute(order).is_contiguous():
+        return tensor.stride()
+    strides = [1] * tensor.ndim
+    for dim in reversed(range(tensor.ndim - 1)):
+        strides[dim] = strides[dim + 1] * max(tensor.shape[dim + 1], 1)
+    return tuple(strides)

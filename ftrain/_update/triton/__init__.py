@@ -1,0 +1,1 @@
+"""The update's two passes as Triton kernels, for CUDA."""

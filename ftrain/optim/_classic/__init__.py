@@ -1,1 +1,0 @@
-"""The optimizers of torch.optim, beyond SGD and Adam."""

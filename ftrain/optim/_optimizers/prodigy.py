@@ -1,0 +1,123 @@
+"""Prodigy."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._base.selectors import Selector
+from ..._base.tensors import safe_sqrt, to_device_async
+from ..._optim_core.hyper import Hyper, Range, hyperparameter
+from ..._optim_core.stage import Result, Slots
+from .._arguments import fixed_number
+from .._rule import GlobalRule
+from .._terms import zeros
+
+
+@dataclass(frozen=True)
+class prodigy(GlobalRule):
+    """Prodigy (Mishchenko and Defazio, 2024): AdamW that estimates its step size `d`. Leave the peak of `lr` at 1.
+
+        m = beta1 * m + (1 - beta1) * d * grad
+        v = beta2 * v + (1 - beta2) * (d * grad)**2
+        s = beta3 * s + lr * d**2 * grad                    # without lr, if safeguard_warmup
+        r = beta3 * r + lr * d**2 * sum(grad * (w0 - w))    # both sums span the partition's reached leaves
+        d_next = max(d, d_coef * r / sum(abs(s)))           # at most growth_rate * d, once it has left d0
+        w = w - lr * d * (m / (sqrt(v) + d_next * eps) + weight_decay * w)
+
+    The arguments and numbers are those of the prodigyopt package. `beta3` defaults to `sqrt(beta2)`.
+    `use_bias_correction` multiplies `lr` by Adam's correction, and `decouple=False` adds the decay to the gradient.
+    The estimate is `state.opt_state[partition]["d"]`.
+
+    >>> spec = optim.prodigy(ftrain.schedules.cosine(1.0, 0.0, 1000), weight_decay=0.01)
+    """
+
+    lr: Hyper = hyperparameter(1.0)
+    betas: tuple[Hyper, Hyper] = hyperparameter((0.9, 0.999), high=1)
+    beta3: Hyper | None = hyperparameter(None, high=1)
+    eps: Hyper = hyperparameter(1e-8, with_low=False)
+    weight_decay: Hyper = hyperparameter(0.0)
+    _: KW_ONLY
+    decouple: bool = True
+    use_bias_correction: bool = False
+    safeguard_warmup: bool = False
+    d0: float = 1e-6
+    d_coef: Hyper = hyperparameter(1.0, with_low=False)
+    growth_rate: Hyper = hyperparameter(math.inf, low=1, with_high=True)
+    no_decay: Selector = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        fixed_number(self, "d0", self.d0, Range(with_low=False))
+
+    def slots(self, param: Tensor) -> dict[str, Tensor]:
+        return zeros(param, "exp_avg", "exp_avg_sq", "s") | {"p0": param}
+
+    def _shared(self) -> dict[str, float]:
+        return {"d0": self.d0, "d": self.d0, "d_max": self.d0, "d_numerator": 0.0, "estimates": 0.0}
+
+    def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
+        (beta1, beta2), moves = h["betas"], h["lr"] > 0  # at a rate of 0, nothing is learned from the gradient
+        return {name: h[name] for name in ("lr", "eps", "weight_decay", "d_coef", "growth_rate")} | {
+            "first": h["step"] == 1,
+            "moves": moves,
+            "intake1": (1 - beta1) * moves,
+            "intake2": (1 - beta2) * moves,
+            "intake3": (1 - h.get("beta3", beta2.sqrt())) * moves,
+        }
+
+    def _apply_all(
+        self,
+        grads: Sequence[Tensor],
+        params: Sequence[Tensor],
+        slots: Sequence[Slots],
+        c: Sequence[Slots],
+        shared: Slots,
+    ) -> tuple[list[Result], dict[str, Tensor]]:
+        d, d0 = shared["d"], shared["d0"]
+        h = {name: _beside(value, d) for name, value in c[0].items()}
+        rate = d * h["lr"]
+        if self.use_bias_correction:
+            filled1, filled2 = (1 - (1 - h[f"intake{k}"]) ** (shared["estimates"] + 1) for k in (1, 2))
+            rate = rate * safe_sqrt(filled2) / torch.where(filled1 > 0, filled1, 1.0)
+        weight = d / d0 * (d * h["moves"] if self.safeguard_warmup else rate)  # over d0, to stay in range
+
+        new, progress, length = [], torch.zeros_like(d), torch.zeros_like(d)
+        for grad, param, old, own in zip(grads, params, slots, c):
+            grad = grad if self.decouple else grad + own["weight_decay"] * param
+            origin = torch.where(own["first"] > 0, param, old["p0"])  # the weights may have been replaced since init
+            scaled = _beside(d, grad) * grad
+            mean = old["exp_avg"].lerp(scaled, own["intake1"])
+            square = old["exp_avg_sq"].lerp(scaled.square(), own["intake2"])
+            s = (1 - own["intake3"]) * old["s"] + _beside(weight, grad) * grad
+            new.append({"exp_avg": mean, "exp_avg_sq": square, "s": s, "p0": origin})
+            progress = progress + _beside((grad * (origin - param)).sum(), d)
+            length = length + _beside(s.abs().sum(), d)
+
+        estimated = self._estimate(shared, h, d / d0 * rate * progress, length)
+        rate, results = rate * (length > 0), []
+        for param, written, own in zip(params, new, c):
+            direction = written["exp_avg"] / (
+                safe_sqrt(written["exp_avg_sq"]) + _beside(estimated["d"], param) * own["eps"]
+            )
+            direction = direction + own["weight_decay"] * param if self.decouple else direction
+            results.append((param - _beside(rate, param) * direction, written))
+        return results, estimated
+
+    def _estimate(self, shared: Slots, h: Slots, progress: Tensor, length: Tensor) -> dict[str, Tensor]:
+        """The next shared numbers. They stand still until there has been a gradient."""
+        d, known = shared["d"], (length > 0) & (h["moves"] > 0)
+        numerator = (1 - h["intake3"]) * shared["d_numerator"] + progress
+        guess = h["d_coef"] * numerator / torch.where(known, length, 1.0)
+        d_max = torch.maximum(shared["d_max"], guess)
+        free = (d == shared["d0"]) | h["growth_rate"].isinf()
+        d = torch.where(free, d_max, torch.minimum(d_max, d * torch.where(free, 1.0, h["growth_rate"])))
+        new = {"d": d, "d_max": d_max, "d_numerator": numerator, "estimates": shared["estimates"] + 1}
+        return {name: torch.where(known, value, shared[name]) for name, value in new.items()}
+
+
+def _beside(number: Tensor, other: Tensor) -> Tensor:
+    return to_device_async(number, other.device).to(other.dtype)

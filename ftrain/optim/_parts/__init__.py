@@ -1,1 +1,0 @@
-"""Stages of a chain that change the gradient on its way to the optimizer."""

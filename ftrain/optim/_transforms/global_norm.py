@@ -1,0 +1,45 @@
+"""Clipping by the norm of all gradients together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..._base.tensors import safe_sqrt, to_device_async
+from ..._optim_core.hyper import Hyper, hyperparameter
+from ..._optim_core.resolved import Partition, ResolvedSpec
+from ..._optim_core.stage import Result, Slots
+from .._rule import GlobalRule
+
+
+@dataclass(frozen=True)
+class clip_by_global_norm(GlobalRule):
+    """`torch.nn.utils.clip_grad_norm_`: multiply the gradients by `min(1, max_norm / (norm + 1e-6))`.
+
+    Before a `partition` the norm spans the active partitions of a loss. Inside one, it spans that partition. At the
+    head of a chain it is free, since a step has the norm anyway. After another stage it keeps the chain from fusing.
+
+    >>> spec = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(3e-4))
+    """
+
+    role = "gradient"
+    max_norm: Hyper = hyperparameter(with_high=True)
+
+    def _apply_all(
+        self,
+        grads: Sequence[Tensor],
+        params: Sequence[Tensor],
+        slots: Sequence[Slots],
+        c: Sequence[Slots],
+        shared: Slots,
+    ) -> tuple[list[Result], dict[str, Tensor]]:
+        squares = torch.stack([to_device_async(grad.square().sum(), grads[0].device) for grad in grads])
+        factor = self._factor(safe_sqrt(squares.sum()), c[0])
+        return [(grad * to_device_async(factor, grad.device), {}) for grad in grads], {}
+
+    def _factor(self, norm: Tensor, h: Slots) -> Tensor:
+        return (h["max_norm"] / (norm + 1e-6)).clamp(max=1)
+
+    def _resolve(self) -> ResolvedSpec:
+        return ResolvedSpec((Partition(clips=(self,)),))

@@ -1,0 +1,38 @@
+"""Polyak averaging of a target network. `_update/polyak.py` pairs its leaves and moves them."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..._optim_core.hyper import Hyper, hyperparameter
+from ..._optim_core.resolved import Partition, ResolvedSpec
+from ..._optim_core.stage import Result, Slots
+from .._rule import Rule
+
+
+@dataclass(frozen=True)
+class polyak(Rule):
+    """In a `partition`: leaves that trail those of the partition `source`, as a target network does.
+
+        target = target + tau * (source - target)
+
+    They move just after each applied update of `source`, get no gradient, and have float32 masters even if they don't
+    require grad: in half precision a step of `tau = 0.005` would mostly round to nothing. Buffers are not averaged.
+
+    >>> spec = optim.partition({"q": ("q.*", optim.adam(3e-4)), "target": ("target.*", optim.polyak("q", tau=0.005))})
+    """
+
+    source: str
+    tau: Hyper = hyperparameter(0.005, high=1, with_high=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.source, str) or not self.source:
+            raise TypeError(f"polyak's first argument is the name of the partition to follow, not {self.source!r}.")
+
+    def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
+        """`grad` is the source's new weights."""
+        return param.lerp(grad, c["tau"]), {}
+
+    def _resolve(self) -> ResolvedSpec:
+        return ResolvedSpec((Partition(rules=(self,), polyak_source=self.source),))
