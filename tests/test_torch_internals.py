@@ -40,7 +40,7 @@ def test_transform_levels():
         seen.append(
             (
                 internals.transform_level(),
-                internals.is_differentiating(),
+                internals.has_grad_transform(),
                 internals.level_of(x),
                 internals.level_of(outside),
             )

@@ -96,7 +96,7 @@ def transform_level() -> int:
     return torch._C._functorch.maybe_current_level() or 0
 
 
-def is_differentiating() -> bool:
+def has_grad_transform() -> bool:
     """Whether one of the running transforms takes a derivative."""
     kinds = torch._C._functorch.TransformType
     return any(level.key() in (kinds.Grad, kinds.Jvp) for level in torch._C._functorch.get_interpreter_stack() or ())

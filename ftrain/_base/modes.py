@@ -19,7 +19,7 @@ def step_modes() -> Iterator[None]:
         for device_type in _autocast_device_types():
             if torch.is_autocast_enabled(device_type):
                 stack.enter_context(torch.autocast(device_type, enabled=False))
-        with torch.set_grad_enabled(internals.is_differentiating()):
+        with torch.set_grad_enabled(is_differentiating()):
             yield
 
 
@@ -67,9 +67,11 @@ def loss_under_autograd() -> Iterator[None]:
         _inside.reset(token)
 
 
-def check_not_nested(what: str) -> None:
-    if _inside.get():
-        raise RuntimeError(
-            f"{what} was called inside a loss that runs on the autograd engine, and no gradient would flow through it. "
-            'A step inside a loss needs torch.func: give the outer step autodiff="func" to see what stands in its way.'
-        )
+def is_transformed() -> bool:
+    """Whether this call runs inside a torch.func transform, or inside the loss of an outer step, as in MAML."""
+    return _inside.get() or internals.transform_level() > 0
+
+
+def is_differentiating() -> bool:
+    """Whether a derivative may be taken through this call, by `grad`, `jvp` or an outer step."""
+    return _inside.get() or internals.has_grad_transform()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from . import internals
-from .modes import is_tracing
+from .modes import is_tracing, is_transformed
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 CPU = torch.device("cpu")
@@ -36,7 +36,7 @@ def address(tensor: Tensor) -> int:
 
 def is_readable(tensor: Tensor) -> bool:
     """Whether Python can look at the value without waiting for a device or breaking a transform."""
-    return tensor.is_cpu and not internals.transform_level() and not is_tracing()
+    return tensor.is_cpu and not is_transformed() and not is_tracing()
 
 
 def widest(device: torch.device) -> torch.dtype:

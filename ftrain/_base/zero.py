@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from . import internals
 from .errors import describe, listing
+from .modes import is_transformed
 from .paths import Index
 
 
@@ -95,7 +95,7 @@ def read_gradients(index: Index, grads: Any, expected: GradientSpec) -> dict[int
     def untie(i: int, values: list[Any]) -> Tensor | None:
         distinct = {id(value): read(i, value) for value in values}
         shares = [grad for grad in distinct.values() if grad is not None]
-        if len(shares) > 1 and (internals.transform_level() or _are_copies(shares)):
+        if len(shares) > 1 and (is_transformed() or _are_copies(shares)):
             raise ValueError(
                 f"{listing(index.names[i])} are one tied leaf, and their gradients could be copies of the whole or "
                 "shares of it. Give the whole gradient under one name, and None under the others."

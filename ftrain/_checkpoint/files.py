@@ -8,9 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from .._base import internals
 from .._base.errors import describe, warn
-from .._base.modes import step_modes
+from .._base.modes import is_transformed, step_modes
 from .._base.selectors import Selector
 from .._distributed.gathering import jointly
 from .._distributed.process_groups import digest
@@ -136,7 +135,7 @@ def _file(path: PathLike, caller: str) -> Path:
 
 def _packed(state: TrainState, caller: str) -> PackedState:
     check_state(state, caller)
-    if internals.transform_level():
+    if is_transformed():
         raise RuntimeError(f"{caller} can't run inside a torch.func transform. Call it on what the transform returns.")
     packed = state._current()
     if any(device.type == "meta" for device in packed.devices):

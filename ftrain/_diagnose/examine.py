@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from .._base import internals
 from .._base.errors import describe, listing
 from .._base.interrupts import defer_sigint
-from .._base.modes import step_modes
+from .._base.modes import is_transformed, step_modes
 from .._optim_core.controls import Active, read_active
 from .._state.train_state import TrainState, check_state
 from .._step.api import TrainStep
@@ -60,7 +59,7 @@ def _check(step: TrainStep, state: TrainState) -> None:
             "diagnose looks at one process's batch, and this step has a mesh. Make the same step without mesh= and "
             "shard=, and call diagnose(local_step, local_step.init(state), batch) on the rank whose batch you suspect."
         )
-    if internals.transform_level():
+    if is_transformed():
         raise RuntimeError(
             "diagnose reads values, so it can't run inside a torch.func transform. For a stack of states, diagnose "
             "ftrain.member(stack, index)."

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._base import internals
 from .._base.errors import describe
+from .._base.modes import is_transformed
 from .._base.tensors import alias, constant, is_readable, to_device_async, widest
 from .microbatches import Microbatches
 from .objective import LossOutput
@@ -148,7 +148,7 @@ def _add(sums: dict[int, Tensor], grads: dict[int, Tensor]) -> None:
         i, grad = grads.popitem()
         if i not in sums:
             sums[i] = grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True)
-        elif internals.transform_level():
+        elif is_transformed():
             sums[i] = sums[i] + grad
         else:
             sums[i] += grad

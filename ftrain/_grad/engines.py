@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
-from .._base import internals
 from .._base.errors import listing
 from .._base.interrupts import interruptible
-from .._base.modes import loss_under_autograd
+from .._base.modes import is_differentiating, is_transformed, loss_under_autograd
 from .._base.tensors import alias, to_device_async
 from .forward import Forward
 from .guard import UnsupportedLossError
@@ -42,12 +41,12 @@ def by_func(forward: Forward, weights: Sequence[Tensor], wrt: Sequence[int], sca
         loss = forward(weights, dict(zip(wrt, leaves)))
         return scale.new_zeros(()) if loss is None else loss
 
-    is_nested = internals.transform_level() > 0
+    is_nested = is_transformed()
     with torch.enable_grad():
         loss, pull_back, *_ = torch.func.vjp(function, *(alias(weights[i]) for i in wrt))
     if forward.loss is None:
         return {}
-    keep = is_nested and internals.is_differentiating()
+    keep = is_nested and is_differentiating()
     if not keep and (plain := torch.func.debug_unwrap(loss)).grad_fn:  # it closes over something that requires grad
         _refuse_own_parameters(forward, _explore(plain)[0])
     grads = interruptible(

@@ -12,6 +12,7 @@ from .._base import internals
 from .._base.containers import map_tensors
 from .._base.errors import describe, listing, warn
 from .._base.interrupts import interruptible
+from .._base.modes import is_differentiating, is_transformed
 from .._base.precision import Policy, autocast
 from .._base.tensors import HALF_DTYPES, address, alias, is_readable
 from .._modules.binding import Binding
@@ -47,8 +48,8 @@ class Forward:
         self._borrowed: list[Tensor] = []
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._stack = ExitStack()
-        self._is_nested = internals.transform_level() > 0
-        self._second_order = SecondOrder() if self._is_nested and internals.is_differentiating() else nullcontext()
+        self._is_nested = is_transformed()
+        self._second_order = SecondOrder() if self._is_nested and is_differentiating() else nullcontext()
 
     def __enter__(self) -> Self:
         if self.is_half and any(group.device.type == "cpu" for group in self.packed.flat_buffers):
@@ -164,7 +165,7 @@ class Forward:
     def _is_input(self, path: str, buffer: Tensor) -> bool:
         """Whether a meta-gradient may be wanted for a buffer: one that the pass only read is the next step's too."""
         is_same = self._is_nested and buffer is self._first_buffers.get(path)
-        return is_same and internals.is_differentiating() and not internals.was_written(buffer)
+        return is_same and is_differentiating() and not internals.was_written(buffer)
 
     def check_buffers_are_kept(self) -> None:
         """After the backward pass. Some kernels write without a trace, so where it can, this compares values too."""
@@ -187,7 +188,7 @@ class Forward:
         """After the backward pass: what came beside the loss, with no graph, and sharing no memory with the state."""
         if self._aux is None:
             return None
-        if internals.transform_level():
+        if is_transformed():
             return map_tensors(torch.clone, self._aux, objects=True)
         owned = {address(weight) for weight in self.weights}
         return map_tensors(lambda t: t.detach().clone() if address(t) in owned else t.detach(), self._aux, objects=True)

@@ -9,9 +9,9 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from .._base import internals
 from .._base.errors import first_line, is_library
 from .._base.generators import fork_rng
+from .._base.modes import is_transformed
 from .._base.precision import Policy
 from .._state.packed import PackedState
 from .engines import Sink, by_autograd, by_func
@@ -88,7 +88,7 @@ class Objective:
                 loss = None if forward.loss is None else forward.loss.clone()
                 return LossOutput(loss, forward.aux(), dense, forward.new_buffers())
 
-        is_nested = internals.transform_level() > 0
+        is_nested = is_transformed()
         if self.autodiff == "autograd" and is_nested:
             raise RuntimeError('autodiff="autograd" cannot run inside a torch.func transform. Use "auto" or "func".')
         if self.autodiff == "autograd" or (self.fallback and not is_nested):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._base import internals
 from .._base.interrupts import defer_sigint
-from .._base.modes import step_modes
+from .._base.modes import is_transformed, step_modes
 from .._base.tensors import address
 from .._distributed.gathering import as_given
 from .._modules.binding import Binding, buffer_tables, is_bound
@@ -110,7 +110,7 @@ def _open(state: TrainState, caller: str) -> PackedState:
 def _copy_for_bind(packed: PackedState, i: int, weight: Tensor) -> Tensor:
     layout = packed.layout
     copy = internals.copy_on_write(weight) if i in packed.frozen else weight.to(layout.leaves[i].given, copy=True)
-    if i not in layout.model.owners or internals.transform_level():
+    if i not in layout.model.owners or is_transformed():
         return copy
     own = layout.model.own(i)
     param = nn.Parameter(copy, own.requires_grad)

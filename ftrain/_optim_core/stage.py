@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from torch import Tensor
 
-from .hyper import Declared
+from .hyper import Declared, declared_fields
 
 Slots: TypeAlias = Mapping[str, Tensor]
 
@@ -21,8 +22,6 @@ EXEMPTIONS = {"no_decay": "weight_decay", "no_trust": "trust_coefficient"}
 class Stage(ABC):
     """The methods that an `optim.Rule` overrides. `Rule` adds what makes a stage a spec: chaining and printing."""
 
-    _hyperparameters: dict[str, Declared]
-    """By name. `Spec` finds them among the dataclass's fields."""
     role: ClassVar[Literal["gradient", "optimizer", "weights"]] = "optimizer"
     """What `apply` gives: a gradient for the next stage, the new weights, or after the optimizer, amended weights.
 
@@ -39,6 +38,10 @@ class Stage(ABC):
     """Whether its numbers depend on the dtype of the weights, which must then not be widened."""
     _not_maths: ClassVar[tuple[str, ...]] = tuple(EXEMPTIONS)
     """The fields, beside the hyperparameters, that its maths never reads. They don't get a kernel of their own."""
+
+    @cached_property
+    def _hyperparameters(self) -> dict[str, Declared]:
+        return declared_fields(self)
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         """The first value of each slot. An elementwise rule's are shaped like `param`."""

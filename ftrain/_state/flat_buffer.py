@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._base import internals
+from .._base.modes import is_transformed
 from .flat_group import FlatGroup
 
 
@@ -41,7 +42,7 @@ class FlatBuffer:
 
     def copy(self) -> "FlatBuffer":
         """A column that nobody else has. Outside a transform, it is packed."""
-        if internals.transform_level():
+        if is_transformed():
             return FlatBuffer(self.group, [leaf.clone() for leaf in self.leaves])
         return FlatBuffer(self.group, self.group.pack(self.leaves) if self.flat is None else self.flat.clone())
 

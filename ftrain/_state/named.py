@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .. import tree
-from .._base import internals
 from .._base.errors import describe
+from .._base.modes import is_transformed
 from .._base.paths import by_path, mismatch
 from .._base.tensors import CPU, HALF_DTYPES, alias, to_device_async, widest
 from .._optim_core.fused_chain import COUNT, STEP
@@ -60,7 +60,7 @@ def absorb(layout: Layout, base: PackedState | None, fields: Mapping[str, Any]) 
     for field, name in (("step", "calls"), ("seed", "seed")):
         if field in fields:
             value = _scalar(fields[field], f"state.{field}", torch.int64, CPU)
-            changes[name] = value if internals.transform_level() else int(value)
+            changes[name] = value if is_transformed() else int(value)
     return replace(packed, **changes)
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .._base import internals
+from .._base.modes import is_transformed
 from .flat_buffer import FlatBuffer
 from .flat_group import FlatGroup
 from .layout import Layout, LossKey
@@ -75,6 +75,6 @@ class PackedState:
 
 
 def _cast(weights: FlatBuffer, dtype: torch.dtype) -> FlatBuffer:
-    if weights.flat is None or internals.transform_level():
+    if weights.flat is None or is_transformed():
         return FlatBuffer(weights.group, [leaf.to(dtype) for leaf in weights.leaves])
     return FlatBuffer(weights.group, weights.flat.to(dtype))

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from .. import tree
-from .._base import internals
 from .._base.containers import map_tensors
 from .._base.errors import describe
-from .._base.modes import step_modes
+from .._base.modes import is_transformed, step_modes
 from .._base.paths import by_path, join
 from .._base.tensors import address
 from .._modules.model import Site
@@ -79,7 +78,7 @@ def member(stacked: T, index: int) -> T:
 
 def _stacked(tensors: list[Tensor]) -> Tensor:
     places = {(address(tensor), tensor.storage_offset(), tensor.stride()) for tensor in tensors}
-    if len(tensors) > 1 and len(places) == 1 and address(tensors[0]) and not internals.transform_level():
+    if len(tensors) > 1 and len(places) == 1 and address(tensors[0]) and not is_transformed():
         return tensors[0].expand(len(tensors), *tensors[0].shape)
     return torch.stack(tensors)
 

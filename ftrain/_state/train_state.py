@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import tree
 from .._base import internals
 from .._base.errors import describe, listing
-from .._base.modes import check_not_nested, step_modes
+from .._base.modes import is_transformed, step_modes
 from .._base.paths import register_node
 from .._base.precision import check_weight
 from .._base.tensors import alias
@@ -78,18 +78,17 @@ class TrainState:
         self, *, params: Any = _KEEP, buffers: Any = _KEEP, opt_state: Any = _KEEP, loss_scale: Any = _KEEP
     ) -> "TrainState":
         """A new state with copies of the given fields, each shaped as this state's is."""
-        check_not_nested("state.replace")
         given = {"params": params, "buffers": buffers, "opt_state": opt_state, "loss_scale": loss_scale}
         if loss_scale is not _KEEP and not self._layout.dynamic:
             raise ValueError("This state's loss scale is static. Give make_train_step another loss_scale instead.")
         old = self._current()
         fields = {field: self._flat(field, value) for field, value in given.items() if value is not _KEEP}
         new = absorb(self._layout, old, fields).safe_to_return(old)
-        if params is not _KEEP and not internals.transform_level():
+        if params is not _KEEP and not is_transformed():
             weights = new.weights()
             for i in self._layout.partitions_of:
                 check_weight(self._layout.paths[i], weights[i], self._layout.leaves[i].half)
-        if loss_scale is not _KEEP and not internals.transform_level():
+        if loss_scale is not _KEEP and not is_transformed():
             for scale in (state.scale for state in new.scales.values()):
                 if not 0 < scale < torch.inf:
                     raise ValueError(f"loss_scale must be positive and finite, not {scale.item()}.")
@@ -136,7 +135,7 @@ class TrainState:
     def _hold(self, layout: Layout, packed: PackedState | None) -> None:
         """With None, the state is spent."""
         self._layout, self._packed, self._named, self._first_params = layout, packed, {}, []
-        self._is_traced, self._successor = internals.transform_level() > 0, []
+        self._is_traced, self._successor = is_transformed(), []
 
     def _fill(self, fields: dict[str, Any], layout: Layout) -> None:
         """Make this a state of named tensors only, as unflattening and unpickling do."""
@@ -242,7 +241,7 @@ def _agree(a: Any, b: Any) -> bool:
     if a is b:
         return True
     are_tensors = isinstance(a, Tensor) and isinstance(b, Tensor)
-    return are_tensors and a.shape == b.shape and not internals.transform_level() and torch.equal(a, b)
+    return are_tensors and a.shape == b.shape and not is_transformed() and torch.equal(a, b)
 
 
 register_node(TrainState, TrainState._flatten, _unflatten)

@@ -9,9 +9,8 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._base import internals
 from .._base.interrupts import defer_sigint
-from .._base.modes import check_not_capturing, check_not_nested, step_modes
+from .._base.modes import check_not_capturing, is_transformed, step_modes
 from .._base.precision import Policy, as_policy
 from .._base.tensors import constant
 from .._distributed.placing import Shard
@@ -200,7 +199,7 @@ class TrainStep:
     def _advance(
         self, call: str, state: TrainState, make_source: MakeSource, active: Active, hyper: Overrides
     ) -> tuple[TrainState, Any]:
-        handover = Donation(state, self._config.donate and not internals.transform_level())
+        handover = Donation(state, self._config.donate and not is_transformed())
         try:
             with defer_sigint(), step_modes():
                 return self._run(handover, *self._begin(call, state, make_source, active, hyper))
@@ -230,7 +229,7 @@ class TrainStep:
     ) -> tuple[TrainState, Any]:
         handover.begin(packed)
         infos = None
-        if self._whole and isinstance(source, LossGrads) and not internals.transform_level():
+        if self._whole and isinstance(source, LossGrads) and not is_transformed():
             infos = self._whole.play(packed, source.args, controls, handover.write)
         if infos is None:
             _, infos = play_losses(self._config, packed, source, controls, self._engine(packed), handover.write)
@@ -244,7 +243,6 @@ class TrainStep:
     def _open(self, state: TrainState) -> PackedState:
         """A state's contents, laid out for this step."""
         check_state(state, "A step")
-        check_not_nested("A step")
         check_not_capturing()
         packed = state._current()
         layout = packed.layout
@@ -264,6 +262,6 @@ class TrainStep:
         self._fits[fitted] = (None, leaf_factors)
 
     def _engine(self, packed: PackedState) -> Backend:
-        if internals.transform_level():
+        if is_transformed():
             return ReferenceUpdate
         return partial(self._packed.job, values=BLOCK * sum(group.shape[0] for group in packed.flat_buffers))

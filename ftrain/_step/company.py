@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import tree
-from .._base import internals
+from .._base.modes import is_transformed
 from .._base.paths import by_path
 from .._distributed.exchange import Exchange, strayed
 from .._distributed.process_groups import ProcessGroups, digest
@@ -43,7 +43,7 @@ class DistributedStep:
             objective.fallback = reason
 
     def source(self, own: Source, packed: PackedState) -> Source:
-        if internals.transform_level():
+        if is_transformed():
             raise RuntimeError("A step on several ranks can't run inside a torch.func transform. Call it outside.")
         if isinstance(own, LossGrads):
             return DistributedLossGrads(own, self.exchange, packed)

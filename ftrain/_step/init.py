@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._base import internals
 from .._base.errors import warn
-from .._base.modes import check_not_nested
+from .._base.modes import is_transformed
 from .._base.precision import check_weight
 from .._base.tensors import address, alias, constant, real, widest
 from .._distributed.placing import as_on_first, first_pieces, placed
@@ -32,7 +31,6 @@ from .migrate import Carried
 
 
 def first_state(config: StepConfig, params: Any, seed: int | None) -> TrainState:
-    check_not_nested("step.init")
     if seed is not None and (isinstance(seed, bool) or not isinstance(seed, Integral)):
         raise TypeError(f"seed must be an integer or None, not {seed!r}.")
     old = Carried(_latest(params)) if isinstance(params, TrainState) else None
@@ -89,7 +87,7 @@ def _fresh(config: StepConfig, layout: Layout, tensors: list[Tensor], buffers: d
         group: _first_flat_buffers(config, group, [alias(tensors[i]) for i in group.leaf_ids]) for group in groups
     }
     masters = {i: leaf for group in groups for i, leaf in zip(group.leaf_ids, flat_buffers[group][WEIGHTS].leaves)}
-    for i, weight in () if internals.transform_level() else masters.items():
+    for i, weight in () if is_transformed() else masters.items():
         check_weight(layout.paths[i], weight, layout.leaves[i].half)
     zero = constant(0, torch.int64, scalar_device)
     return PackedState(
@@ -112,7 +110,7 @@ def _fresh(config: StepConfig, layout: Layout, tensors: list[Tensor], buffers: d
 
 
 def _first_flat_buffers(config: StepConfig, group: FlatGroup, tensors: list[Tensor]) -> dict[Key, FlatBuffer]:
-    if internals.transform_level():  # where a copy keeps its dtype, as nothing is packed
+    if is_transformed():  # where a copy keeps its dtype, as nothing is packed
         tensors = [tensor.to(leaf.dtype) for tensor, leaf in zip(tensors, group.leaves)]
     weights = FlatBuffer(group, tensors).copy()
     flat_buffers = {WEIGHTS: weights}

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._base import internals
 from .._base.errors import warn
+from .._base.modes import is_transformed
 from .info import Info
 
 LONG_RUN = 32
@@ -21,7 +21,7 @@ class SkipWatch:
 
     def observe(self, info: Info) -> None:
         count = info.skipped_in_a_row
-        if internals.transform_level():
+        if is_transformed():
             return
         if count.device.type == "cpu":
             self._check(int(count))

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .. import tree
-from .._base import internals
 from .._base.errors import describe, listing, warn
 from .._base.generators import fold_in
+from .._base.modes import is_differentiating, is_transformed
 from .._base.paths import mismatch
 from .._base.tensors import alias, constant, is_readable, to_device_async
 from .._base.zero import read_gradients
@@ -38,7 +38,7 @@ class LossGrads:
         packed: PackedState,
         active: Active = None,
     ) -> None:
-        if config.policy.compute == torch.float16 and internals.is_differentiating():
+        if config.policy.compute == torch.float16 and is_differentiating():
             raise RuntimeError(
                 "An fp16 step can't be differentiated: small meta-gradients vanish in fp16, and no loss scale protects "
                 'them. Use precision="fp32" for the inner step.'
@@ -58,7 +58,7 @@ class LossGrads:
         for i, master in moved.items():
             weights[i] = master.to(weights[i].dtype)
         evaluate = partial(self.evaluate_at, packed, loss, wrt)
-        if internals.is_differentiating():
+        if is_differentiating():
             return stop_gradient_if_nonfinite(evaluate, weights, self.args, self._toggles(packed, loss))
         return evaluate(weights, self.args)
 
@@ -77,7 +77,7 @@ class LossGrads:
             evaluation = clipped_mean(clip, examples, args, self._toggles(packed, loss))
         else:
             evaluation = accumulate(part, args, packed.buffers, scale, self.config.batch_weight)
-            if internals.transform_level() and type(evaluation.aux) is list and not tree.leaves(evaluation.aux):
+            if is_transformed() and type(evaluation.aux) is list and not tree.leaves(evaluation.aux):
                 evaluation = replace(evaluation, aux=None)  # vmap can't return a list of Nones
         if evaluation.loss is not None and not evaluation.grads:
             warn_of_no_gradient(loss)
@@ -130,7 +130,7 @@ def warn_of_no_gradient(loss: LossSpec) -> None:
 
 def _warn_of_ignored_edits(packed: PackedState) -> None:
     """Once a run is under way, a module's own weights are free for other uses, such as evaluating a checkpoint."""
-    if internals.transform_level():
+    if is_transformed():
         return
     layout, model = packed.layout, packed.layout.model
     model.warn_of_toggles(layout.partitions_of)
@@ -147,7 +147,7 @@ def _warn_of_ignored_edits(packed: PackedState) -> None:
 
 
 def _check_transformable(config: StepConfig) -> None:
-    for partition in config.resolved.partitions if internals.transform_level() else ():
+    for partition in config.resolved.partitions if is_transformed() else ():
         if partition.optimizer and partition.optimizer.scope == "external":
             raise RuntimeError(
                 f"{partition.optimizer!r} works in place and on the host, so it can't run inside a torch.func "

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from .._base import internals
+from .._base.modes import is_transformed
 from .._base.tensors import constant, constants, to_device_async, widest
 from .._optim_core.fused_chain import STEP
 from .._optim_core.leafwise import Closure, LeafwiseUpdate, Leaves
@@ -130,5 +130,5 @@ def gained(verdict: GradCheck, params: Leaves, gain: Tensor) -> Leaves:
 
 def _own(flat_buffers: FlatBuffers) -> FlatBuffers:
     """Packed again, in memory that no older state has."""
-    is_fine = internals.transform_level() > 0
+    is_fine = is_transformed()
     return {key: c if is_fine or c.flat is not None else c.copy() for key, c in flat_buffers.items() if key != HALF}

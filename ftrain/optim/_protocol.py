@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import tree
 from .._base.errors import describe, listing, unknown
-from .._base.modes import check_not_nested, step_modes
+from .._base.modes import step_modes
 from .._base.paths import Index, dotted_paths, mismatch
 from .._base.tensors import alias, constant, real, to_device_async, widest
 from .._base.zero import GradientSpec, Zero, read_gradients
@@ -87,7 +87,6 @@ def apply_updates(params: Any, updates: Any) -> Any:
 
 def _read(params: Any) -> tuple[Index, list[Tensor]]:
     """As in optax, every place in the tree is a leaf of its own."""
-    check_not_nested("A spec's init or update")
     leaves, treespec = tree.flatten(params)
     paths = dotted_paths(treespec)
     for path, leaf in zip(paths, leaves):

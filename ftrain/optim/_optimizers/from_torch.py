@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..._base import internals
 from ..._base.errors import describe
 from ..._base.interrupts import interruptible
+from ..._base.modes import is_transformed
 from ..._optim_core.hyper import Declared, Range, check_hyper, label
 from ..._optim_core.stage import Result, Slots
 from ...schedules._schedule import Schedule
@@ -108,7 +109,7 @@ class from_torch(Rule):
         return found
 
     def _build(self, params: Named) -> tuple[Any, Capture]:
-        if internals.transform_level():
+        if is_transformed():
             raise RuntimeError(
                 f"{self._kind()} from torch.optim works in place and on the host, so it can't run inside a torch.func "
                 "transform. Use one of ftrain's own optimizers."

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._base import internals
+from ..._base.modes import is_differentiating, is_transformed
 from ..._base.selectors import Selector
 from ..._base.tensors import safe_sqrt, widest
 from ..._optim_core.hyper import Hyper, hyperparameter
@@ -76,7 +76,7 @@ class soap(Rule):
         }
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
-        if internals.is_differentiating():
+        if is_differentiating():
             raise RuntimeError("soap can't be differentiated: its eigenvectors have no finite derivative. Use adamw.")
         axes = self._axes(param)
         bases = {axis: slots[f"basis{axis}"] for axis in axes}
@@ -113,7 +113,7 @@ def _rotated(tensor: Tensor, bases: Mapping[int, Tensor]) -> Tensor:
 
 def _if(flag: Tensor, change: Callable[[Slots, list[int]], Slots], slots: Slots, axes: list[int]) -> Slots:
     """The slots that `change` gives, if `flag`. Under vmap there is no one flag to read, so it always runs."""
-    if internals.transform_level():
+    if is_transformed():
         return {name: torch.where(flag, value, slots[name]) for name, value in change(slots, axes).items()}
     return change(slots, axes) if flag else {}
 
