@@ -1,4 +1,4 @@
-"""Replaces a file at one stroke and for good, and clears away what killed writers left."""
+"""Atomic, durable file replacement, and cleanup of the temporary files that killed writers left behind."""
 
 import errno
 import hashlib
@@ -19,12 +19,12 @@ if sys.platform != "win32":
 
 _TEMPORARY = re.compile(r"\.ftrain-([0-9a-f]{8})-[0-9a-f]{16}\.tmp")
 _ABANDONED_AFTER = 24 * 3600
-"""In seconds since the last write, for a temporary whose lock says nothing: not all file systems share locks."""
+"""Seconds after its last write that a temporary file counts as abandoned, where locks are missing or not shared."""
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file, which takes the place of `path` if the block ends well. A symbolic link is followed."""
+    """Yield a temporary file that atomically replaces `path` unless the block raises. A symbolic link is followed."""
     path = Path(os.path.realpath(path))
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a regular file, and a checkpoint would replace it. Give another path.")
@@ -44,12 +44,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def _temporary(folder: Path) -> Iterator[tuple[Path, BinaryIO]]:
-    """It is locked while it is open, which tells `_sweep` that its writer lives."""
+    """Create a temporary file and keep it locked while open, which tells `_sweep` that its writer is alive."""
     while True:
         path = folder / f".ftrain-{_host()}-{secrets.token_hex(8)}.tmp"
         try:
             with path.open("xb") as file:
-                if _lock(file) is not False and path.exists():  # or else a sweep came between the two
+                if _lock(file) is not False and path.exists():  # else a sweep got in between open and lock
                     yield path, file
                     return
         finally:
@@ -58,6 +58,7 @@ def _temporary(folder: Path) -> Iterator[tuple[Path, BinaryIO]]:
 
 
 def _sweep(folder: Path) -> None:
+    """Delete the folder's abandoned temporary files: this host's if unlocked, and others if also old."""
     for path in folder.glob(".ftrain-*.tmp"):
         if found := _TEMPORARY.fullmatch(path.name):
             with suppress(OSError):
@@ -71,7 +72,7 @@ def _sweep(folder: Path) -> None:
 
 
 def _lock(file: BinaryIO) -> bool | None:
-    """Whether the lock was free, and is now this file's. None where there are no locks."""
+    """Try to lock the file without blocking. Returns whether that succeeded, or None if locks are unsupported."""
     if sys.platform == "win32":
         return None
     try:
@@ -86,10 +87,10 @@ def _host() -> str:
 
 
 def _make_folder(folder: Path) -> None:
-    missing = [own for own in (folder, *folder.parents) if not own.exists()]
+    missing = [ancestor for ancestor in (folder, *folder.parents) if not ancestor.exists()]
     folder.mkdir(parents=True, exist_ok=True)
-    for own in missing:
-        _sync_folder(own.parent)
+    for ancestor in missing:
+        _sync_folder(ancestor.parent)
 
 
 def _sync_folder(folder: Path) -> None:
@@ -109,5 +110,5 @@ def _sync(descriptor: int) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # the file system has no such thing
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # the file system has no fsync
             raise

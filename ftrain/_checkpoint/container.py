@@ -1,7 +1,7 @@
-"""The file: safetensors, with a description and checksums in its metadata. It knows nothing of states.
+"""The file format: safetensors, with a description and checksums in its metadata. It knows nothing of `TrainState`.
 
-The safetensors library wants every tensor in memory at once, and hands out tensors of its own. Here they stream, one at
-a time, from and into memory that the caller owns.
+The safetensors library needs every tensor in memory at once, and allocates the tensors that it loads. This module
+streams tensors one at a time, from and into the caller's memory.
 """
 
 import json
@@ -24,7 +24,7 @@ from .pieces import Checksums, chunks, filled, is_bare, memory, pieces
 FORMAT = 1
 METADATA = "__metadata__"
 _LARGEST_HEADER = 100_000_000
-"""What the safetensors library will read."""
+"""The largest header, in bytes, that the safetensors library reads."""
 
 _CODES = {
     torch.bool: "BOOL",
@@ -38,7 +38,7 @@ _CODES = {
 
 
 class Source(NamedTuple):
-    """A tensor to write, which need not exist until its turn comes."""
+    """A lazy tensor to write: `produce` is called only when the writer reaches it."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -46,7 +46,7 @@ class Source(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """A tensor in a file."""
+    """A tensor's dtype, shape, checksum and byte offset in a file."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -55,7 +55,7 @@ class Stored(NamedTuple):
 
 
 class DamagedError(ValueError):
-    """The file is not a whole checkpoint."""
+    """The file is truncated or altered, or is not an ftrain checkpoint."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -74,7 +74,10 @@ def in_file_order(sources: Mapping[str, Source]) -> list[str]:
 
 
 def write(file: BinaryIO, description: Any, sources: Mapping[str, Source]) -> None:
-    """The header's size follows from keys, shapes and dtypes. It is written last, when the checksums are known."""
+    """Stream the tensors to `file`, then write the header, which needs their checksums.
+
+    Room for the header can be reserved up front, because its size depends only on keys, shapes and dtypes.
+    """
     _check_byte_order()
     keys, text = in_file_order(sources), _json(description)
     if (size := len(_header(text, sources, dict.fromkeys(keys, "0" * 8)))) > _LARGEST_HEADER:
@@ -96,7 +99,7 @@ def write(file: BinaryIO, description: Any, sources: Mapping[str, Source]) -> No
 
 
 class Reader:
-    """A checkpoint whose header has been checked. `opened` checks what was read, before it lets the block end."""
+    """Reads tensors from an open checkpoint. The header is validated at once, and the tensors by `verify`."""
 
     def __init__(self, path: Path, file: BinaryIO, sums: Checksums) -> None:
         self.path, self._file, self._sums = path, file, sums
@@ -122,7 +125,10 @@ class Reader:
             raise self._damaged(f"has been altered: {size - start - end:,} bytes follow its last tensor")
 
     def read(self, key: str, target: Tensor) -> Tensor:
-        """Fill `target`, which has the tensor's shape, and any dtype, strides and device. Leave it unchanged."""
+        """Read a tensor into `target`, which has its shape and any dtype, strides and device.
+
+        Don't modify `target` before `verify`: another thread may still be computing its checksum.
+        """
         stored, ticket = self.tensors[key], str(len(self._read))
         assert target.shape == stored.shape, key
         self._read[ticket] = key
@@ -139,7 +145,7 @@ class Reader:
         return target
 
     def read_by_verify(self, key: str, target: Tensor) -> None:
-        """`read`, where `target` is not looked at before `verify`. That reads all such tensors, in several threads."""
+        """Like `read`, but `target` is valid only after `verify`, which does the deferred reads in several threads."""
         stored = self.tensors[key]
         if hasattr(os, "preadv") and is_bare(target) and (target.dtype, target.shape) == stored[:2] and target.numel():
             self._waiting.append((key, memory(target)))
@@ -147,6 +153,7 @@ class Reader:
             self.read(key, target)
 
     def verify(self) -> None:
+        """Finish the deferred reads, and check every tensor read so far against its checksum."""
         waiting, self._waiting = self._waiting, []
         found = filled(self._file.fileno(), [(self.tensors[key].start, target) for key, target in waiting])
         sums = [*zip((key for key, _ in waiting), found), *((key, self._sums[at]) for at, key in self._read.items())]
@@ -156,7 +163,7 @@ class Reader:
             raise self._damaged(f"has been altered: the checksum fails for {listing(altered)}")
 
     def _table(self, size: int) -> tuple[dict[str, Any], int]:
-        """The safetensors header, and where the data begins."""
+        """Parse the safetensors header. Returns it and the byte offset of the data."""
         opening = self._file.read(9)
         length = int.from_bytes(opening[:8], "little")
         if size < 9:
@@ -197,7 +204,10 @@ class Reader:
 
 @contextmanager
 def opened(path: Path) -> Iterator[Reader]:
-    """One descriptor serves throughout, so a save that replaces the file meanwhile does no harm."""
+    """Open a checkpoint, and verify the checksums of all that was read when the block ends.
+
+    All reads use one file descriptor, so a concurrent save that replaces the file does no harm.
+    """
     _check_byte_order()
     with path.open("rb") as file, Checksums() as sums:
         reader = Reader(path, file, sums)
@@ -206,7 +216,7 @@ def opened(path: Path) -> Iterator[Reader]:
 
 
 def _header(description: str, sources: Mapping[str, Source], sums: Mapping[str, str]) -> bytes:
-    """`sums` is in the file's order."""
+    """Serialize the header. `sums` holds each tensor's checksum, in file order."""
     tensors = _json({key: [dtype_name(sources[key].dtype), sources[key].shape, crc] for key, crc in sums.items()})
     metadata = {
         "format": "pt",
@@ -226,11 +236,14 @@ def _header(description: str, sources: Mapping[str, Source], sums: Mapping[str, 
 
 
 def _entry(dtype: torch.dtype, shape: tuple[int, ...], start: int) -> dict[str, Any]:
-    """A dtype that not every safetensors reader knows gets a last axis: of two reals, or else of its bytes."""
-    plain = dtype if dtype in _CODES else dtype.to_real() if dtype.is_complex else torch.uint8
+    """A tensor's entry in the safetensors header.
+
+    A dtype that some safetensors readers lack is stored with an extra last axis: two reals if complex, else its bytes.
+    """
+    stored_dtype = dtype if dtype in _CODES else dtype.to_real() if dtype.is_complex else torch.uint8
     return {
-        "dtype": _CODES[plain],
-        "shape": [*shape] if plain == dtype else [*shape, dtype.itemsize // plain.itemsize],
+        "dtype": _CODES[stored_dtype],
+        "shape": [*shape] if stored_dtype == dtype else [*shape, dtype.itemsize // stored_dtype.itemsize],
         "data_offsets": [start, start + prod(shape) * dtype.itemsize],
     }
 

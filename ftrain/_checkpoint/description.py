@@ -1,4 +1,4 @@
-"""A state as a checkpoint describes it: by name, partition, slot and path, with nothing of its packing."""
+"""Describes a state for a checkpoint by name, partition, slot and path, independently of its flat buffers."""
 
 from typing import Any
 
@@ -17,7 +17,10 @@ _PREFIX = "ftrain"
 
 
 def describe_state(packed: PackedState, extra: Any, frozen: bool) -> tuple[dict[str, Any], dict[str, Source]]:
-    """The description, and the tensors that it refers to. The weights go first, to be sure of their plain names."""
+    """Return the state's JSON description, and the tensors that it refers to by key.
+
+    The weights are encoded first, so that their keys never get a suffix to resolve a clash.
+    """
     encoder, layout = Encoder(), packed.layout
     description = {
         "weights": [_weight(encoder, packed, i, weight, frozen) for i, weight in enumerate(packed.weights())],
@@ -33,7 +36,7 @@ def describe_state(packed: PackedState, extra: Any, frozen: bool) -> tuple[dict[
 
 
 def slots_of(packed: PackedState, name: str) -> dict[str, Any]:
-    """`opt_state[name]` without its count, made of the state's own tensors: nothing is copied or lent."""
+    """`opt_state[name]` without its count. The tensors alias the state's: nothing is copied or marked exposed."""
     layout, storage = packed.layout, packed.layout.storage[name]
     if storage.unfused_rules:
         return packed.unpacked_slots[name]
@@ -43,11 +46,11 @@ def slots_of(packed: PackedState, name: str) -> dict[str, Any]:
             found[slot].update(zip(group.leaf_ids, packed.scalars[group][name, slot].unbind()))
         for slot in storage.slots:
             found[slot].update(zip(group.leaf_ids, packed.flat_buffers[group][name, slot].leaves))
-    return {slot: {layout.paths[i]: own[i] for i in layout.members[name]} for slot, own in found.items()}
+    return {slot: {layout.paths[i]: by_leaf[i] for i in layout.members[name]} for slot, by_leaf in found.items()}
 
 
 def buffer_names(packed: PackedState) -> dict[str, list[str]]:
-    """Every path of each of the state's buffers."""
+    """Map each module buffer's first path to all of its paths. A tied buffer has several."""
     names = {path: [path] for path in packed.buffers}
     for other, first in packed.layout.model.buffer_ties.items():
         if first in names and other not in packed.buffers:
@@ -56,7 +59,7 @@ def buffer_names(packed: PackedState) -> dict[str, list[str]]:
 
 
 def fingerprint(tensor: Tensor) -> str | None:
-    """None for a tensor whose bytes are out of reach."""
+    """The CRC-32 of a tensor's bytes, or None for a kind of tensor that can't be stored."""
     dense = parts(tensor)
     return None if dense is None else checksum(dense.values())
 
@@ -78,45 +81,48 @@ def _weight(encoder: Encoder, packed: PackedState, i: int, weight: Tensor, froze
 
 
 def _like_leaf(encoder: Encoder, packed: PackedState, i: int, tensor: Tensor, key: str) -> Node:
-    """A weight, or a packed slot of one. A sharded one is gathered when its turn to be written comes."""
+    """Encode a weight, or a packed slot of its shape. A sharded tensor is gathered only when it is written."""
     leaf = packed.layout.leaves[i]
     return encoder.add(Source(leaf.dtype, leaf.full_shape, lambda: packed.layout.full_tensor(i, tensor)), key)
 
 
 def _buffers(encoder: Encoder, packed: PackedState) -> list[dict[str, Any]]:
-    """A buffer has `changed` if forward passes have made, dropped or reshaped it, so that a new module's differs."""
+    """Describe the module buffers.
+
+    `changed` marks a buffer that forward passes created, dropped or reshaped, so that a fresh module's would differ.
+    """
     model, names = packed.layout.model, buffer_names(packed)
-    first = {path: (buffer.shape, buffer.dtype) for path, buffer in all_buffers(model.sites)}
+    initial = {path: (buffer.shape, buffer.dtype) for path, buffer in all_buffers(model.sites)}
     entries = [
         {
             "names": names[path],
             "value": encoder.tensor(buffer, path),
-            "changed": first.get(path) != (buffer.shape, buffer.dtype),
+            "changed": initial.get(path) != (buffer.shape, buffer.dtype),
         }
         for path, buffer in packed.buffers.items()
     ]
-    held = {name for own in names.values() for name in own}
-    return entries + [{"names": [path], "value": None, "changed": True} for path in first if path not in held]
+    held = {name for paths in names.values() for name in paths}
+    return entries + [{"names": [path], "value": None, "changed": True} for path in initial if path not in held]
 
 
 def _partition(encoder: Encoder, packed: PackedState, name: str) -> dict[str, Any]:
     layout, storage, where = packed.layout, packed.layout.storage[name], f"{_PREFIX}/opt_state/{name}"
-    numbers = {layout.paths[i]: i for i in layout.members[name]}
+    leaf_ids = {layout.paths[i]: i for i in layout.members[name]}
 
     def node(slot: str, path: str, value: Any) -> Node:
         if slot in storage.slots:
-            return _like_leaf(encoder, packed, numbers[path], value, f"{where}/{slot}/{path}")
-        return encoder.value(value, f"{where}/{slot}/{path}", packed.devices[numbers[path]])
+            return _like_leaf(encoder, packed, leaf_ids[path], value, f"{where}/{slot}/{path}")
+        return encoder.value(value, f"{where}/{slot}/{path}", packed.devices[leaf_ids[path]])
 
     def described(slot: str, values: Any) -> dict[str, Any]:
-        if type(values) is dict and values.keys() <= numbers.keys():
+        if type(values) is dict and values.keys() <= leaf_ids.keys():
             return {"leaves": {path: node(slot, path, value) for path, value in values.items()}}
         return {"value": encoder.value(values, f"{where}/{slot}", packed.scalar_device)}
 
     return {
         "optimizer": layout.optimizers.get(name),
         "rules": storage.unfused_rules,
-        "leaves": list(numbers),
+        "leaves": list(leaf_ids),
         "count": encoder.tensor(packed.counts[name], f"{where}/{COUNT}"),
         "slots": {slot: described(slot, values) for slot, values in slots_of(packed, name).items()},
     }

@@ -28,11 +28,11 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 @step_modes()
 def save(path: PathLike, state: TrainState, *, extra: Any = None, frozen: bool = True) -> None:
-    """Write a state to one safetensors file, atomically and durably: whatever happens, an old file there stays whole.
+    """Write a state to one safetensors file, atomically and durably: a failed save leaves an existing file intact.
 
     Args:
-        path: Of the file. `~` is expanded, and missing folders are made.
-        state: It is not changed. If it is sharded, every rank must call, and the first one writes.
+        path: The file to write. `~` is expanded, and missing folders are made.
+        state: The state to save, which is not modified. If it is sharded, every rank must call, and the first writes.
         extra: Anything else that a run needs, for `load_extra`: tensors, NumPy arrays, numbers, strings, bytes and
             None, in dicts, lists and tuples.
         frozen: False leaves the frozen leaves out. `load` then takes them from `like`, and checks them by checksum.
@@ -46,12 +46,12 @@ def save(path: PathLike, state: TrainState, *, extra: Any = None, frozen: bool =
     {'epoch': 3}
     """
     if not isinstance(state, TrainState):
-        _file(path, "save")  # says more, if the two were swapped
+        _file_path(path, "save")  # gives the clearer error if the arguments were swapped
     if not isinstance(frozen, bool):
         raise TypeError(f"frozen must be True or False, not {frozen!r}.")
     packed = to_save(state)
     with jointly(packed.layout, "save" if frozen else "save without the frozen leaves") as process_groups:
-        file_path = _file(path, "save")
+        file_path = _file_path(path, "save")
         description, sources = describe_state(packed, extra, frozen)
         if process_groups:
             write_on_first(process_groups, packed, partial(_write, file_path, description), sources)
@@ -66,14 +66,14 @@ def save(path: PathLike, state: TrainState, *, extra: Any = None, frozen: bool =
 
 @step_modes()
 def load(path: PathLike, like: TrainState, *, only_weights: Selector = False) -> TrainState:
-    """The state that `save` wrote. A run goes on from it exactly as it would have. Loading runs no code from the file.
+    """Load a state that `save` wrote. Training resumes exactly where it stopped. No code from the file is run.
 
     Args:
-        path: Of the file.
+        path: The file to read.
         like: A state of the same structure, usually `step.init(model)`. It is not changed. The result has its modules,
             devices and precision.
-        only_weights: True loads the weights and buffers alone, and a selector only those that it takes. The rest is
-            `like`'s: its other leaves, optimizer state, loss scale, count and seed.
+        only_weights: True loads the weights and buffers alone, and a selector only the selected ones. The rest comes
+            from `like`: the other leaves, optimizer state, loss scale, count and seed.
 
     Raises:
         ValueError: The file is truncated, altered or of a newer format, or doesn't fit `like`.
@@ -81,9 +81,9 @@ def load(path: PathLike, like: TrainState, *, only_weights: Selector = False) ->
     if only_weights is None:
         raise TypeError("only_weights must be True, False or a selector, not None.")
     if not isinstance(like, TrainState):
-        _file(path, "load")  # says more, if the two were swapped
+        _file_path(path, "load")  # gives the clearer error if the arguments were swapped
     packed = _packed(like, "load")
-    with jointly(packed.layout, "load") as process_groups, opened(_file(path, "load")) as reader:
+    with jointly(packed.layout, "load") as process_groups, opened(_file_path(path, "load")) as reader:
         if process_groups:
             process_groups.agree(
                 {"the checkpoint, by its digest": digest(reader.tensors), "only_weights": only_weights is not False}
@@ -95,13 +95,17 @@ def load(path: PathLike, like: TrainState, *, only_weights: Selector = False) ->
 
 @step_modes()
 def load_extra(path: PathLike) -> Any:
-    """What `save` was given as `extra`, with its tensors on the CPU. Nothing else is read, and no state is needed."""
-    with opened(_file(path, "load_extra")) as reader:
+    """Load the `extra` that `save` was given, with its tensors on the CPU. Reads nothing else, and needs no state."""
+    with opened(_file_path(path, "load_extra")) as reader:
         return decode(reader.description["extra"], partial(read_tensor, reader))
 
 
 def to_save(state: TrainState) -> PackedState:
-    """A handler of Ctrl-C may hold a donated state whose successor was never assigned. Refusing would lose the run."""
+    """The packed state to save. For a donated state whose successor was dropped, that is the successor's.
+
+    A Ctrl-C can arrive before a step's result is assigned, so a handler may hold only the donated state. Raising an
+    error there would lose the run.
+    """
     check_state(state, "save")
     return state._dropped_successor() or _packed(state, "save")
 
@@ -124,7 +128,7 @@ def _write(path: Path, description: Any, sources: Mapping[str, Source]) -> None:
         raise
 
 
-def _file(path: PathLike, caller: str) -> Path:
+def _file_path(path: PathLike, caller: str) -> Path:
     file = local_path(path, caller)
     if file.is_dir() or os.fspath(path).endswith(("/", os.sep)):
         raise IsADirectoryError(

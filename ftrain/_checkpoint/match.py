@@ -1,4 +1,4 @@
-"""Pairs what a checkpoint describes with the leaves of `like`, from the header alone, or says why it can't."""
+"""Matches a checkpoint's entries to the leaves of `like`, using only the header, and reports any mismatch."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -21,7 +21,7 @@ Entry: TypeAlias = dict[str, Any]
 
 
 def is_external(layout: Layout, name: str) -> bool:
-    """Whether a partition's optimizer is torch's, and so keeps whatever it likes from its first step on."""
+    """Whether a partition uses `optim.from_torch`, whose optimizer may create any state from its first step on."""
     return layout.optimizers.get(name, "").startswith("from_torch(")
 
 
@@ -30,52 +30,58 @@ def loss_key(entry: Entry) -> Any:
 
 
 class Match:
-    """`chosen` is None for a whole state. For weights alone, it has the first paths of the leaves and the buffers."""
+    """The checkpoint's entry for each weight and buffer to load. Raises a ValueError if the structures don't fit.
+
+    `chosen` is None to load the full state. For `only_weights`, it holds the first paths of the selected leaves and of
+    the selected buffers.
+    """
 
     def __init__(
         self, reader: Reader, like: PackedState, chosen: tuple[Collection[str], Collection[str]] | None
     ) -> None:
         self.reader, self.like, self.layout, self.is_whole = reader, like, like.layout, chosen is None
-        self._faults: dict[str, list[str]] = defaultdict(list)
-        self._doubts: list[str] = []
+        self._mismatches: dict[str, list[str]] = defaultdict(list)
+        self._warnings: list[str] = []
         self.weights = self._weights(self.layout.paths if chosen is None else set(chosen[0]))
-        """The saved entry for each leaf to load, by number."""
+        """The saved entry for each leaf to load, by leaf id."""
         self.buffers = self._buffers(None if chosen is None else chosen[1])
         self.numbers = {entry["names"][0]: i for i, entry in self.weights.items()}
-        """By the path that the checkpoint's slots use. For a tied leaf, which name is first depends on dict order."""
+        """Leaf ids by the path that the checkpoint's slots use. A tied leaf's first name depends on dict order."""
         if self.is_whole:
-            self._refuse("Build `like` from the model that was saved, or select what fits with only_weights=.")
+            self._raise_mismatches(
+                "Build `like` from the model that was saved, or select what fits with only_weights=."
+            )
             self._check_optimizers()
-            self._refuse(
+            self._raise_mismatches(
                 "Load it with the step that saved it, then call step.init(state) on the new step, which carries over "
                 "all that still fits. Or pass only_weights=True."
             )
-        self._refuse("Select only the leaves that fit, with only_weights=.")
+        self._raise_mismatches("Select only the leaves that fit, with only_weights=.")
         self._check_left_out()
-        for doubt in self._doubts:
-            warn(doubt)
+        for message in self._warnings:
+            warn(message)
 
-    def _refuse(self, remedy: str) -> None:
-        if self._faults:
-            lines = [f"  {label}: {_some(items)}\n" for label, items in self._faults.items()]
+    def _raise_mismatches(self, remedy: str) -> None:
+        if self._mismatches:
+            lines = [f"  {label}: {_some(items)}\n" for label, items in self._mismatches.items()]
             raise ValueError(f"The structure of {self.reader.path} does not fit `like`.\n{''.join(lines)}{remedy}")
 
-    def _compare(self, kind: str, saved: Collection[Any], own: Collection[Any]) -> bool:
-        """Notes the names that one side lacks. Gives whether there are none."""
-        both = set(saved) & set(own)
-        for label, names in (("missing from the checkpoint", own), ("only in the checkpoint", saved)):
+    def _compare(self, kind: str, saved: Collection[Any], expected: Collection[Any]) -> bool:
+        """Record the names that only one side has as mismatches. Returns whether the two sides agree."""
+        both = set(saved) & set(expected)
+        for label, names in (("missing from the checkpoint", expected), ("only in the checkpoint", saved)):
             if alone := [repr(name) for name in names if name not in both]:
-                self._faults[f"{kind} {label}"] += alone
-        return len(both) == len(saved) == len(own)
+                self._mismatches[f"{kind} {label}"] += alone
+        return len(both) == len(saved) == len(expected)
 
-    def _found(self, kind: str, names: Sequence[str], saved: Mapping[str, Entry]) -> Entry | None:
-        """The entry under a leaf's names. For weights alone, a leaf that was tied may be parted now."""
+    def _find_entry(self, kind: str, names: Sequence[str], saved: Mapping[str, Entry]) -> Entry | None:
+        """The saved entry for a leaf's names, or None on a mismatch. `only_weights` allows untying a tied leaf."""
         entries = list({id(saved[name]): saved[name] for name in names if name in saved}.values())
         if not entries:
-            self._faults[f"{kind} missing from the checkpoint"].append(repr(names[0]))
+            self._mismatches[f"{kind} missing from the checkpoint"].append(repr(names[0]))
         elif len(entries) > 1 or (self.is_whole and set(entries[0]["names"]) != set(names)):
             before = " and ".join(" = ".join(map(repr, entry["names"])) for entry in entries)
-            self._faults[f"{kind} tied otherwise"].append(f"{' = '.join(map(repr, names))} (saved: {before})")
+            self._mismatches[f"{kind} tied otherwise"].append(f"{' = '.join(map(repr, names))} (saved: {before})")
         else:
             return entries[0]
         return None
@@ -84,33 +90,38 @@ class Match:
         index, found = self.layout.model.index, {}
         saved = {name: entry for entry in self.reader.description["weights"] for name in entry["names"]}
         for i, (names, leaf) in enumerate(zip(index.names, self.layout.leaves)):
-            if (self.is_whole or names[0] in paths) and (entry := self._found("weights", names, saved)):
+            if (self.is_whole or names[0] in paths) and (entry := self._find_entry("weights", names, saved)):
                 found[i], dtype = entry, named_dtype(entry["dtype"])
                 may_cast = not self.is_whole or named_dtype(entry["given"]) == leaf.given
-                own = leaf.full_shape, leaf.dtype
-                self._check_tensor("weights", names[0], (entry["shape"], dtype), own, may_cast)
+                expected = leaf.full_shape, leaf.dtype
+                self._check_tensor("weights", names[0], (entry["shape"], dtype), expected, may_cast)
         if self.is_whole:
             known = {name for names in index.names for name in names}
             self._compare("weights", [name for name in saved if name not in known], [])
         return found
 
-    def _check_tensor(self, kind: str, name: str, saved: Any, own: Any, may_cast: bool) -> None:
-        """Each side is a shape and a dtype."""
-        if tuple(saved[0]) != tuple(own[0]):
-            self._faults[f"{kind} of another shape"].append(f"{name!r} (saved {tuple(saved[0])}, now {tuple(own[0])})")
-        elif saved[1] != own[1] and not (may_cast and _castable(saved[1], own[1])):
-            self._faults[f"{kind} of another dtype"].append(f"{name!r} (saved {saved[1]}, now {own[1]})")
+    def _check_tensor(self, kind: str, name: str, saved: Any, expected: Any, may_cast: bool) -> None:
+        """Record a mismatch of shape or dtype. `saved` and `expected` are each a `(shape, dtype)`."""
+        if tuple(saved[0]) != tuple(expected[0]):
+            self._mismatches[f"{kind} of another shape"].append(
+                f"{name!r} (saved {tuple(saved[0])}, now {tuple(expected[0])})"
+            )
+        elif saved[1] != expected[1] and not (may_cast and _castable(saved[1], expected[1])):
+            self._mismatches[f"{kind} of another dtype"].append(f"{name!r} (saved {saved[1]}, now {expected[1]})")
 
     def _buffers(self, paths: Collection[str] | None) -> dict[str, Entry]:
-        """A forward pass may make, drop, part or reshape a buffer, so `like` is not the last word on them."""
+        """The saved entry for each buffer to load.
+
+        A forward pass may create, drop, untie or reshape a buffer, so the saved buffers need not match `like`'s.
+        """
         entries, model = self.reader.description["buffers"], self.layout.model
         saved = {name: entry for entry in entries for name in entry["names"]}
-        sites, found, unlike = {site.path for site in model.sites}, {}, []
+        sites, found, misfits = {site.path for site in model.sites}, {}, []
         known = {name: path for path, names in buffer_names(self.like).items() for name in names}
         for name, path in (known | {name: name for name in saved if name not in known}).items():
             if paths is not None and path not in paths:
                 continue
-            entry, own = saved.get(name), self.like.buffers.get(path)
+            entry, old = saved.get(name), self.like.buffers.get(path)
             if name != path and entry is saved.get(path):
                 continue
             if entry is None or name.rpartition(".")[0] not in sites:
@@ -119,13 +130,13 @@ class Match:
             found[name] = entry
             if not entry["changed"]:
                 value = outline(self.reader, entry["value"])
-                if own is not None and paths is not None:
-                    self._check_tensor("buffers", name, (value.shape, value.dtype), (own.shape, own.dtype), True)
-                elif own is None or (value.shape, value.dtype) != (own.shape, own.dtype):
-                    unlike.append(name)
-        if unlike:
-            self._doubts.append(
-                f"The buffers {listing(unlike)} of {self.reader.path} are missing from `like`, or have another shape "
+                if old is not None and paths is not None:
+                    self._check_tensor("buffers", name, (value.shape, value.dtype), (old.shape, old.dtype), True)
+                elif old is None or (value.shape, value.dtype) != (old.shape, old.dtype):
+                    misfits.append(name)
+        if misfits:
+            self._warnings.append(
+                f"The buffers {listing(misfits)} of {self.reader.path} are missing from `like`, or have another shape "
                 "or dtype there. They are loaded as they were saved, which is right if forward passes made them so. "
                 "If the model has changed instead, select what to load with only_weights=."
             )
@@ -140,26 +151,26 @@ class Match:
                 continue
             where, optimizer, storage = f"of partition {name!r}", layout.optimizers.get(name), layout.storage[name]
             members = [self.numbers[path] for path in saved["leaves"]]
-            paths = [[layout.paths[i] for i in own] for own in (members, layout.members[name])]
+            paths = [[layout.paths[i] for i in leaf_ids] for leaf_ids in (members, layout.members[name])]
             has_same_leaves = self._compare(f"leaves {where}", *paths)
             has_same_rules = tuple(saved["rules"]) == storage.unfused_rules
             if saved["optimizer"] != optimizer:
-                self._doubts.append(
+                self._warnings.append(
                     f"Partition {name!r} of {self.reader.path} was trained by {saved['optimizer']}, and `like` has "
                     f"{optimizer}. Their slots have the same names, so they are loaded, but may mean something else. "
                     "To start the optimizer afresh, pass only_weights=True."
                 )
-            if has_same_rules and not storage.unfused_rules:  # whose slots are shaped as the weights are
+            if has_same_rules and not storage.unfused_rules:  # packed slots match the weights in shape
                 self._compare(f"slots {where}", saved["slots"], (*storage.scalars, *storage.slots))
             elif has_same_rules and has_same_leaves:
-                self._check_loose(name, saved, members == list(layout.members[name]))
-            if not has_same_rules or (saved["optimizer"] != optimizer and self._faults):
+                self._check_unpacked_slots(name, saved, members == list(layout.members[name]))
+            if not has_same_rules or (saved["optimizer"] != optimizer and self._mismatches):
                 before, now = saved["rules"] or saved["optimizer"], [*storage.unfused_rules] or optimizer
-                self._faults[f"the optimizer {where}"].append(f"saved {before}, now {now}")
+                self._mismatches[f"the optimizer {where}"].append(f"saved {before}, now {now}")
 
-    def _check_loose(self, name: str, saved: Entry, is_in_order: bool) -> None:
+    def _check_unpacked_slots(self, name: str, saved: Entry, is_in_order: bool) -> None:
         def outlined(node: Any) -> Any:
-            return decode(node, lambda own: outline(self.reader, own))
+            return decode(node, lambda tensor_node: outline(self.reader, tensor_node))
 
         paths, where = self.layout.paths, f"of partition {name!r}"
         slots = {
@@ -168,22 +179,24 @@ class Match:
             else outlined(entry["value"])
             for slot, entry in saved["slots"].items()
         }
-        own = self.like.unpacked_slots[name]
+        expected = self.like.unpacked_slots[name]
         if is_external(self.layout, name):
             if not is_in_order and _is_flat(
                 slots, [prod(self.layout.leaves[i].shape) for i in self.layout.members[name]]
             ):
                 fault = f"{saved['optimizer']} keeps them end to end, as {listing(saved['leaves'])}"
-                self._faults[f"the order of the leaves {where}"].append(fault)
-            slots, own = ({slot: side[slot] for slot in side if "." in slot} for side in (slots, own))  # the wrappers'
-        if self._compare(f"slots {where}", slots, own):
-            before, now = by_path(slots), by_path(own)
+                self._mismatches[f"the order of the leaves {where}"].append(fault)
+            # Only the wrappers' slots, whose names have a dot, are known before the first step.
+            slots, expected = ({slot: side[slot] for slot in side if "." in slot} for side in (slots, expected))
+        if self._compare(f"slots {where}", slots, expected):
+            before, now = by_path(slots), by_path(expected)
             if self._compare(f"slots {where}", before, now):
                 for path, tensor in now.items():
                     sides = [(side.shape, side.dtype) for side in (before[path], tensor)]
                     self._check_tensor(f"slots {where}", path, sides[0], sides[1], True)
 
     def _check_left_out(self) -> None:
+        """Check by checksum that `like` has the same frozen weights that `save(frozen=False)` left out."""
         weights = self.like.weights()
 
         def differs(i: int, entry: Entry) -> bool:
@@ -200,13 +213,13 @@ class Match:
 
 
 def _is_flat(slots: dict[str, Any], sizes: list[int]) -> bool:
-    """Whether an optimizer seems to keep values by their leaf's position, as L-BFGS does, and not by leaf."""
+    """Whether an optimizer's state seems to depend on the order of the leaves, as L-BFGS's flat vectors do."""
     spans_all = sum(sizes) > max(sizes) and any(tensor.numel() == sum(sizes) for tensor in tree.leaves(slots))
     return spans_all or any(tensor.ndim for tensor in tree.leaves(slots.get(EXTRA)))
 
 
-def _castable(saved: torch.dtype, own: torch.dtype) -> bool:
-    return (saved.is_floating_point and own.is_floating_point) or (saved.is_complex and own.is_complex)
+def _castable(saved: torch.dtype, expected: torch.dtype) -> bool:
+    return (saved.is_floating_point and expected.is_floating_point) or (saved.is_complex and expected.is_complex)
 
 
 def _some(items: Sequence[str], most: int = 8) -> str:

@@ -1,4 +1,4 @@
-"""A tensor as its bytes in row-major order, a few megabytes at a time, and the checksums of those bytes."""
+"""Streams a tensor's bytes in row-major order, in chunks of a few megabytes, and computes their checksums."""
 
 import ctypes
 import os
@@ -14,16 +14,16 @@ from torch import Tensor
 from .._base.tensors import CPU
 
 PIECE = 1 << 22
-"""In bytes. A tensor on another device, or with other strides, passes through copies of at most this size."""
+"""The chunk size in bytes. A tensor that isn't contiguous on the CPU is staged through copies of at most this size."""
 _AHEAD = 8
-"""The pieces that may wait for their checksum, and so stay in memory."""
+"""How many chunks may be queued for a checksum, and so stay in memory."""
 _WORTH_A_THREAD = 1 << 17
 _IN_CACHE = 1 << 19
-"""So many bytes are still in the cache when their checksum is taken."""
+"""Bytes per read: few enough to be still in the CPU's cache when their checksum is computed."""
 
 
 def pieces(tensor: Tensor, itemsize: int) -> Iterator[Tensor]:
-    """Views that cover the tensor in row-major order. `itemsize` is that of a value in the file."""
+    """Split a tensor into views of at most `PIECE` bytes, in row-major order. `itemsize` is the stored dtype's."""
     size = tensor.numel() * itemsize
     if size <= PIECE:
         yield from [tensor] if size else []
@@ -35,12 +35,12 @@ def pieces(tensor: Tensor, itemsize: int) -> Iterator[Tensor]:
 
 
 def is_bare(tensor: Tensor) -> bool:
-    """Whether its memory is what a file holds."""
+    """Whether the tensor's memory has the file's layout: contiguous, on the CPU, and no lazy conjugate or negation."""
     return tensor.device == CPU and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def memory(tensor: Tensor) -> memoryview:
-    """The bytes of a bare tensor, which they keep alive. `.numpy()` would forbid resizing the tensor for good."""
+    """A memoryview of an `is_bare` tensor, which keeps it alive. `.numpy()` would make it permanently unresizable."""
     assert is_bare(tensor)
     array = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
     vars(array)["owner"] = tensor
@@ -53,7 +53,7 @@ def chunks(tensor: Tensor) -> Iterator[memoryview]:
 
 
 class Checksums:
-    """CRC-32s by key, computed in other threads while this one reads or writes."""
+    """Running CRC-32s by key, computed in worker threads while the caller reads or writes."""
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(2, "ftrain-checksum")
@@ -67,23 +67,23 @@ class Checksums:
         self._pool.shutdown()
 
     def add(self, key: str, chunk: memoryview) -> None:
-        """The chunk must not change until its key's checksum has been asked for."""
+        """Extend the checksum of `key` with `chunk`, which must not change until that checksum has been read."""
         before = self._sums.get(key, 0)
         if len(chunk) >= _WORTH_A_THREAD or isinstance(before, Future):
-            with suppress(RuntimeError):  # no thread starts while Python exits, when an `atexit` function may save
-                self._sums[key] = future = self._pool.submit(_continued, before, chunk)
+            with suppress(RuntimeError):  # a save from `atexit` can't start threads
+                self._sums[key] = future = self._pool.submit(_extend_crc, before, chunk)
                 self._waiting.append(future)
         if self._sums.get(key, 0) is before:
-            self._sums[key] = _continued(before, chunk)
+            self._sums[key] = _extend_crc(before, chunk)
         if len(self._waiting) > _AHEAD:
             self._waiting.popleft().result()
 
     def __getitem__(self, key: str) -> str:
-        return f"{_value(self._sums.get(key, 0)):08x}"
+        return f"{_resolve_crc(self._sums.get(key, 0)):08x}"
 
 
 def checksum(tensors: Iterable[Tensor]) -> str:
-    """Of the tensors' bytes, one after the other."""
+    """The CRC-32 of the tensors' concatenated bytes."""
     value = 0
     for tensor in tensors:
         for chunk in chunks(tensor):
@@ -92,7 +92,7 @@ def checksum(tensors: Iterable[Tensor]) -> str:
 
 
 def filled(descriptor: int, targets: Sequence[tuple[int, memoryview]]) -> list[str | None]:
-    """Fill each target from its place in a file. Gives their checksums, and None where the file ends too soon."""
+    """Read each `(offset, target)` from a file, in parallel. Returns each CRC-32, or None if the file ends early."""
 
     def fill(job: tuple[int, memoryview]) -> str | None:
         (start, target), done, value = job, 0, 0
@@ -106,9 +106,9 @@ def filled(descriptor: int, targets: Sequence[tuple[int, memoryview]]) -> list[s
         return list(pool.map(fill, targets))
 
 
-def _continued(before: int | Future[int], chunk: memoryview) -> int:
-    return zlib.crc32(chunk, _value(before))
+def _extend_crc(before: int | Future[int], chunk: memoryview) -> int:
+    return zlib.crc32(chunk, _resolve_crc(before))
 
 
-def _value(crc: int | Future[int]) -> int:
+def _resolve_crc(crc: int | Future[int]) -> int:
     return crc.result() if isinstance(crc, Future) else crc

@@ -1,4 +1,4 @@
-"""Saves a sharded state: the ranks gather one tensor at a time, and the first of them writes it."""
+"""Saves a sharded state: the ranks gather one tensor at a time, and the first rank writes it."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -17,7 +17,10 @@ def write_on_first(
     write: Callable[[Mapping[str, Source]], None],
     sources: Mapping[str, Source],
 ) -> None:
-    """A writer that fails still joins every gather, so that the others get as far as hearing of it."""
+    """Call `write` on the first rank, while every rank joins the gather of each tensor.
+
+    If writing fails, the first rank still joins the remaining gathers, so the others learn of the error and don't hang.
+    """
     process_groups.agree({"the number of the step": int(packed.calls)})
     pending = deque(in_file_order(sources))
 

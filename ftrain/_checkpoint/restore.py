@@ -1,4 +1,4 @@
-"""Builds a state's contents from a checkpoint, one tensor at a time, straight into new packed buffers."""
+"""Builds a packed state from a checkpoint, reading one tensor at a time straight into new flat buffers."""
 
 from dataclasses import replace
 from typing import Any
@@ -18,6 +18,7 @@ from .values import Node, decode, outline, parts, read_tensor
 
 
 def whole_state(reader: Reader, like: PackedState) -> PackedState:
+    """Load the full state: weights, buffers, optimizer state, loss scales, step and seed."""
     match, layout, description = Match(reader, like, None), like.layout, reader.description
     flat_buffers = {group: {WEIGHTS: read_weights(match, group)} for group in like.flat_buffers}
     scalars: dict[FlatGroup, dict[Any, Tensor]] = {group: {} for group in like.flat_buffers}
@@ -54,7 +55,7 @@ def whole_state(reader: Reader, like: PackedState) -> PackedState:
 
 
 def _empty(group: FlatGroup) -> FlatBuffer:
-    """Only the padding is cleared, since the rest is about to be written."""
+    """An uninitialized flat buffer. Only the padding is zeroed, since the rest is about to be written."""
     flat = group.pool.empty(group.shape, group.dtype, group.device, keep=0)
     for leaf, start, end in zip(group.leaves, group.offsets, group.offsets[1:]):
         if start + leaf.size < end:
@@ -73,21 +74,21 @@ def read_weights(match: Match, group: FlatGroup) -> FlatBuffer:
 
 
 def _fill(match: Match, i: int, node: Node, target: Tensor) -> Tensor:
-    """With a leaf or a slot of one. A rank that keeps only a piece still reads it whole, for the checksum."""
+    """Read leaf `i`, or one of its slots, into `target`. For a local shard, the checksum needs the full tensor read."""
     shard_spec = match.layout.shard_specs.get(i)
     if node["type"] == "tensor" and not shard_spec:
         match.reader.read_by_verify(node["key"], target)
         return target
-    whole = read_tensor(match.reader, node).to_dense()
-    return target.copy_(shard_spec.to_local(whole) if shard_spec else whole)
+    full = read_tensor(match.reader, node).to_dense()
+    return target.copy_(shard_spec.to_local(full) if shard_spec else full)
 
 
 def read_frozen(match: Match) -> dict[int, Tensor]:
     found = dict(match.like.frozen)
     for i, old in found.items():
         if node := match.weights.get(i, {}).get("value"):
-            is_piece = i in match.layout.shard_specs
-            found[i] = _fill(match, i, node, torch.empty_like(old)) if is_piece else _in_place_of(match, node, old)
+            is_sharded = i in match.layout.shard_specs
+            found[i] = _fill(match, i, node, torch.empty_like(old)) if is_sharded else _read_like(match, node, old)
     return found
 
 
@@ -102,41 +103,41 @@ def read_buffers(match: Match) -> dict[str, Tensor]:
         elif (new := outline(match.reader, node)).shape == old.shape and (
             new.dtype == old.dtype or not (match.is_whole or entry["changed"])
         ):
-            found[path] = _in_place_of(match, node, old)
+            found[path] = _read_like(match, node, old)
         else:
             found[path] = read_tensor(match.reader, node, old.device)
     return found
 
 
-def _in_place_of(match: Match, node: Node, old: Tensor) -> Tensor:
-    """The saved tensor, laid out as `old` is. If the two are the same it is `old`, so a base is in memory once."""
+def _read_like(match: Match, node: Node, old: Tensor) -> Tensor:
+    """Read a tensor with the layout of `old`. Returns `old` if they are equal, so a frozen base isn't held twice."""
     if node["type"] == "tensor" and old.layout == torch.strided and parts(old):
         new = match.reader.read(node["key"], torch.empty_like(old))
     else:
         new = read_tensor(match.reader, node, old.device, old.dtype)
     before, after = parts(old) or {}, parts(new) or {}
-    is_same = [part.shape for part in before.values()] == [part.shape for part in after.values()] and all(
-        bytes(a) == bytes(b) for pair in zip(before.values(), after.values()) for a, b in zip(*map(chunks, pair))
-    )
+    is_same = [component.shape for component in before.values()] == [
+        component.shape for component in after.values()
+    ] and all(bytes(a) == bytes(b) for pair in zip(before.values(), after.values()) for a, b in zip(*map(chunks, pair)))
     return old if is_same and old.layout == new.layout else new
 
 
 def _unpacked_slots(match: Match, name: str, saved: Entry) -> dict[str, Any]:
-    """The slots of a partition that is not packed. `like` may lack some of them, if its optimizer is torch's."""
+    """Read the slots of a partition that is not packed. Under `optim.from_torch`, `like` may lack some of them."""
     like, layout, reader = match.like, match.layout, match.reader
 
     def value(node: Node, old: Any, i: int | None) -> Any:
-        def tensor(own: Node) -> Tensor:
-            shell = outline(reader, own)
-            if own is node and isinstance(old, Tensor) and not is_external(layout, name):
-                return read_tensor(reader, own | {"host": False}, old.device, old.dtype)
-            if own is node and isinstance(old, Tensor) and (old.shape, old.dtype) == (shell.shape, shell.dtype):
-                return read_tensor(reader, own | {"host": False}, old.device)
+        def tensor(tensor_node: Node) -> Tensor:
+            meta = outline(reader, tensor_node)
+            if tensor_node is node and isinstance(old, Tensor) and not is_external(layout, name):
+                return read_tensor(reader, tensor_node | {"host": False}, old.device, old.dtype)
+            if tensor_node is node and isinstance(old, Tensor) and (old.shape, old.dtype) == (meta.shape, meta.dtype):
+                return read_tensor(reader, tensor_node | {"host": False}, old.device)
             if i is None:
-                return read_tensor(reader, own, like.scalar_device)
-            leaf, before = layout.leaves[i], named_dtype(match.weights[i]["dtype"])
-            polyak_source = shell.dtype == before and bool(shell.ndim or not leaf.shape)
-            return read_tensor(reader, own, like.devices[i], leaf.dtype if polyak_source else None)
+                return read_tensor(reader, tensor_node, like.scalar_device)
+            leaf, saved_dtype = layout.leaves[i], named_dtype(match.weights[i]["dtype"])
+            has_weight_dtype = meta.dtype == saved_dtype and bool(meta.ndim or not leaf.shape)
+            return read_tensor(reader, tensor_node, like.devices[i], leaf.dtype if has_weight_dtype else None)
 
         return decode(node, tensor)
 
@@ -148,13 +149,13 @@ def _unpacked_slots(match: Match, name: str, saved: Entry) -> dict[str, Any]:
             slots[slot] = value(entry["value"], old, None)
             continue
         nodes = {match.numbers[path]: node for path, node in entry["leaves"].items()}
-        numbers = nodes if is_in_order else sorted(nodes)
-        slots[slot] = {layout.paths[i]: value(nodes[i], old.get(layout.paths[i]), i) for i in numbers}
+        leaf_ids = nodes if is_in_order else sorted(nodes)
+        slots[slot] = {layout.paths[i]: value(nodes[i], old.get(layout.paths[i]), i) for i in leaf_ids}
     return slots
 
 
 def _scales(reader: Reader, like: PackedState) -> dict[Any, ScaleState]:
-    """A static scale belongs to the step. So it is never loaded, and a dynamic one doesn't start from it."""
+    """Read the loss scales. A static scale is a setting of the step: it is never loaded, nor starts a dynamic one."""
     if like.layout.dynamic and not reader.description["dynamic"]:
         return like.scales
     saved = {loss_key(entry): entry for entry in reader.description["losses"]}
@@ -164,11 +165,11 @@ def _scales(reader: Reader, like: PackedState) -> dict[Any, ScaleState]:
     }
     if like.layout.dynamic:
         return scales
-    return {key: own._replace(scale=like.scales[key].scale) for key, own in scales.items()}
+    return {key: saved_scale._replace(scale=like.scales[key].scale) for key, saved_scale in scales.items()}
 
 
 def checked(match: Match, packed: PackedState) -> PackedState:
-    """A weight that was saved in another precision may be too large for this one."""
+    """Verify the checksums, and that weights saved in another precision don't overflow the present one."""
     match.reader.verify()
     layout, weights = packed.layout, packed.weights()
     for i, entry in match.weights.items():

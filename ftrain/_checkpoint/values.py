@@ -1,4 +1,4 @@
-"""Python values as JSON nodes, with their tensors beside them. Decoding builds only the types that are listed here."""
+"""Encodes Python values as JSON nodes that refer to tensors by key. Decoding builds only the types listed here."""
 
 import base64
 import math
@@ -17,7 +17,7 @@ from .._base.tensors import CPU
 from .container import METADATA, Reader, Source, dtype_name, named_dtype
 
 Node: TypeAlias = Any
-"""None, a bool, a string, a number or a list for itself. A dict for anything else, with its kind under "type"."""
+"""None, bools, strings, numbers and lists encode as themselves. Anything else is a dict with its kind under "type"."""
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
@@ -43,7 +43,7 @@ def parts(tensor: Tensor) -> dict[str, Tensor] | None:
 
 
 class Encoder:
-    """Gathers the tensors of one checkpoint. Each gets the key that is asked for, unless that is taken."""
+    """Encodes values as nodes, and collects their tensors in `sources`. A key that is taken gets a suffix, as `~2`."""
 
     def __init__(self) -> None:
         self.sources: dict[str, Source] = {}
@@ -51,7 +51,7 @@ class Encoder:
     def add(self, source: Source, key: str) -> Node:
         key = key.encode(errors="backslashreplace").decode()
         keys = (f"{key}~{k}" if k > 1 else key for k in count(1))
-        key = next(own for own in keys if own not in self.sources and own != METADATA)
+        key = next(candidate for candidate in keys if candidate not in self.sources and candidate != METADATA)
         self.sources[key] = source
         return {"type": "tensor", "key": key}
 
@@ -60,7 +60,7 @@ class Encoder:
             kind = "on the meta device" if tensor.is_meta else f"a {type(tensor).__name__} of {tensor.dtype}"
             raise TypeError(f"A checkpoint can't hold {key!r}, which is {kind}. {remedy}")
         if "" not in dense:
-            nodes = [self.tensor(part, f"{key}/{name}") for name, part in dense.items()]
+            nodes = [self.tensor(component, f"{key}/{name}") for name, component in dense.items()]
             return {"type": str(tensor.layout).removeprefix("torch."), "shape": [*tensor.shape], "parts": nodes}
         node = self.add(Source(tensor.dtype, tuple(tensor.shape), lambda: tensor), key)
         if not tensor.is_contiguous():
@@ -69,7 +69,7 @@ class Encoder:
         return node
 
     def value(self, value: Any, key: str, device: torch.device = CPU) -> Node:
-        """A tensor is marked if it is on the host although it belongs with something on `device`."""
+        """Encode a value. A CPU tensor in the state of something on another `device` is marked to load on the CPU."""
         kind = type(value)
 
         def each(items: Any) -> list[Node]:
@@ -116,7 +116,7 @@ class Encoder:
 
 
 def decode(node: Node, tensor: Callable[[Node], Tensor]) -> Any:
-    """The inverse of `Encoder.value`. `tensor` makes a tensor of its node."""
+    """The inverse of `Encoder.value`. `tensor` is called to turn each tensor node into a tensor."""
     if isinstance(node, list):
         return [decode(item, tensor) for item in node]
     if not isinstance(node, dict):
@@ -152,14 +152,14 @@ def outline(reader: Reader, node: Node) -> Tensor:
 
 
 def read_tensor(reader: Reader, node: Node, device: torch.device = CPU, dtype: torch.dtype | None = None) -> Tensor:
-    """A new tensor. The default dtype is the saved one."""
+    """Read a node into a new tensor, by default in the saved dtype."""
     if node["type"] == "tensor":
         stored, device = reader.tensors[node["key"]], CPU if node.get("host") else device
         order = node.get("order", [*range(len(stored.shape))])
         target = torch.empty_permuted(stored.shape, order, dtype=dtype or stored.dtype, device=device)
         return reader.read(node["key"], target)
-    dense = [read_tensor(reader, part) for part in node["parts"]]
-    reader.verify()  # before anything follows the indices
+    dense = [read_tensor(reader, component) for component in node["parts"]]
+    reader.verify()  # before torch uses indices that may be corrupt
     options: dict[str, Any] = {"size": node["shape"], "dtype": dtype, "device": device, "check_invariants": True}
     if node["type"] == "sparse_coo":
         return torch.sparse_coo_tensor(dense[0], dense[1], is_coalesced=True, **options)

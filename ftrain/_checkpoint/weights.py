@@ -1,4 +1,4 @@
-"""`load(..., only_weights=selector)`: a checkpoint's weights and buffers in a state that otherwise stays as it is."""
+"""`load(..., only_weights=selector)`: loads a checkpoint's weights and buffers, and keeps the rest of the state."""
 
 from dataclasses import replace
 from typing import Any
@@ -22,7 +22,7 @@ from .restore import checked, read_buffers, read_frozen, read_weights
 from .values import outline
 
 _AVERAGES = ("ema.average", "lookahead.slow", "z")
-"""Slots that are known to start as the weights. Where those are all zeros, the values can't tell."""
+"""Slots known to start as copies of the weights. If the weights are all zero, comparing values can't show that."""
 
 
 def weights_alone(
@@ -32,11 +32,11 @@ def weights_alone(
     if process_groups:
         process_groups.agree({"what only_weights takes": sorted(chosen[0] | chosen[1])})
     match = Match(reader, like, chosen)
-    flat_buffers = {group: dict(own) for group, own in like.flat_buffers.items()}
-    for group, own in flat_buffers.items():
+    flat_buffers = {group: dict(group_buffers) for group, group_buffers in like.flat_buffers.items()}
+    for group, group_buffers in flat_buffers.items():
         if not match.weights.keys().isdisjoint(group.leaf_ids):
-            own[WEIGHTS] = read_weights(match, group)
-            own.pop(HALF, None)
+            group_buffers[WEIGHTS] = read_weights(match, group)
+            group_buffers.pop(HALF, None)
     new = replace(
         like,
         flat_buffers=flat_buffers,
@@ -49,7 +49,7 @@ def weights_alone(
 
 
 def _chosen(reader: Reader, like: PackedState, selector: Selector) -> tuple[set[str], set[str]]:
-    """The paths of the leaves and of the buffers. A pytree of bools takes the buffers under its true branches."""
+    """The paths of the selected leaves and buffers. A pytree of bools selects the buffers under its true branches."""
     check_selector(selector, "only_weights")
     index, buffers = like.layout.model.index, _buffers(reader, like)
     weights = [like.layout.as_dtensor(i, weight) for i, weight in enumerate(like.weights())]
@@ -60,48 +60,53 @@ def _chosen(reader: Reader, like: PackedState, selector: Selector) -> tuple[set[
         taken = {path for path in buffers if path.startswith(branches)}
     else:
         names, paths = buffer_names(like), list(buffers)
-        every = (*index.names, *(tuple(names.get(path, [path])) for path in paths))
-        both = Index(tree.structure([0] * len(every)), tuple(range(len(every))), every)
-        numbers = select(selector, both, [*weights, *buffers.values()], "only_weights")
-        leaves = {i for i in numbers if i < len(weights)}
-        taken = {paths[i - len(weights)] for i in numbers - leaves}
+        all_names = (*index.names, *(tuple(names.get(path, [path])) for path in paths))
+        both = Index(tree.structure([0] * len(all_names)), tuple(range(len(all_names))), all_names)
+        selected_ids = select(selector, both, [*weights, *buffers.values()], "only_weights")
+        leaves = {i for i in selected_ids if i < len(weights)}
+        taken = {paths[i - len(weights)] for i in selected_ids - leaves}
     if not leaves and not taken:
         raise ValueError(f"only_weights takes none of {listing(index.paths)}. Correct the selector.")
     return {index.paths[i] for i in leaves}, taken
 
 
 def _buffers(reader: Reader, like: PackedState) -> dict[str, Tensor]:
-    """As with a `state_dict`, those that are not persistent stay out: they follow from the new model's settings."""
+    """The buffers that may be selected. As in a `state_dict`, non-persistent ones are left to the new model."""
     buffers, model = dict(like.buffers), like.layout.model
     modules = {site.path for site in model.sites}
     for entry in reader.description["buffers"]:
         path = entry["names"][0]
         if entry["changed"] and entry["value"] and path not in model.buffer_ties and path.rpartition(".")[0] in modules:
             buffers.setdefault(path, outline(reader, entry["value"]))
-    passing = {join(site.path, name) for site in model.sites for name in vars(site.module)[internals.MODULE_TABLES[3]]}
-    return {path: buffer for path, buffer in buffers.items() if path not in passing}
+    non_persistent = {
+        join(site.path, name) for site in model.sites for name in vars(site.module)[internals.MODULE_TABLES[3]]
+    }
+    return {path: buffer for path, buffer in buffers.items() if path not in non_persistent}
 
 
 def _restart_copies(old: PackedState, new: PackedState, process_groups: ProcessGroups | None) -> None:
-    """A slot that is a copy of the weights, as a new average is, must not pull the loaded ones back to the old."""
+    """Reset slots that were copies of the old weights, such as a fresh EMA, to the loaded weights.
+
+    Otherwise they would pull the loaded weights back towards the old ones.
+    """
     layout, before, after = old.layout, old.weights(), new.weights()
     for name, members in layout.members.items():
-        numbers = {layout.paths[i]: i for i in members}
+        leaf_ids = {layout.paths[i]: i for i in members}
         for slot, values in slots_of(old, name).items():
-            if slot in layout.storage[name].scalars or not _is_copy(slot, values, numbers, before, process_groups):
+            if slot in layout.storage[name].scalars or not _is_copy(slot, values, leaf_ids, before, process_groups):
                 continue
             if name in new.unpacked_slots:
                 copies = {
-                    path: after[i] if values[path].is_complex() else real(after[i]) for path, i in numbers.items()
+                    path: after[i] if values[path].is_complex() else real(after[i]) for path, i in leaf_ids.items()
                 }
                 new.unpacked_slots[name] = new.unpacked_slots[name] | {slot: tree.map(torch.clone, copies)}
-            for own in new.flat_buffers.values():
-                if (name, slot) in own:
-                    own[name, slot] = own[WEIGHTS].copy()
+            for group_buffers in new.flat_buffers.values():
+                if (name, slot) in group_buffers:
+                    group_buffers[name, slot] = group_buffers[WEIGHTS].copy()
 
 
 def _is_copy(
-    slot: str, values: Any, numbers: dict[str, int], weights: list[Tensor], process_groups: ProcessGroups | None
+    slot: str, values: Any, leaf_ids: dict[str, int], weights: list[Tensor], process_groups: ProcessGroups | None
 ) -> bool:
     def are_equal(value: Any, weight: Tensor) -> bool:
         is_alike = isinstance(value, Tensor) and (real(value).dtype, value.device) == (weight.dtype, weight.device)
@@ -110,8 +115,8 @@ def _is_copy(
     def anywhere(flag: bool) -> bool:
         return bool(process_groups.agree({"the slot": slot}, [flag])[0]) if process_groups else flag
 
-    if not isinstance(values, dict) or values.keys() != numbers.keys():
+    if not isinstance(values, dict) or values.keys() != leaf_ids.keys():
         return False
-    if anywhere(not all(are_equal(values[path], real(weights[i])) for path, i in numbers.items())):
+    if anywhere(not all(are_equal(values[path], real(weights[i])) for path, i in leaf_ids.items())):
         return False
-    return slot in _AVERAGES or anywhere(any(weights[i].any() for i in numbers.values()))
+    return slot in _AVERAGES or anywhere(any(weights[i].any() for i in leaf_ids.values()))

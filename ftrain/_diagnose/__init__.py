@@ -1,4 +1,4 @@
-"""Why a step is skipped, or learns less than it should."""
+"""`diagnose`: finds out why a step is skipped, or learns less than it should."""
 
 from .examine import diagnose
 from .report import Diagnosis

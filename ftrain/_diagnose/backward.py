@@ -1,4 +1,4 @@
-"""Traces a gradient that isn't finite to the call whose derivative first gave that, as the forward watch does."""
+"""Traces a non-finite gradient back to the torch call whose derivative first produced it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -16,25 +16,25 @@ from .report import Fault
 
 
 class BackwardWatch(Watch):
-    """Hooks each node of the graph as the forward pass makes it. The hooks go with the graph."""
+    """Hooks each autograd node as the forward pass creates it. The hooks are freed with the graph."""
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        self.numbers: dict[Any, int] = {}
-        """Of the nodes, during the forward pass. Afterwards only the graph may hold them."""
+        self.node_ids: dict[Any, int] = {}
+        """An id for each autograd node. Cleared after the forward pass, so that only the graph keeps nodes alive."""
         self.count = 0
         self.leaves: dict[int, Tensor] = {}
         self.origins: dict[int, Fault] = {}
-        """For each node that has been sent a gradient that isn't finite."""
+        """By node id, the origin of the non-finite gradient that the node received."""
 
     def begin(self, params: Any, args: tuple[Any, ...]) -> None:
         leaves = [*map(self.model.own, self.model.owners), *tree.leaves(params)]
-        self.numbers, self.leaves = {}, {id(leaf): leaf for leaf in leaves}
+        self.node_ids, self.leaves = {}, {id(leaf): leaf for leaf in leaves}
 
     def end(self, loss: Any) -> None:
         if isinstance(loss, Tensor) and loss.grad_fn:
             self._hook(loss.grad_fn, Call("loss_fn", None, None, None))
-        self.numbers, self.leaves = {}, {}
+        self.node_ids, self.leaves = {}, {}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -42,37 +42,42 @@ class BackwardWatch(Watch):
         result = func(*args, **kwargs or {})
         outputs = tensors_in((result, args[0] if getattr(func, "__name__", "") == "__setitem__" else None))
         with internals.outside_modes():
-            if new := [node for output in outputs if (node := output.grad_fn) and node not in self.numbers]:
+            if new := [node for output in outputs if (node := output.grad_fn) and node not in self.node_ids]:
                 call = self.call(func)
                 for node in new:
                     self._hook(node, call)
         return result
 
     def _hook(self, last: Any, call: Call) -> None:
-        """One call may make several nodes."""
+        """Hook `last` and every new node behind it, since one call may create several nodes."""
         pending = [last] if self._is_new(last) else []
         while pending:
             node = pending.pop()
             children = [child for child, _ in node.next_functions]
             pending += [child for child in children if child is not None and self._is_new(child)]
             is_leaf = [id(getattr(child, "variable", None)) in self.leaves for child in children]
-            targets = [(self.numbers.get(child), own) for child, own in zip(children, is_leaf)]
-            is_custom = isinstance(node, BackwardCFunction)  # no mode saw it made, so `call` is the one that reads it
-            own = replace(call, operation=node.name().removesuffix("Backward"), line=None) if is_custom else call
+            targets = [(self.node_ids.get(child), flag) for child, flag in zip(children, is_leaf)]
+            is_custom = isinstance(node, BackwardCFunction)  # unseen by the mode, so `call` only consumes its output
+            blamed = replace(call, operation=node.name().removesuffix("Backward"), line=None) if is_custom else call
             if children:
-                node.register_hook(partial(self._after, self.numbers[node], targets, own))
+                node.register_hook(partial(self._after, self.node_ids[node], targets, blamed))
 
     def _is_new(self, node: Any) -> bool:
         self.count += 1
-        return self.numbers.setdefault(node, self.count) == self.count
+        return self.node_ids.setdefault(node, self.count) == self.count
 
     def _after(
-        self, number: int, targets: list[tuple[Any, bool]], call: Call, results: Sequence[Any], given: Sequence[Any]
+        self,
+        node_id: int,
+        targets: list[tuple[Any, bool]],
+        call: Call,
+        grad_inputs: Sequence[Any],
+        grad_outputs: Sequence[Any],
     ) -> None:
-        for (target, is_leaf), grad in zip(targets, results):
+        for (target, is_leaf), grad in zip(targets, grad_inputs):
             if not self.fault and (kind := flaw(grad)):
                 dtype = str(grad.dtype).removeprefix("torch.")
                 message = f"The backward pass fails at {call}, whose gradient has {kind} in {dtype}."
-                origin = self.origins.get(number) if any(map(flaw, given)) else None
+                origin = self.origins.get(node_id) if any(map(flaw, grad_outputs)) else None
                 origin = self.origins.setdefault(target, origin or call.fault("backward", message))
                 self.fault = origin if is_leaf else None

@@ -1,4 +1,4 @@
-"""What the two watches share: a look at a tensor's values, and at where the running call stands."""
+"""Shared by the forward and backward watches: checks for non-finite values, and the call site of a torch call."""
 
 import inspect
 import math
@@ -21,13 +21,15 @@ from .report import Fault
 
 @dataclass(frozen=True)
 class Call:
+    """A torch call, with the module and the line of user code that made it."""
+
     operation: str
     module: str | None
     kind: str | None
     """The class of the innermost running module, which may be one that the state doesn't have."""
     line: str | None
     place: str = ""
-    """The line, for people."""
+    """`line` as a phrase for messages, such as ", on line 3 of model.py"."""
 
     def __str__(self) -> str:
         inside = f" in the module {self.module!r}" if self.module else " in the model" if self.module == "" else ""
@@ -39,7 +41,7 @@ class Call:
 
 
 class Watch(TorchFunctionMode):
-    """Sees each torch call of a loss. It finds the running module on Python's stack, and so adds no hook to any."""
+    """Intercepts each torch call of a loss. The running module is found on Python's stack, so no module is hooked."""
 
     def __init__(self, model: Model) -> None:
         super().__init__()
@@ -65,22 +67,22 @@ class Watch(TorchFunctionMode):
         pass
 
     def call(self, func: Any) -> Call:
-        frame, module, kind, line, place = inspect.currentframe(), None, None, None, ""
+        frame, module, kind, line, line_phrase = inspect.currentframe(), None, None, None, ""
         while frame and frame.f_code.co_qualname != "Watch.around.<locals>.watched":
             code = frame.f_code
             if line is None and not is_library(code.co_filename):
                 line, file = f"{code.co_filename}:{frame.f_lineno}", os.path.basename(code.co_filename)
                 is_cell = file.removesuffix(".py").isdigit() or file.startswith("<")
-                place = f", on line {frame.f_lineno} {f'in {code.co_qualname}' if is_cell else f'of {file}'}"
+                line_phrase = f", on line {frame.f_lineno} {f'in {code.co_qualname}' if is_cell else f'of {file}'}"
             is_method = module is None and code.co_argcount and code.co_varnames[0] == "self"
             if is_method and isinstance(owner := frame.f_locals.get("self"), nn.Module):
                 module, kind = self.paths.get(id(owner)), kind or type(owner).__name__
             frame = frame.f_back
-        return Call(name_of(func), module, kind, line, place)
+        return Call(name_of(func), module, kind, line, line_phrase)
 
 
 def name_of(func: Any) -> str:
-    """Of a function, an operator or a property."""
+    """The name of a function, an operator or a property, without surrounding underscores."""
     name = getattr(func, "__name__", str(func))
     return func.__self__.__name__ if name == "__get__" else name.strip("_")
 
@@ -97,7 +99,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def extremes(tensor: Tensor | None) -> tuple[float, float]:
-    """Its least and its greatest value, through any transform: both NaN if it has one, and 0 if there is none."""
+    """A tensor's min and max, even under a transform. Both are NaN if it has a NaN, and 0 if it has no floats."""
     if tensor is None:
         return 0.0, 0.0
     with internals.outside_modes(), internals.outside_transforms(), torch.no_grad():
@@ -112,6 +114,6 @@ def extremes(tensor: Tensor | None) -> tuple[float, float]:
 
 
 def flaw(tensor: Tensor | None) -> str | None:
-    """The worst that it holds: `"NaN"`, `"inf"` or `"-inf"`."""
+    """The worst non-finite value in a tensor: `"NaN"`, then `"inf"`, then `"-inf"`. None if all are finite."""
     least, greatest = extremes(tensor)
     return "NaN" if math.isnan(greatest) else "inf" if greatest == math.inf else "-inf" if least == -math.inf else None

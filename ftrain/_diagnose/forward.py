@@ -1,7 +1,7 @@
-"""Traces a loss that isn't finite to the call, or the given tensor, where that began.
+"""Traces a non-finite loss back to the torch call, or the input tensor, that it came from.
 
-The first NaN or infinity of a pass may be harmless: a mask of -inf, or a branch that `where` drops. So each tensor that
-holds one inherits its origin from the inputs of the call that made it, and the origin that reaches the loss is the one.
+The first NaN or infinity of a pass may be harmless: a mask of -inf, or a branch that `where` drops. So each non-finite
+tensor inherits an origin from the inputs of the call that made it, and the origin that reaches the loss is reported.
 """
 
 import math
@@ -24,12 +24,14 @@ _VIEWS = ("T", "mT", "H", "mH", "data", "real", "imag")
 
 
 class Origin(NamedTuple):
+    """Where a non-finite value first appeared."""
+
     is_meant: bool
-    """An infinity that was written on purpose, as in a mask. It is at fault only where it turns into NaN."""
+    """Whether it is a deliberate infinity, as in a mask, which is at fault only where it turns into NaN."""
     time: int
     fault: Fault
     what: str
-    """For "the infinity from ..."."""
+    """The phrase that follows "from the infinity" in a message."""
 
 
 class ForwardWatch(Watch):
@@ -38,13 +40,13 @@ class ForwardWatch(Watch):
         self.time = 0
         self.names: dict[int, tuple[Tensor, str]] = {}
         self.origins: dict[tuple[str, int], tuple[Tensor, Origin]] = {}
-        """By tensor, and for a write through a view, by memory. Holding the tensor keeps both from being reused."""
+        """Keyed by tensor id and, for writes through views, by address. Holding the tensor prevents their reuse."""
 
     def begin(self, params: Any, args: tuple[Any, ...]) -> None:
         named = [*_named("args", args), *all_buffers(self.model.sites)]
         named += [(self.model.index.paths[i], self.model.own(i)) for i in self.model.owners]
-        named += [(path or "params", own) for path, own in zip(self.model.entry_paths, tree.leaves(params))]
-        self.names, self.origins = {id(own): (own, name) for name, own in named if isinstance(own, Tensor)}, {}
+        named += [(path or "params", leaf) for path, leaf in zip(self.model.entry_paths, tree.leaves(params))]
+        self.names, self.origins = {id(leaf): (leaf, name) for name, leaf in named if isinstance(leaf, Tensor)}, {}
 
     def end(self, loss: Any) -> None:
         if isinstance(loss, Tensor) and (kind := flaw(loss)):
@@ -66,36 +68,40 @@ class ForwardWatch(Watch):
             call = self.call(func)
             kinds = before or [flaw(tensor) for tensor in inputs]
             found = [(kind, self._origin(tensor, kind, lambda: call)) for tensor, kind in zip(inputs, kinds) if kind]
-            given = [(own.is_meant, kind == "-inf", own.time, own) for kind, own in found]  # likely masks come last
-            numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, float)]
+            # Rank the inputs' origins, with likely masks last.
+            ranked = [(source.is_meant, kind == "-inf", source.time, source) for kind, source in found]
+            float_args = [value for value in (*args, *kwargs.values()) if isinstance(value, float)]
             for output, kind in flawed:
-                origin = min(given, key=lambda own: own[:3])[-1] if given else None
+                origin = min(ranked, key=lambda entry: entry[:3])[-1] if ranked else None
                 if origin is None or (origin.is_meant and kind == "NaN" and "NaN" not in kinds):
-                    origin = self._made(call, output, kind, inputs, numbers, origin)
+                    origin = self._new_origin(call, output, kind, inputs, float_args, origin)
                 self._remember(output, origin)
         return result
 
-    def _made(
-        self, call: Call, output: Tensor, kind: str, inputs: list[Tensor], numbers: list[float], mask: Origin | None
+    def _new_origin(
+        self, call: Call, output: Tensor, kind: str, inputs: list[Tensor], float_args: list[float], mask: Origin | None
     ) -> Origin:
+        """The origin of a non-finite output that `call` itself produced."""
         with internals.outside_modes():
             dtype = str(output.dtype).removeprefix("torch.")
-            ends = [end for own in inputs if own.is_floating_point() and own.numel() for end in extremes(own)]
-        number = next((value for value in numbers if not math.isfinite(value)), None)
+            bounds = [
+                end for tensor in inputs if tensor.is_floating_point() and tensor.numel() for end in extremes(tensor)
+            ]
+        number = next((value for value in float_args if not math.isfinite(value)), None)
         if mask:
             cause = f", from the infinity {mask.what}"
         elif number is not None:
             cause = f", from the Python number {number}"
-        elif len(set(ends)) > 1:
-            cause = f", from inputs between {min(ends):.4g} and {max(ends):.4g}"
+        elif len(set(bounds)) > 1:
+            cause = f", from inputs between {min(bounds):.4g} and {max(bounds):.4g}"
         else:
-            cause = f", from an input of {ends[0]:.4g}" if ends else ""
+            cause = f", from an input of {bounds[0]:.4g}" if bounds else ""
         is_meant = not mask and ("empty" in call.operation or (number is not None and kind != "NaN"))
         message = f"The forward pass fails at {call}, which gives {kind} in {dtype}{cause}."
         return Origin(is_meant, self.time, call.fault("forward", message), f"that came from {call}")
 
     def _origin(self, tensor: Tensor, kind: str, reader: Callable[[], Call]) -> Origin:
-        """Of a tensor that isn't finite."""
+        """The recorded origin of a non-finite tensor. Without one, the tensor is an input and is itself the origin."""
         name = self.names[id(tensor)][1] if id(tensor) in self.names else None
         for key in _keys(tensor)[: 1 if name else 2]:
             if key in self.origins:
@@ -127,7 +133,7 @@ def _named(path: str, node: Any, depth: int = 8) -> Iterator[tuple[str, Tensor]]
         if isinstance(node, Mapping | list | tuple | Microbatches):
             items = node.items() if isinstance(node, Mapping) else enumerate(node)
             children = [(f"{path}[{key!r}]", child) for key, child in items]
-        else:  # it may be a whole data set
+        else:  # an arbitrary object may hold a whole data set, so search it less deeply
             children, depth = [(f"{path}.{name}", child) for name, child in attributes(node).items()], min(depth, 2)
         for name, child in children:
             yield from _named(name, child, depth - 1)

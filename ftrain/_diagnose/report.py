@@ -1,4 +1,4 @@
-"""What `diagnose` finds, for code to read and for people."""
+"""The results of `diagnose`, and how they print."""
 
 import math
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ from .._display.tables import Table, number
 
 SHOWN = 10
 NOTABLE = 0.01
-"""From this share on, a leaf's underflow is pointed out."""
+"""A leaf's underflow is reported if it affects at least this share of the values."""
 
 _NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 
 
 @dataclass(frozen=True)
 class LeafReport:
-    """One leaf's gradient."""
+    """Statistics of one leaf's gradient."""
 
     reached: bool
     grad_norm: float = 0.0
@@ -28,9 +28,9 @@ class LeafReport:
     underflow: float | None = None
     """Of the values that are not 0 in float32, the share that fp16 turns to 0 at this scale."""
     headroom: float | None = None
-    """How many times its largest value, scaled, fits into the largest of fp16. Below 1 it doesn't."""
+    """The fp16 maximum divided by the largest scaled gradient value. Below 1, the gradient overflows."""
     error: float | None = None
-    """Its distance from the float32 gradient, relative to that one's norm."""
+    """The distance from the float32 gradient, divided by the float32 gradient's norm."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Fault:
     operation: str | None
     """The torch function that was called, such as `"log"`."""
     source: str | None
-    """The tensor that already held it, such as `"args[0]['x']"`. None if the operation made it."""
+    """The input that was already non-finite, such as `"args[0]['x']"`. None if the operation produced the value."""
     line: str | None
     """The innermost line outside torch, as `file:number`."""
     message: str
@@ -55,7 +55,7 @@ class Fault:
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """What one loss does on one batch. It holds Python values only."""
+    """The report on one loss and one batch. It holds Python values only, and no tensors."""
 
     loss: float | None
     loss_scale: float
@@ -63,12 +63,12 @@ class Diagnosis:
     found_inf: bool
     """Whether the step would be skipped."""
     leaves: dict[str, LeafReport]
-    """By path, worst first: those that this loss trains."""
+    """The leaves that this loss trains, by path, worst first."""
     fault: Fault | None
     largest_scale: float | None
     """In fp16, the largest scale, among the present one's doublings and halvings, that gives finite gradients."""
     nonfinite_buffers: tuple[str, ...]
-    """Those that the pass turns NaN or infinite."""
+    """The paths of the buffers that the pass turns NaN or infinite."""
     _dtype: torch.dtype
     _subject: str
     _notes: tuple[str, ...]
@@ -136,7 +136,7 @@ class Diagnosis:
 
 
 class Diagnoses(dict[Any, Diagnosis]):
-    """For a dict of losses."""
+    """A `Diagnosis` for each key of a dict of losses."""
 
     def __repr__(self) -> str:
         return "\n\n".join(map(repr, self.values()))
@@ -149,7 +149,7 @@ class Diagnoses(dict[Any, Diagnosis]):
 
 
 def worst_first(leaves: dict[str, LeafReport], is_fp16: bool) -> dict[str, LeafReport]:
-    """Non-finite, unreached, underflowing, and then the nearest to overflow, or outside fp16, the largest."""
+    """Sort leaves: non-finite, unreached, underflowing, then by least headroom in fp16, or else by largest norm."""
 
     def badness(path: str) -> tuple[float, ...]:
         leaf = leaves[path]

@@ -1,4 +1,4 @@
-"""Thousands of dotted paths as a few patterns."""
+"""Summarizes thousands of dotted paths as a few glob-like patterns."""
 
 import re
 from collections import defaultdict
@@ -10,20 +10,20 @@ from typing import NamedTuple, TypeAlias
 _NUMBER = re.compile(r"([0-9]+)")
 
 Name: TypeAlias = tuple[str, ...]
-"""What stands between two dots: text at the even places, and numbers at the odd ones."""
+"""One component of a dotted path, split into text at the even indices and numbers at the odd ones."""
 
 
 class Line(NamedTuple):
     pattern: str
     members: list[int]
-    """The positions of its paths."""
+    """The indices of the paths that the pattern covers."""
 
 
 def outline(paths: Sequence[str], sizes: Sequence[int], most: int, kinds: Sequence[Hashable] = ()) -> list[Line]:
-    """At most `most` lines, with each path in one. The branches with the largest `sizes` get the most detail.
+    """Group the paths into at most `most` patterns. The branches with the largest `sizes` get the most detail.
 
-    Braces list exactly the numbers that occur, as in a shell. A `*` stands for whatever else differs. Where there is
-    room, paths that differ only in their numbers are parted by their `kinds`.
+    Each path is in exactly one line. Braces list exactly the numbers that occur, as in a shell. A `*` stands for
+    whatever else differs. If lines are left over, paths that differ only in their numbers are split by their `kinds`.
 
     >>> paths = [f"h.{k}.{name}" for k in range(12) for name in ("mlp.weight", "mlp.bias", "norm.weight")]
     >>> [line.pattern for line in outline(paths, [1] * 36, 2)]
@@ -32,7 +32,7 @@ def outline(paths: Sequence[str], sizes: Sequence[int], most: int, kinds: Sequen
     if len(paths) <= most:
         return [Line(path, [i]) for i, path in enumerate(paths)]
     names = [[tuple(_NUMBER.split(name)) for name in path.split(".")] for path in paths]
-    forms = [tuple(name[::2] for name in own) for own in names]
+    forms = [tuple(name[::2] for name in components) for components in names]
 
     def size(group: list[int]) -> int:
         return sum(sizes[i] for i in group)
@@ -57,32 +57,34 @@ def outline(paths: Sequence[str], sizes: Sequence[int], most: int, kinds: Sequen
 
 
 def _branches(group: list[int], forms: Sequence[tuple[Name, ...]], kinds: Sequence[Hashable]) -> list[list[int]]:
-    """Parted at the first name that differs by more than its numbers, or if none does, by kind."""
-    depth, found = _shared([forms[i] for i in group]), defaultdict(list)
+    """Split a group at the first component that differs by more than its numbers, or if none does, by kind."""
+    depth, found = _common_prefix_length([forms[i] for i in group]), defaultdict(list)
     by_kind = kinds and all(len(forms[i]) == depth for i in group)
     for i in group:
         found[kinds[i] if by_kind else forms[i][depth : depth + 1]].append(i)
     return list(found.values())
 
 
-def _shared(forms: Sequence[Sequence[Name]]) -> int:
-    """The length of their common start."""
+def _common_prefix_length(forms: Sequence[Sequence[Name]]) -> int:
+    """The length of the common prefix of `forms`."""
     return next((k for k, column in enumerate(zip(*forms)) if len(set(column)) > 1), min(map(len, forms)))
 
 
 def _pattern(paths: list[list[Name]]) -> str:
     forms = [tuple(name[::2] for name in path) for path in paths]
-    head = _shared(forms)
+    head = _common_prefix_length(forms)
     if len(set(forms)) > 1:
-        tail = _shared([form[head:][::-1] for form in forms])
-        # Where one path is no more than the start and the end, a star between two dots would miss it.
+        tail = _common_prefix_length([form[head:][::-1] for form in forms])
+        # A path that is only the common prefix and suffix would not match a star between two dots.
         if any(len(path) == head + tail for path in paths):
             head, tail = (head, tail - 1) if tail else (head - 1, 0)
         paths = [[*path[:head], ("*",), *path[len(path) - tail :]] for path in paths]
-    rows = {tuple(piece for name in path for piece in (".", *name))[1:] for path in paths}
+    rows = {tuple(token for name in path for token in (".", *name))[1:] for path in paths}
     columns = [set(column) for column in zip(*rows)]
     is_product = prod(map(len, columns)) == len(rows)
-    return "".join(min(own) if len(own) == 1 else _braces(own) if is_product else "*" for own in columns)
+    return "".join(
+        min(choices) if len(choices) == 1 else _braces(choices) if is_product else "*" for choices in columns
+    )
 
 
 def _braces(numbers: set[str]) -> str:

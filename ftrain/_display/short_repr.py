@@ -1,4 +1,4 @@
-"""Any value in a few characters, for printing. Nothing here raises, joins a collective or adds to a trace."""
+"""Short reprs of any value. Nothing here raises, runs a collective or adds to a trace."""
 
 import functools
 import inspect
@@ -14,7 +14,7 @@ from .._base.modes import is_tracing
 from .tables import Table, number
 
 MOST = 6
-"""The items shown of a container."""
+"""The most items of a container that are shown."""
 
 
 def short_repr(value: Any, *, depth: int = 3) -> str:
@@ -66,7 +66,7 @@ def _numbers(values: Any) -> str:
 
 
 def read(tensor: Any) -> Any:
-    """`tensor.tolist()`, which waits for its device. None if it is no tensor, or has no values to read here and now."""
+    """`tensor.tolist()`, which syncs with the device. None for a non-tensor, or if the values can't be read now."""
     if not isinstance(tensor, Tensor) or _is_traced(tensor):
         return None
     with internals.outside_transforms():
@@ -81,12 +81,12 @@ def _is_traced(tensor: Tensor) -> bool:
 
 
 def some(items: Iterable[str], count: int, most: int = MOST, separator: str = ", ") -> str:
-    """The first few of `count` items."""
+    """Join the first `most` of `count` items, and say how many more there are."""
     return separator.join([*islice(items, most), *[f"... {count - most:,} more"] * (count > most)])
 
 
 def clipped(text: str, most: int) -> str:
-    """Without its middle, if it is too long."""
+    """Shorten `text` to `most` characters by cutting out its middle."""
     return text if len(text) <= most else f"{text[: most * 2 // 3 - 3]}...{text[-(most // 3) :]}"
 
 
@@ -99,7 +99,7 @@ def shape_name(shape: Sequence[int]) -> str:
 
 
 def or_apology(value: object, describe: Callable[[], Sequence[Table]]) -> Sequence[Table]:
-    """A value that is broken is printed just when something has gone wrong, and must not hide what that was."""
+    """Call `describe`, or return a placeholder if it raises: a failing repr must not hide the error being debugged."""
     try:
         return describe()
     except Exception as error:

@@ -14,7 +14,7 @@ _RULE = "border-top:1px solid rgba(128,128,128,0.35)"
 
 @dataclass(frozen=True)
 class Table:
-    """Every string is plain text, which may come from a user: both renderings escape it.
+    """A titled table with notes. Every string is plain text, which may come from a user: both renderings escape it.
 
     >>> print(Table("Leaves", ("path", "values"), [("w", "1,024"), ("bias", "8")], ["None is tied."], {"values"}))
     Leaves
@@ -28,7 +28,7 @@ class Table:
     columns: Sequence[str] = ()
     """The headings. Without them the rows have no header."""
     rows: Sequence[Sequence[str]] = ()
-    """A row may stop short. One whose first cell is empty continues the row above."""
+    """A row may omit its last cells. A row whose first cell is empty continues the row above."""
     notes: Sequence[str] = ()
     numeric: Collection[str] = ()
     """The columns that are aligned to the right."""
@@ -40,16 +40,16 @@ class Table:
         return "\n  ".join([_printable(self.title), *lines, *map(_printable, self.notes)])
 
     def html(self) -> str:
-        grid, parts = self._grid(), [_BOX, f"<div><b>{escape(self.title)}</b></div>"]
+        grid, fragments = self._grid(), [_BOX, f"<div><b>{escape(self.title)}</b></div>"]
         if grid:
             head = f"<thead>{self._row(grid.pop(0), 'th')}</thead>" if self.columns else ""
             body = "".join(self._row(row, "td") for row in grid)
-            parts.append(f'<table style="{_TABLE}">{head}<tbody>{body}</tbody></table>')
-        parts += [f'<div style="white-space:pre-wrap">{escape(note)}</div>' for note in self.notes]
-        return "".join([*parts, "</div>"])
+            fragments.append(f'<table style="{_TABLE}">{head}<tbody>{body}</tbody></table>')
+        fragments += [f'<div style="white-space:pre-wrap">{escape(note)}</div>' for note in self.notes]
+        return "".join([*fragments, "</div>"])
 
     def _grid(self) -> list[list[str]]:
-        """The header and the rows, all of one length."""
+        """The header and the rows, padded to the same length."""
         rows = [self.columns, *self.rows] if self.columns and self.rows else self.rows
         length = max(map(len, rows), default=0)
         return [[*row, *[""] * (length - len(row))] for row in rows]
@@ -75,7 +75,7 @@ def escape(text: str) -> str:
 
 
 def number(value: float) -> str:
-    """Whole numbers in full, and others to four digits.
+    """Format a number: rounded to an integer from 1,000 up to 1e10, and otherwise to four significant digits.
 
     >>> [number(value) for value in (65536.0, 0.123456, 3e-5, float("nan"))]
     ['65,536', '0.1235', '3e-05', 'nan']
@@ -84,10 +84,10 @@ def number(value: float) -> str:
 
 
 def _printable(text: str) -> str:
-    """With line breaks, terminal codes and the like spelled out."""
+    """Escape line breaks, terminal codes and other unprintable characters."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _width(text: str) -> int:
-    """In a terminal's cells."""
+    """The width of `text` in terminal cells."""
     return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)

@@ -1,4 +1,4 @@
-"""Ways in from, and out to, code that was not written for ftrain."""
+"""Interoperation with plain PyTorch: its modules, optimizers and scalers, and loggers."""
 
 from .exporting import export_torch
 from .floats import to_floats

@@ -1,4 +1,4 @@
-"""Using a state's weights in the modules that `init` was given: for a while, or for good."""
+"""Puts a state's weights into the modules that `init` was given: temporarily (`bind`) or for good (`write_back`)."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,11 +22,11 @@ from .._state.train_state import TrainState, check_state
 
 @contextmanager
 def bind(state: TrainState, *, train: bool = False, averaged: bool = False) -> Iterator[Any]:
-    """What `init` was given, holding copies of the state's values in the original dtypes.
+    """Yield the model that `init` was given, holding copies of the state's weights and buffers in the original dtypes.
 
-    The modules are in eval mode, unless `train`. Nothing done inside changes the state, and afterwards the modules are
-    as they were. Grad mode is left to the caller. `averaged` gives the weights to evaluate with: the average that
-    `optim.ema` keeps, or else that of `optim.schedule_free_adamw`, for the leaves that have one.
+    The modules are in eval mode, unless `train`. Nothing done inside the block changes the state, and the modules are
+    restored afterwards. Grad mode is left to the caller. With `averaged`, a leaf that has an average uses it: the
+    average that `optim.ema` keeps, or else that of `optim.schedule_free_adamw`.
 
     >>> step = make_train_step(lambda model, x: model(x).sum(), optim.sgd(0.1))
     >>> with ftrain.bind(step.init(torch.nn.Linear(3, 2))) as model, torch.no_grad():
@@ -35,7 +35,7 @@ def bind(state: TrainState, *, train: bool = False, averaged: bool = False) -> I
     """
     with ExitStack() as stack:
         with defer_sigint(), step_modes():
-            packed = _open(state, "bind")
+            packed = _checked_packed(state, "bind")
             model = packed.layout.model
             weights = [_copy_for_bind(packed, i, weight) for i, weight in enumerate(_weights(packed, averaged, "bind"))]
             buffers = {path: buffer.clone() for path, buffer in packed.buffers.items()}
@@ -47,26 +47,29 @@ def bind(state: TrainState, *, train: bool = False, averaged: bool = False) -> I
 
 
 def write_back(state: TrainState, *, averaged: bool = False) -> Any:
-    """Copy the state's weights and buffers into its modules, for good. Gives what `init` was given, holding them.
+    """Copy the state's weights and buffers into its modules, permanently. Returns the model that `init` was given.
 
     Each parameter stays the same object, with its dtype and device, but gets new memory: its old memory may be a frozen
-    leaf of some state. Plain tensors in the tree that `init` was given are not written to. `averaged` is as in `bind`.
+    leaf of some state. Plain tensors in the tree that `init` was given are not written to: the result has copies of the
+    state's in their place. `averaged` is as in `bind`.
     """
     with defer_sigint(), step_modes():
-        packed = _open(state, "write_back")
+        packed = _checked_packed(state, "write_back")
         model, weights = packed.layout.model, _weights(packed, averaged, "write_back")
         _check_not_bound(model, "write_back")
         tables = buffer_tables(model, packed.buffers)
         model.check_buffers(tables)
         for i in model.owners:
-            own, weight = model.own(i), weights[i]
-            if is_dtensor(own):
-                assign(own, weight)
+            param, weight = model.own(i), weights[i]
+            if is_dtensor(param):
+                assign(param, weight)
             elif (
-                getattr(own, RELEASED, False) or address(own) != address(weight) or own.data_ptr() != weight.data_ptr()
+                getattr(param, RELEASED, False)
+                or address(param) != address(weight)
+                or param.data_ptr() != weight.data_ptr()
             ):
-                own.data = weight.to(own.device, own.dtype, copy=True)
-                vars(own).pop(RELEASED, None)
+                param.data = weight.to(param.device, param.dtype, copy=True)
+                vars(param).pop(RELEASED, None)
         _write_buffers(model, tables)
         for site in model.sites:
             if isinstance(site.module, nn.RNNBase):
@@ -76,19 +79,19 @@ def write_back(state: TrainState, *, averaged: bool = False) -> Any:
 
 
 def release(state: TrainState) -> None:
-    """Free the modules' own copy of the weights that the state trains or shards, which no step uses.
+    """Free the modules' copy of the weights that the state trains or shards, which no step uses.
 
     Those parameters are empty until `write_back` fills them again. Steps and `bind` work as before.
     """
-    packed = _open(state, "release")
+    packed = _checked_packed(state, "release")
     model = packed.layout.model
     _check_not_bound(model, "release")
     for i in (packed.layout.partitions_of.keys() | packed.layout.shard_specs.keys()) & model.owners.keys():
-        if is_dtensor(own := model.own(i)):
+        if is_dtensor(param := model.own(i)):
             continue
-        with torch.inference_mode(own.is_inference()):
-            own.data, own.grad = own.new_empty(0), None
-        setattr(own, RELEASED, True)
+        with torch.inference_mode(param.is_inference()):
+            param.data, param.grad = param.new_empty(0), None
+        setattr(param, RELEASED, True)
 
 
 def _check_not_bound(model: Model, caller: str) -> None:
@@ -100,7 +103,7 @@ def _weights(packed: PackedState, averaged: bool, caller: str) -> list[Tensor]:
     return as_given(packed.layout, averaged_weights(packed) if averaged else packed.weights(), caller)
 
 
-def _open(state: TrainState, caller: str) -> PackedState:
+def _checked_packed(state: TrainState, caller: str) -> PackedState:
     check_state(state, caller)
     packed = state._current()
     packed.layout.model.check_unchanged(packed.devices)
@@ -112,22 +115,22 @@ def _copy_for_bind(packed: PackedState, i: int, weight: Tensor) -> Tensor:
     copy = internals.copy_on_write(weight) if i in packed.frozen else weight.to(layout.leaves[i].given, copy=True)
     if i not in layout.model.owners or is_transformed():
         return copy
-    own = layout.model.own(i)
-    param = nn.Parameter(copy, own.requires_grad)
-    vars(param).update({name: value for name, value in vars(own).items() if name != RELEASED})
+    original = layout.model.own(i)
+    param = nn.Parameter(copy, original.requires_grad)
+    vars(param).update({name: value for name, value in vars(original).items() if name != RELEASED})
     return param
 
 
 def _write_buffers(model: Model, tables: dict[str, dict[str, Tensor]]) -> None:
     copies: dict[int, Tensor] = {}
     for site in model.sites:
-        own = internals.buffer_table(site.module)
+        module_buffers = internals.buffer_table(site.module)
         site.buffer_names.update(tables[site.path])
-        for name in own | tables[site.path]:
-            old, new = own.get(name), tables[site.path].get(name)
+        for name in module_buffers | tables[site.path]:
+            old, new = module_buffers.get(name), tables[site.path].get(name)
             if new is not None and id(new) not in copies:
                 is_cast = old is not None and old.is_floating_point() and new.is_floating_point()
                 dtype: torch.dtype = old.dtype if old is not None and is_cast else new.dtype
                 copies[id(new)] = new.to(new.device if old is None else old.device, dtype, copy=True)
-            own[name] = None if new is None else copies[id(new)]
+            module_buffers[name] = None if new is None else copies[id(new)]
             vars(site.module).pop(name, None)

@@ -1,4 +1,4 @@
-"""`export_torch`: a state back into a model, its optimizers and their scaler."""
+"""`export_torch`: loads a state into a model, its `torch.optim` optimizers and their `GradScaler`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -25,7 +25,7 @@ def export_torch(state: TrainState, optimizer: Optimizers, scaler: Scalers = Non
     """Hand a run to plain PyTorch: load the state into its model, the optimizers and the scaler.
 
     Their `state_dict()`s are then an ordinary checkpoint. The state is unchanged, and shares no memory with them. It
-    holds no hyperparameters, so the optimizers and the scaler keep their own. An error leaves everything as it was.
+    holds no hyperparameters, so the optimizers and the scaler keep theirs. An error leaves everything as it was.
 
     Args:
         state: From `import_torch` or from any step.
@@ -58,11 +58,12 @@ def export_torch(state: TrainState, optimizer: Optimizers, scaler: Scalers = Non
         sources, opt_state = {group.name: _sources(group, layout) for group in groups}, state.opt_state
 
         loads: list[Callable[[], Any]] = []
-        for own in dict.fromkeys(group.optimizer for group in groups):
-            loads += _loads(own, [group for group in groups if group.optimizer is own], sources, opt_state, packed)
+        for target in dict.fromkeys(group.optimizer for group in groups):
+            target_groups = [group for group in groups if group.optimizer is target]
+            loads += _prepare_loads(target, target_groups, sources, opt_state, packed)
         saved = scalers.state_dicts(scalers.by_loss(scaler), packed)
-        loads += [partial(own.load_state_dict, state_dict) for own, state_dict in saved.items()]
-        _warn_of_what_stays(groups, sources, {name: opt_state[name] for name in layout.optimizers})
+        loads += [partial(grad_scaler.load_state_dict, state_dict) for grad_scaler, state_dict in saved.items()]
+        _warn_of_unexported(groups, sources, {name: opt_state[name] for name in layout.optimizers})
 
         write_back(state)
         weights = packed.weights()
@@ -73,7 +74,7 @@ def export_torch(state: TrainState, optimizer: Optimizers, scaler: Scalers = Non
 
 
 def _sources(group: FlatGroup, layout: Layout) -> dict[str, list[str]]:
-    """The group's trained leaves, in the model's order, by the partition that has their slots."""
+    """The paths of the group's trained leaves, in the model's order, keyed by the partition that has their slots."""
     found: dict[str, list[str]] = {}
     for i, names in layout.partitions_of.items():
         if (path := layout.paths[i]) in group.params and (names := tuple(filter(layout.optimizers.get, names))):
@@ -86,14 +87,14 @@ def _sources(group: FlatGroup, layout: Layout) -> dict[str, list[str]]:
     return found
 
 
-def _loads(
+def _prepare_loads(
     optimizer: Optimizer,
     groups: Sequence[FlatGroup],
     sources: Mapping[str, Mapping[str, list[str]]],
     opt_state: Mapping[str, Slots],
     packed: PackedState,
 ) -> list[Callable[[], Any]]:
-    """What will give one optimizer its state, once everything has been checked."""
+    """Validate one optimizer's export, and return the calls that perform it, to run after every check has passed."""
     layout, entries = packed.layout, dict[Tensor, dict[str, Any]]()
     weights = dict(zip(layout.paths, packed.weights()))
     loads: list[Callable[[], Any]] = []
@@ -114,21 +115,23 @@ def _loads(
 
 
 def _load_entries(optimizer: Optimizer, entries: Mapping[Tensor, dict[str, Any]]) -> None:
-    """Through `load_state_dict`, which puts each tensor where the optimizer's kernels want it."""
+    """Load per-parameter state with `load_state_dict`, which moves each tensor to where the kernels need it."""
     saved, groups = optimizer.state_dict(), optimizer.param_groups
     for live, group in zip(groups, saved["param_groups"]):
-        for param, number in zip(live["params"], group["params"]):
+        for param, param_id in zip(live["params"], group["params"]):
             if param in entries:
-                saved["state"][number] = entries[param]
-    saved["state"] = {number: entry for number, entry in saved["state"].items() if entry}
+                saved["state"][param_id] = entries[param]
+    saved["state"] = {param_id: entry for param_id, entry in saved["state"].items() if entry}
     optimizer.load_state_dict(saved)
     optimizer.param_groups = groups  # not copies: the user may hold a group, or a tensor that is its rate
 
 
-def _warn_of_what_stays(
+def _warn_of_unexported(
     groups: Sequence[FlatGroup], sources: Mapping[str, Mapping[str, list[str]]], opt_state: Mapping[str, Slots]
 ) -> None:
-    exported = {(name, path) for own in sources.values() for name, paths in own.items() for path in paths}
+    exported = {
+        (name, path) for by_partition in sources.values() for name, paths in by_partition.items() for path in paths
+    }
     for name, slots in opt_state.items():
         if left := [path for path in slots[STEP] if (name, path) not in exported]:
             warn(f"No optimizer takes the slots that partition {name!r} keeps for {listing(left)}. Add one that does.")

@@ -1,4 +1,4 @@
-"""What a step reports, as the flat dict of floats that loggers take."""
+"""Converts a step's `Info` to the flat dict of floats that loggers take."""
 
 import dataclasses
 from collections import defaultdict
@@ -19,14 +19,14 @@ Scalar: TypeAlias = Tensor | float
 
 
 def to_floats(info: Info | Mapping[Any, Info], prefix: str = "") -> dict[str, float]:
-    """Every scalar in an `Info`, or in a dict of them, by name. It waits for the device once.
+    """Flatten an `Info`, or a dict of them, to Python floats by name. It synchronizes with the device once.
 
-    Names are joined by `/`: the loss's key, the field, then a partition's name or the place in `aux`. A flag is 0.0 or
-    1.0. Left out are a `loss` that is None, and whatever in `aux` is not a real number or a 0-d tensor of one.
+    Names are joined by `/`: the loss's key, the field, then a partition's name or the path in `aux`. A flag is 0.0 or
+    1.0. A `loss` of None is left out, as is anything in `aux` but real numbers and real 0-d tensors.
 
     Args:
         info: What a step returned beside the state.
-        prefix: Goes before every name as it is, such as `"train/"`.
+        prefix: Prepended verbatim to every name, such as `"train/"`.
 
     >>> step = make_train_step(lambda p, x: ((p * x).sum(), {"rows": len(x)}), optim.sgd(0.5))
     >>> state, info = step(step.init(torch.ones(2)), torch.tensor([3.0, 4.0]))
@@ -41,14 +41,14 @@ def to_floats(info: Info | Mapping[Any, Info], prefix: str = "") -> dict[str, fl
 def scalars_of(info: Info | Mapping[Any, Info]) -> dict[str, Scalar]:
     """The scalars by name, still on their devices."""
     found: dict[str, Scalar] = {}
-    for key, own in info.items() if isinstance(info, Mapping) else [((), info)]:
-        if not isinstance(own, Info):
-            remedy = " A step returns a pair: state, info = step(...)." if isinstance(own, tuple) else ""
-            raise TypeError(f"Expected an Info or a dict of them, as a step gives, not {describe(own)}.{remedy}")
-        if own.applied.ndim:
+    for key, loss_info in info.items() if isinstance(info, Mapping) else [((), info)]:
+        if not isinstance(loss_info, Info):
+            remedy = " A step returns a pair: state, info = step(...)." if isinstance(loss_info, tuple) else ""
+            raise TypeError(f"Expected an Info or a dict of them, as a step gives, not {describe(loss_info)}.{remedy}")
+        if loss_info.applied.ndim:
             raise ValueError("This Info is a stack of several. Take one: ftrain.tree.map(lambda x: x[k], info).")
         loss = loss_name(key)
-        for name, value in _walk((loss,) if loss else (), own):
+        for name, value in _walk((loss,) if loss else (), loss_info):
             if name in found:
                 raise ValueError(f"Two scalars would both be named {name!r}. Rename a key of the aux.")
             found[name] = value
@@ -56,7 +56,7 @@ def scalars_of(info: Info | Mapping[Any, Info]) -> dict[str, Scalar]:
 
 
 def loss_name(key: Any) -> str:
-    """What the names of a loss's scalars begin with."""
+    """A loss's key as the prefix of its scalars' names."""
     return "+".join(key) if isinstance(key, tuple) else str(key)
 
 

@@ -1,4 +1,4 @@
-"""Any other optimizer class, which goes on running as itself under `optim.from_torch`."""
+"""Imports and exports optimizer classes that have no ftrain rule. They keep running under `optim.from_torch`."""
 
 import inspect
 import types
@@ -19,9 +19,12 @@ _SETTINGS = (bool, int, float, str, types.NoneType, torch.dtype, types.FunctionT
 
 
 def spec_of(group: FlatGroup, hyper: Mapping[str, Any]) -> optim.from_torch:
-    """Arguments that the group lacks are looked for among the attributes. `read` carries over whatever is missed."""
+    """Build the `optim.from_torch` spec for a parameter group.
+
+    Constructor arguments that the group lacks are taken from the optimizer's attributes. `read` carries over the rest.
+    """
     optimizer, cls = group.optimizer, type(group.optimizer)
-    _check_alone(group)
+    _check_groups_independent(group)
     if group.settings.get("train_mode") is False and optimizer.state:  # as schedule-free optimizers have it
         raise ValueError(f"{group} has put its averages into the model, for evaluation. Call optimizer.train() first.")
     attributes = {name: value for name, value in vars(optimizer).items() if isinstance(value, _SETTINGS)}
@@ -33,19 +36,23 @@ def spec_of(group: FlatGroup, hyper: Mapping[str, Any]) -> optim.from_torch:
     try:
         return optim.from_torch(cls, **arguments | dict(hyper))
     except TypeError as error:
-        raise _refusal(group, f"it can't be built again from {listing(arguments, 12)} ({error})") from error
+        raise _unsupported_error(group, f"it can't be built again from {listing(arguments, 12)} ({error})") from error
 
 
 def read(group: FlatGroup, paths: list[str], slots: Slots, spec: optim.from_torch, overridden: list[str]) -> None:
-    """Replace fresh slots with all that a new instance, built as `spec` says, would lack."""
+    """Replace fresh `slots` with all the live optimizer's state that a new instance, built from `spec`, would lack."""
     live = Capture(group.optimizer, group.params)
     rebuilt, fresh = spec._build({path: group.params[path].detach() for path in paths})
     if list(live.optimizers) != list(fresh.optimizers):
-        raise _refusal(group, "it holds other optimizers, which its arguments don't make again")
+        raise _unsupported_error(group, "it holds other optimizers, which its arguments don't make again")
     for name, value in (vars(group.optimizer) | group.settings).items():
-        twin = (vars(rebuilt) | rebuilt.param_groups[0]).get(name)
-        if name != "step" and callable(value) and getattr(value, "__func__", value) != getattr(twin, "__func__", twin):
-            raise _refusal(group, f"its arguments don't make its function {name!r} again")
+        rebuilt_value = (vars(rebuilt) | rebuilt.param_groups[0]).get(name)
+        if (
+            name != "step"
+            and callable(value)
+            and getattr(value, "__func__", value) != getattr(rebuilt_value, "__func__", rebuilt_value)
+        ):
+            raise _unsupported_error(group, f"its arguments don't make its function {name!r} again")
     live.built = fresh.built
     taken = live.take()
     _check_order(group, paths, taken)
@@ -63,8 +70,8 @@ def read(group: FlatGroup, paths: list[str], slots: Slots, spec: optim.from_torc
 
 
 def entries(group: FlatGroup, partition: str, paths: list[str], slots: Slots) -> dict[str, Any]:
-    """What `Capture.restore` takes. Leaves that are not in `paths` keep the state that the optimizer has."""
-    _check_alone(group)
+    """The slots in the form that `Capture.restore` takes. Leaves outside `paths` keep the optimizer's state."""
+    _check_groups_independent(group)
     if list(slots[STEP]) != paths:
         raise ValueError(
             f"The partition {partition!r} has other leaves than {group}, whose state may not come apart by leaf. "
@@ -72,7 +79,7 @@ def entries(group: FlatGroup, partition: str, paths: list[str], slots: Slots) ->
         )
     if others := [name for name in slots if name not in (COUNT, STEP) and not in_rule("", name)]:
         raise ValueError(f"The partition {partition!r} keeps {listing(others)}, and {group} doesn't. {OTHER_STAGES}")
-    found = {own: dict(values) for name, values in slots.items() if (own := in_rule("", name))}
+    found = {torch_name: dict(values) for name, values in slots.items() if (torch_name := in_rule("", name))}
     _check_order(group, paths, found)
     for name, values in Capture(group.optimizer, group.params).take().items():
         for path in values.keys() - set(paths) if name != EXTRA else ():
@@ -80,21 +87,26 @@ def entries(group: FlatGroup, partition: str, paths: list[str], slots: Slots) ->
     return found
 
 
-def _check_alone(group: FlatGroup) -> None:
-    """torch's own classes treat each group by itself. Another may pool statistics over them, as Prodigy does."""
+def _check_groups_independent(group: FlatGroup) -> None:
+    """Reject a third-party optimizer with several parameter groups, since each would get a separate instance.
+
+    torch's classes treat groups independently. Another class may pool statistics over them, as Prodigy does.
+    """
     cls = type(group.optimizer)
     if len(group.optimizer.param_groups) > 1 and not cls.__module__.startswith("torch.optim."):
-        raise _refusal(group, "it has several parameter groups, and may not work the same with an instance for each")
+        raise _unsupported_error(
+            group, "it has several parameter groups, and may not work the same with an instance for each"
+        )
 
 
 def _check_order(group: FlatGroup, paths: list[str], slots: Mapping[str, Any]) -> None:
-    """A step gives an optimizer only its trainable leaves, in the model's order. It may be sensitive to both."""
+    """Reject an optimizer that could differ when a step gives it only the trainable leaves, in the model's order."""
     trained = set(paths)
     if [path for path in group.params if path in trained] != paths:
-        raise _refusal(group, f"it has its parameters in another order than the model's, {listing(paths)}")
-    sizes = {sum(group.params[path].numel() for path in own) for own in (paths, group.params) if len(own) > 1}
+        raise _unsupported_error(group, f"it has its parameters in another order than the model's, {listing(paths)}")
+    sizes = {sum(group.params[path].numel() for path in subset) for subset in (paths, group.params) if len(subset) > 1}
     if len(paths) < len(group.params) and any(leaf.numel() in sizes for leaf in tree.leaves(dict(slots))):
-        raise _refusal(group, "its state spans all its parameters, and some of them are frozen")
+        raise _unsupported_error(group, "its state spans all its parameters, and some of them are frozen")
 
 
 def _constructor_arguments(cls: type) -> list[str]:
@@ -109,7 +121,7 @@ def _constructor_arguments(cls: type) -> list[str]:
     return names
 
 
-def _refusal(group: FlatGroup, cause: str) -> ValueError:
+def _unsupported_error(group: FlatGroup, cause: str) -> ValueError:
     return ValueError(
         f"{group} has no rule in ftrain, and its state can't pass through optim.from_torch: {cause}. Start it anew, "
         f"with optim.from_torch({type(group.optimizer).__name__}, ...) or in torch, from the weights alone."

@@ -1,4 +1,4 @@
-"""The parameter groups of live optimizers, each named as a partition and matched with a model's leaves."""
+"""Reads the `param_groups` of torch optimizers, names each as a partition and matches it to a model's leaves."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,29 +17,31 @@ Slots: TypeAlias = dict[str, Any]
 """One partition of an `opt_state`."""
 
 SCHEDULER_KEYS = frozenset({"initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"})
-"""What torch's schedulers leave in a group."""
+"""The keys that torch's schedulers add to a parameter group."""
 LABEL_KEYS = frozenset({"params", "param_names", "name"})
 OTHER_STAGES = "To drop the slots of other stages, export step.init(state) of a step that has the optimizer alone."
 
 
 @dataclass(frozen=True, eq=False)
 class FlatGroup:
+    """One entry of a torch optimizer's `param_groups`. It is unrelated to the `FlatGroup` of a packed state."""
+
     name: str
-    """That of its partition."""
+    """The name of the group's partition."""
     owner: str
-    """That of its optimizer, which is empty if there is just one."""
+    """The name of the group's optimizer, or "" if a single optimizer was given."""
     optimizer: Optimizer
     settings: dict[str, Any]
     """The live entry of `param_groups`."""
     params: dict[str, Tensor]
-    """By path, in the group's order."""
+    """The parameters by path, in the group's order."""
 
     def __str__(self) -> str:
         return type(self.optimizer).__name__ + (f" {self.name!r}" if self.name != DEFAULT else "")
 
 
 def read_groups(optimizers: Optimizers, paths: Mapping[int, str]) -> list[FlatGroup]:
-    """The groups that aren't empty. `paths` has the path of each of the model's own tensors, by its `id`."""
+    """The optimizers' non-empty parameter groups. `paths` maps the `id` of each of the model's tensors to its path."""
     groups = []
     for owner, optimizer in _by_name(optimizers).items():
         for k, settings in enumerate(optimizer.param_groups):

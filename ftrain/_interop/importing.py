@@ -1,4 +1,4 @@
-"""`import_torch`: a run in plain PyTorch as a spec and a state."""
+"""`import_torch`: converts a plain PyTorch run to a spec and a state."""
 
 import glob
 from collections.abc import Mapping, Sequence
@@ -35,18 +35,18 @@ def import_torch(
     count: int | None = None,
     seed: int | None = None,
 ) -> tuple[Spec, TrainState, DynamicScale | Literal["auto"] | None]:
-    """Take over a run between two of its steps. Gives a spec, a state, and the `loss_scale` for `make_train_step`.
+    """Take over a PyTorch run between two steps. Returns a spec, a state, and the `loss_scale` for `make_train_step`.
 
-    Each parameter group becomes a partition, and parameters in no optimizer are frozen. Nothing that is given changes.
-    What would be lost, such as a scheduler or a hook, is an error that says what to do.
+    Each parameter group becomes a partition, and parameters in no optimizer are frozen. The arguments are not modified.
+    Anything that would be lost, such as a scheduler or a hook, raises an error that says what to do.
 
     Args:
         model: What `step.init` takes. It must hold every tensor that the optimizers train.
         optimizer: A `torch.optim.Optimizer`, or a list or dict of them in the order in which they step.
         scaler: A `GradScaler`. For a step with a dict of losses, a dict of scalers with the same keys.
-        hyper: Values or schedules in place of the groups' own: `{"lr": x}`, or `{"gen": {"lr": x}}` for one optimizer
+        hyper: Values or schedules that override the groups': `{"lr": x}`, or `{"gen": {"lr": x}}` for one optimizer
             or partition. It must cover whatever a scheduler has been setting.
-        count: The updates so far, from which schedules go on. The default is the highest `step` in each optimizer.
+        count: The updates so far, where schedules resume. The default is the highest `step` in each optimizer.
         seed: As in `step.init`.
 
     >>> model = torch.nn.Linear(3, 2)
@@ -65,9 +65,9 @@ def import_torch(
         raise TypeError("import_torch takes the model itself, not a TrainState.")
     read, tensors, _ = read_model(model)
     leaves = dict(zip(read.index.paths, tensors))
-    if spread := [path for path, tensor in leaves.items() if is_dtensor(tensor)]:
+    if dtensors := [path for path, tensor in leaves.items() if is_dtensor(tensor)]:
         raise ValueError(
-            f"import_torch can't take DTensors, such as {listing(spread)}. Load the run's full state dicts into a "
+            f"import_torch can't take DTensors, such as {listing(dtensors)}. Load the run's full state dicts into a "
             "model and an optimizer of plain tensors, and import those. Or start the optimizer anew, with step.init."
         )
     groups = _trained(read_groups(optimizer, {id(tensor): path for path, tensor in leaves.items()}))
@@ -80,7 +80,7 @@ def import_torch(
 
     spec, by_loss = _composed(groups, specs, leaves), scalers.by_loss(scaler)
     loss_scale = scalers.rule_of(by_loss)
-    losses: Any = dict.fromkeys(by_loss, _sit_out) if isinstance(scaler, Mapping) else _sit_out
+    losses: Any = dict.fromkeys(by_loss, _dummy_loss) if isinstance(scaler, Mapping) else _dummy_loss
     fresh = make_train_step(losses, spec, loss_scale=loss_scale).init(model, seed=seed)._unspent()
     opt_state = export(fresh, "opt_state")
     for group in groups:
@@ -90,10 +90,11 @@ def import_torch(
         else:
             foreign.read(group, list(slots[STEP]), slots, specs[group.name], list(overrides[group.name]))
     for group in groups:
-        own = _count([other for other in groups if other.owner == group.owner], opt_state) if count is None else count
+        siblings = [other for other in groups if other.owner == group.owner]
+        updates = _highest_step(siblings, opt_state) if count is None else count
         _check_counted(group, overrides[group.name], count)
-        schedulers.check_continues(group, overrides[group.name], own)
-        opt_state[group.name][COUNT].fill_(own)
+        schedulers.check_continues(group, overrides[group.name], updates)
+        opt_state[group.name][COUNT].fill_(updates)
 
     packed = absorb(fresh.layout, replace(fresh, unpacked_slots={}), {"opt_state": opt_state}).safe_to_return(
         fresh, spent=True
@@ -102,12 +103,12 @@ def import_torch(
     return spec, TrainState._of(replace(scalers.read(by_loss, packed), calls=calls)), loss_scale
 
 
-def _sit_out(*args: Any) -> None:
-    """A state depends on the keys of the losses, but not on the functions."""
+def _dummy_loss(*args: Any) -> None:
+    """A dummy loss for `init`: a state depends on the keys of the losses, but not on the functions."""
 
 
 def _trained(groups: Sequence[FlatGroup]) -> list[FlatGroup]:
-    """Without the groups that are wholly frozen."""
+    """Drop the groups that are entirely frozen. Raises an error if that leaves an optimizer with none."""
     kept = [group for group in groups if any(param.requires_grad for param in group.params.values())]
     for group in groups:
         if not any(other.owner == group.owner for other in kept):
@@ -121,12 +122,12 @@ def _trained(groups: Sequence[FlatGroup]) -> list[FlatGroup]:
 
 
 def _overrides(groups: Sequence[FlatGroup], hyper: Mapping[str, Any] | None) -> dict[str, dict[str, Any]]:
-    """For each partition. Its own entry wins over its optimizer's, and that over one for all."""
+    """Resolve `hyper` for each partition. A partition's entry beats its optimizer's, which beats a global one."""
     hyper = {} if hyper is None else hyper
     if not isinstance(hyper, Mapping):
         raise TypeError(f"hyper must be a dict such as {{'lr': schedule}}, not {describe(hyper)}.")
     names = dict.fromkeys(name for group in groups for name in (group.owner, group.name) if name)
-    specific = {name: own for name, own in hyper.items() if isinstance(own, Mapping)}
+    specific = {name: entry for name, entry in hyper.items() if isinstance(entry, Mapping)}
     for name in specific.keys() - names.keys():
         raise unknown("optimizer or partition", name, names)
     shared = {name: value for name, value in hyper.items() if name not in specific}
@@ -146,38 +147,44 @@ def _check_no_hooks(group: FlatGroup) -> None:
 
 
 def _composed(groups: Sequence[FlatGroup], specs: Mapping[str, Spec], leaves: Mapping[str, Tensor]) -> Spec:
-    """A frozen parameter stays in its group's selector, for when it is unfrozen. A plain tensor has no such flag."""
+    """Combine the groups' specs with `optim.partition`, and freeze the leaves that are in no group.
+
+    A frozen parameter stays in its group's selector, so that it trains once unfrozen. A plain tensor without
+    `requires_grad` is left out, since `init` ignores that flag on plain tensors.
+    """
     taken = {
-        group.name: [path for path, own in group.params.items() if own.requires_grad or isinstance(own, nn.Parameter)]
+        group.name: [
+            path for path, leaf in group.params.items() if leaf.requires_grad or isinstance(leaf, nn.Parameter)
+        ]
         for group in groups
     }
     listed = [path for paths in taken.values() for path in paths]
     rest = leaves.keys() - set(listed)
     if list(specs) == [DEFAULT] and not rest:
         return specs[DEFAULT]
-    parts: dict[str, Any] = {name: ([glob.escape(path) for path in taken[name]], specs[name]) for name in specs}
+    partitions: dict[str, Any] = {name: ([glob.escape(path) for path in taken[name]], specs[name]) for name in specs}
     if rest:
         name = "frozen"
-        while name in parts:
+        while name in partitions:
             name += "_"
-        parts[name] = (..., optim.frozen())
-    return optim.partition(parts, overlap=len(set(listed)) < len(listed))
+        partitions[name] = (..., optim.frozen())
+    return optim.partition(partitions, overlap=len(set(listed)) < len(listed))
 
 
-def _count(groups: Sequence[FlatGroup], opt_state: Mapping[str, Slots]) -> int:
+def _highest_step(groups: Sequence[FlatGroup], opt_state: Mapping[str, Slots]) -> int:
     return max(int(step) for group in groups for step in opt_state[group.name][STEP].values())
 
 
 def _check_counted(group: FlatGroup, hyper: Mapping[str, Any], count: int | None) -> None:
     values = [item for value in hyper.values() for item in (value if isinstance(value, tuple | list) else [value])]
-    if count is None and any(map(callable, values)) and not _counts(group):
+    if count is None and any(map(callable, values)) and not _keeps_count(group):
         raise ValueError(
             f"{group} keeps no count of its updates, from which a schedule could go on. Pass count=, such as "
             "count=scheduler.last_epoch."
         )
 
 
-def _counts(group: FlatGroup) -> bool:
+def _keeps_count(group: FlatGroup) -> bool:
     if native.takes(group):
         return native.counts(group)
     entries = [entry for entry in group.optimizer.state.values() if isinstance(entry, Mapping)]

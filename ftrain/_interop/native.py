@@ -1,4 +1,4 @@
-"""The optimizers of torch.optim that ftrain has as rules, under the same names for arguments and state."""
+"""Imports and exports the `torch.optim` classes that have an ftrain rule, with the same argument and state names."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -32,19 +32,19 @@ RULES: dict[type, Any] = {
     torch.optim.SparseAdam: optim.sparse_adam,
 }
 _EXECUTION_KEYS = frozenset({"foreach", "fused", "capturable", "differentiable"})
-"""They choose a kernel, and leave the maths alone."""
+"""Settings that choose a kernel and don't affect the maths."""
 _COUNTLESS = (torch.optim.SGD, torch.optim.Muon)
 _EAGER = (torch.optim.Adagrad,)
-"""Its constructor makes the state, and some versions of its step rely on that."""
+"""Optimizers whose constructor creates the state. Some versions of their `step` rely on that."""
 
 
 def takes(group: FlatGroup) -> bool:
-    """A subclass may step in any way, so only the very class counts."""
+    """Whether ftrain has a rule for the optimizer's exact class. A subclass doesn't count: it may step differently."""
     return type(group.optimizer) in RULES
 
 
 def stands_for(group: FlatGroup, kind: str) -> bool:
-    """Whether the optimizer can go on from the state of a rule with this name."""
+    """Whether the optimizer can resume from the state of the rule named `kind`."""
     return takes(group) and (kind == _rule(group).__name__ or {kind, _rule(group).__name__} == {"adam", "adamw"})
 
 
@@ -75,7 +75,7 @@ def read(group: FlatGroup, paths: list[str], slots: Slots) -> None:
             continue
         if not counts(group):
             entry.setdefault(STEP, 1)
-        targets = _of_leaf(slots, path)
+        targets = _leaf_slots(slots, path)
         if entry.keys() != targets.keys():
             raise ValueError(
                 f"{group} keeps {listing(entry)} for {path!r}, but with its settings it should keep "
@@ -92,13 +92,13 @@ def read(group: FlatGroup, paths: list[str], slots: Slots) -> None:
 
 
 def entries(group: FlatGroup, partition: str, weights: Mapping[str, Tensor], slots: Slots) -> dict[str, dict[str, Any]]:
-    """Copies of a partition's slots for these leaves, as the optimizer keeps them: none before a first update."""
+    """Copy a partition's slots into the form of `optimizer.state`, by path. Empty before a leaf's first update."""
     rule = _rule(group)
     accepted = group.optimizer.defaults.keys() & _accepted(rule)
     spec = rule(**{key: value for key, value in _arguments(group).items() if key in accepted})
     found = {}
     for path, weight in weights.items():
-        entry = _of_leaf(slots, path)
+        entry = _leaf_slots(slots, path)
         shaped, scalars = spec.slots(torch.empty(weight.shape, device="meta")), [STEP, *spec.scalars()]
         if entry.keys() != {*shaped, *scalars}:
             raise ValueError(
@@ -106,13 +106,15 @@ def entries(group: FlatGroup, partition: str, weights: Mapping[str, Tensor], slo
                 f"{listing([*scalars, *shaped], 12)}. Build the optimizer with the spec's arguments. {OTHER_STAGES}"
             )
         is_started = bool(entry[STEP]) or isinstance(group.optimizer, _EAGER)
-        own: dict[str, Any] = {key: entry[key].to("cpu", _scalar_dtype(), copy=True) for key in scalars}
-        own |= {key: (entry[key] if entry[key].is_complex() else like(entry[key], weight)).clone() for key in shaped}
+        param_state: dict[str, Any] = {key: entry[key].to("cpu", _scalar_dtype(), copy=True) for key in scalars}
+        param_state |= {
+            key: (entry[key] if entry[key].is_complex() else like(entry[key], weight)).clone() for key in shaped
+        }
         if not counts(group):
-            del own[STEP]
+            del param_state[STEP]
         elif isinstance(group.optimizer, torch.optim.SparseAdam):
-            own[STEP] = int(entry[STEP])
-        found[path] = own if is_started else {}
+            param_state[STEP] = int(entry[STEP])
+        found[path] = param_state if is_started else {}
     return found
 
 
@@ -126,7 +128,7 @@ def _accepted(rule: Any) -> list[str]:
 
 
 def _arguments(group: FlatGroup) -> dict[str, Any]:
-    """As numbers: a scheduler writes into a tensor, and the spec must not follow."""
+    """The group's hyperparameters, with tensors as numbers: a scheduler's in-place write must not reach the spec."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, tuple | list):
@@ -138,8 +140,8 @@ def _arguments(group: FlatGroup) -> dict[str, Any]:
     return {key: plain(value) for key, value in group.settings.items() if key not in ignored}
 
 
-def _of_leaf(slots: Slots, path: str) -> dict[str, Tensor]:
-    return {key: own[path] for key, own in slots.items() if key != COUNT and isinstance(own, dict) and path in own}
+def _leaf_slots(slots: Slots, path: str) -> dict[str, Tensor]:
+    return {key: slot[path] for key, slot in slots.items() if key != COUNT and isinstance(slot, dict) and path in slot}
 
 
 def _scalar_dtype() -> torch.dtype:

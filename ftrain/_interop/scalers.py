@@ -1,4 +1,4 @@
-"""Between `GradScaler`s and a state's loss scales."""
+"""Converts between `GradScaler`s and a state's loss scales."""
 
 import copy
 from collections.abc import Mapping
@@ -42,14 +42,14 @@ def rule_of(scalers: Mapping[LossKey, GradScaler]) -> DynamicScale | Literal["au
     saved = [scaler.state_dict() for scaler in scalers.values()]
     if not saved:
         return "auto"
-    if differing := [name for name in _SETTINGS if len({own.get(name) for own in saved}) > 1]:
+    if differing := [name for name in _SETTINGS if len({state_dict.get(name) for state_dict in saved}) > 1]:
         raise ValueError(
             f"The scalers differ in {listing(differing)}, but a step has one rule for all its losses. Give them the "
             "same settings, and enable all or none."
         )
     if not saved[0]:
         return None
-    scales = [own["scale"] for own in saved]
+    scales = [state_dict["scale"] for state_dict in saved]
     return DynamicScale(
         scales[0],
         **{name: saved[0][name] for name in _SETTINGS},
@@ -59,7 +59,7 @@ def rule_of(scalers: Mapping[LossKey, GradScaler]) -> DynamicScale | Literal["au
 
 
 def read(scalers: Mapping[LossKey, GradScaler], fresh: PackedState) -> PackedState:
-    """Fresh contents with each scaler's scale, and its progress towards the next growth."""
+    """Return the packed state `fresh` with each scaler's scale and growth tracker."""
     scales = dict(fresh.scales)
     for key, scaler in scalers.items():
         if saved := scaler.state_dict():
@@ -71,7 +71,7 @@ def read(scalers: Mapping[LossKey, GradScaler], fresh: PackedState) -> PackedSta
 
 
 def state_dicts(scalers: Mapping[LossKey, GradScaler], packed: PackedState) -> dict[GradScaler, dict[str, Any]]:
-    """For each enabled scaler. One that serves several losses takes the lowest of their scales, which suits all."""
+    """The `state_dict` to load into each enabled scaler. One shared by several losses gets their lowest scale."""
     losses = packed.layout.losses
     if scalers and None not in scalers and set(scalers) != set(losses):
         raise ValueError(
@@ -83,7 +83,7 @@ def state_dicts(scalers: Mapping[LossKey, GradScaler], packed: PackedState) -> d
         if not packed.layout.dynamic:
             raise ValueError("The state's loss scale is static, and a GradScaler's is not. Leave the scaler out.")
         served = [packed.scales[key] for key in losses if scalers.get(key, scalers.get(None)) is scaler]
-        scale, good_steps = min((float(own.scale), int(own.good_steps)) for own in served)
-        tracker = min(good_steps, scaler.get_growth_interval() - 1)  # it grows on equality alone
+        scale, good_steps = min((float(state.scale), int(state.good_steps)) for state in served)
+        tracker = min(good_steps, scaler.get_growth_interval() - 1)  # GradScaler grows only on equality
         found[scaler] = scaler.state_dict() | {"scale": scale, _TRACKER: tracker}
     return found

@@ -1,4 +1,4 @@
-"""Makes sure that a learning-rate scheduler isn't forgotten. It is no part of an optimizer's state, nor of a step's."""
+"""Checks that import and export don't silently drop an LR scheduler, which is in no optimizer's or step's state."""
 
 import gc
 import math
@@ -14,20 +14,23 @@ from .groups import SCHEDULER_KEYS, FlatGroup
 
 
 def attached(groups: Sequence[FlatGroup]) -> dict[str, list[LRScheduler]]:
-    """The live schedulers of each group. An optimizer doesn't know them, and ReduceLROnPlateau leaves no mark on it."""
+    """Find each group's live schedulers, through the garbage collector.
+
+    An optimizer has no reference to its schedulers, and ReduceLROnPlateau adds no key to its groups.
+    """
     holders = gc.get_referrers(*(group.optimizer for group in groups))
-    if tables := [own for own in holders if type(own) is dict and "optimizer" in own]:  # an object's __dict__
+    if tables := [obj for obj in holders if type(obj) is dict and "optimizer" in obj]:  # an object's __dict__
         holders += gc.get_referrers(*tables)
-    alive = [own for own in holders if LRScheduler in type(own).__mro__]
-    return {g.name: [own for own in alive if getattr(own, "optimizer", None) is g.optimizer] for g in groups}
+    alive = [obj for obj in holders if LRScheduler in type(obj).__mro__]
+    return {g.name: [obj for obj in alive if getattr(obj, "optimizer", None) is g.optimizer] for g in groups}
 
 
 def check_replaced(group: FlatGroup, schedulers: Sequence[LRScheduler], hyper: Mapping[str, Any]) -> None:
-    """Refuse to go on at a constant value where a scheduler has been changing it, unless `hyper` says so."""
+    """Raise an error if a scheduler has been setting a hyperparameter that `hyper` doesn't override."""
     driven = ["lr"] if schedulers or SCHEDULER_KEYS & group.settings.keys() else []
     driven += ["betas" if "betas" in group.settings else "momentum"] if "max_momentum" in group.settings else []
     if missing := [name for name in driven if name not in hyper]:
-        which = ", ".join(sorted({type(own).__name__ for own in schedulers})) or "a scheduler"
+        which = ", ".join(sorted({type(scheduler).__name__ for scheduler in schedulers})) or "a scheduler"
         now: dict[str, Any] = {name: group.settings[name] for name in missing}
         now = now if group.name == DEFAULT else {group.name: now}
         raise ValueError(
@@ -38,7 +41,7 @@ def check_replaced(group: FlatGroup, schedulers: Sequence[LRScheduler], hyper: M
 
 
 def check_continues(group: FlatGroup, hyper: Mapping[str, Any], count: int) -> None:
-    """A jump in the rate means a schedule, or a count, that differs from the scheduler's."""
+    """Warn if the learning rate jumps on import, which means that the schedule or count isn't the scheduler's."""
     if callable(schedule := hyper.get("lr")) and SCHEDULER_KEYS & group.settings.keys():
         new, old = float(schedule(torch.tensor(count, device="cpu"))), float(group.settings["lr"])
         if not math.isclose(new, old, rel_tol=1e-5, abs_tol=1e-15):
@@ -50,9 +53,9 @@ def check_continues(group: FlatGroup, hyper: Mapping[str, Any], count: int) -> N
 
 
 def check_caught_up(group: FlatGroup, schedulers: Sequence[LRScheduler], count: int) -> None:
-    """The parts of a composite scheduler lag behind it, so one at the right count is enough."""
-    counted = [own for own in schedulers if not isinstance(own, ReduceLROnPlateau)]
-    counts = [own.last_epoch for own in counted if hasattr(own, "last_epoch")]
+    """Warn if no scheduler is at `count`. One is enough: the children of a composite scheduler lag behind it."""
+    counted = [scheduler for scheduler in schedulers if not isinstance(scheduler, ReduceLROnPlateau)]
+    counts = [scheduler.last_epoch for scheduler in counted if hasattr(scheduler, "last_epoch")]
     if counts and count not in counts:
         warn(
             f"{group} has had {count} updates, but its scheduler stands at {max(counts)} and is not moved. If it is "

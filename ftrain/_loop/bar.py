@@ -1,4 +1,4 @@
-"""The progress bar, which is tqdm's where that is installed."""
+"""The progress bar, drawn by tqdm if that is installed."""
 
 import time
 import warnings
@@ -7,11 +7,11 @@ from typing import Any
 from .history import History
 
 _REDRAW = 0.5
-"""Seconds. A stored notebook keeps every drawing."""
+"""Seconds between redraws. A saved notebook keeps every redraw."""
 
 
 class Bar:
-    """It shows the latest losses that are on the host, and makes no accelerator wait for newer ones."""
+    """A progress bar with the latest losses that are already on the host. It never synchronizes with a device."""
 
     def __init__(self, progress: bool | None, total: int | None, history: History) -> None:
         if progress not in (None, False, True):
@@ -44,5 +44,5 @@ class Bar:
     def _describe(self) -> None:
         self.described = time.monotonic()
         losses, skips = self.history._latest()
-        parts = [f"epoch={self.epoch}"] * bool(self.epoch) + [f"{name}={value:.4g}" for name, value in losses.items()]
-        self.bar.set_postfix_str(", ".join(parts + [f"skipped={skips}"] * bool(skips)), refresh=False)
+        fields = [f"epoch={self.epoch}"] * bool(self.epoch) + [f"{name}={value:.4g}" for name, value in losses.items()]
+        self.bar.set_postfix_str(", ".join(fields + [f"skipped={skips}"] * bool(skips)), refresh=False)

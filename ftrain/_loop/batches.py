@@ -2,19 +2,18 @@
 
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from numbers import Integral
 from typing import Any
 
 from .._base.errors import describe, warn
+from .._base.numbers import check_count
 
 _AGAIN = "Give fit a list, a DataLoader, or a function from the epoch's number to a new iterator."
 
 
 class Batches:
     def __init__(self, loader: Any, epochs: int | None, steps: int | None) -> None:
-        for name, count in (("epochs", epochs), ("steps", steps)):
-            if count is not None and (isinstance(count, bool) or not isinstance(count, Integral) or count < 0):
-                raise ValueError(f"{name} must be a whole number, at least 0, or None, not {count!r}.")
+        check_count(epochs, "epochs", 0, optional=True)
+        check_count(steps, "steps", 0, optional=True)
         self.is_iterable = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
         if isinstance(loader, Mapping | str) or not (self.is_iterable or callable(loader)):
             raise TypeError(
@@ -27,7 +26,7 @@ class Batches:
 
     @property
     def total(self) -> int | None:
-        """The steps to expect, if that is known."""
+        """The expected number of steps, or None if unknown."""
         try:
             in_epochs = None if self.epochs is None else self.epochs * len(self.loader)
         except (TypeError, NotImplementedError):
@@ -35,7 +34,7 @@ class Batches:
         return min((count for count in (self.steps, in_epochs) if count is not None), default=None)
 
     def __iter__(self) -> Generator[tuple[int, Any], None, None]:
-        """Each with its epoch. It takes no batch from the loader that it doesn't yield."""
+        """Yield `(epoch, batch)`. No batch is taken from the loader without being yielded."""
         taken = 0
         for epoch in itertools.count() if self.epochs is None else range(self.epochs):
             if taken == self.steps:

@@ -16,7 +16,7 @@ from .._display.tables import Table, number
 from .._interop.floats import Scalar, fetch, loss_name, scalars_of
 
 FETCH_EVERY = 64
-"""Steps between two waits for the device."""
+"""Steps between two synchronizations with the device."""
 
 
 class History:
@@ -29,10 +29,10 @@ class History:
         self.interrupted = False
         """Whether a Ctrl-C ended the run."""
         self._columns: dict[str, array[float]] = {"step": array("d"), "epoch": array("d")}
-        """One may stop short, if the later steps had no value for it."""
+        """The fetched values by name. A column is shorter than the rest if the last steps had no value for it."""
         self._pending: list[dict[str, Scalar]] = []
         self._losses: dict[str, None] = {}
-        """What the names of each loss's columns begin with."""
+        """The prefix of each loss's column names, as an ordered set."""
         self._is_on_host, self._skips = True, 0
 
     def __len__(self) -> int:
@@ -62,7 +62,7 @@ class History:
         """A matplotlib figure of the loss, the loss scale with its skips, the gradient norm and the learning rates.
 
         Args:
-            figure: One to draw in, such as `plt.figure()` before `plt.show()`. The default is a new one, which a
+            figure: The figure to draw in, such as `plt.figure()` before `plt.show()`. The default is a new one, which a
                 notebook shows as a cell's value.
         """
         if importlib.util.find_spec("matplotlib") is None:
@@ -108,7 +108,7 @@ class History:
             self._pending.clear()
 
     def _latest(self) -> tuple[dict[str, float], int]:
-        """Each loss's last value, and the skips so far, as far as they can be had without waiting."""
+        """Each loss's last value and the number of skipped steps, as far as is known without a device sync."""
         if self._is_on_host:
             self._fetch()
         recent = {f"{p}loss": self._columns.get(f"{p}loss", array("d"))[-FETCH_EVERY:] for p in self._losses}

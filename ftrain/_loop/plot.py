@@ -11,15 +11,15 @@ from matplotlib.ticker import MaxNLocator
 INK = "#787878"
 COLOURS = ("#2f80d0", "#c8690a", "#1f9160", "#a862c4", "#168f9e", "#94802a", "#d0558f", "#7878e0")
 SKIP = "#e5383b"
-"""Each has a contrast of at least 3 with white and with near-black, so the figure needs no background."""
+"""Each colour above has a contrast of at least 3 with white and with near-black, so the figure needs no background."""
 
 _DASHES = ("-", "--", ":", "-.")
 _FEW = 60
-"""Up to this many points, each is marked."""
+"""A line with at most this many points gets markers."""
 
 
 class Picture(Figure):
-    """A figure that pyplot doesn't know of, so it is shown once, and is freed like any other value."""
+    """A figure that isn't registered with pyplot, so a notebook shows it once and it is garbage-collected."""
 
     def _repr_png_(self) -> bytes:
         file = io.BytesIO()
@@ -28,7 +28,7 @@ class Picture(Figure):
 
 
 def draw(table: Mapping[str, Any], losses: Sequence[str], figure: Figure | None) -> Figure:
-    """`losses` are the prefixes of the columns: `""`, or for a dict of losses, such as `"gen/"`."""
+    """Plot the four panels. `losses` has each loss's column prefix: `""`, or such as `"gen/"` for a dict of losses."""
     if figure is None:
         figure = Picture(figsize=(9, 5.2), layout="constrained", facecolor="none")
     panels = figure.subplots(2, 2, sharex=True).ravel()
@@ -36,7 +36,7 @@ def draw(table: Mapping[str, Any], losses: Sequence[str], figure: Figure | None)
     steps, styles = table["step"], dict[str, dict[str, str]]()
 
     def line(panel: Any, name: str, values: Any, **options: Any) -> None:
-        """A name has one colour in every panel. The line passes over the steps that have no value."""
+        """Plot the finite values as one line. A name has the same colour in every panel."""
         k, has = len(styles), np.isfinite(values)
         style = styles.setdefault(name, {"color": COLOURS[k % len(COLOURS)], "ls": _DASHES[k // len(COLOURS) % 4]})
         if has.any():
@@ -62,13 +62,13 @@ def draw(table: Mapping[str, Any], losses: Sequence[str], figure: Figure | None)
         if len(values) and values.min() > 0 and values.max() > 30 * values.min():
             panel.set_yscale("log")
     for panel, title in zip(panels, ("loss", "loss scale", "gradient norm", "learning rate")):
-        _mimic_parameter(panel, title)
+        _style_panel(panel, title)
     for panel in (norm, rate):
         panel.set_xlabel("step", color=INK)
     return figure
 
 
-def _mimic_parameter(panel: Any, title: str) -> None:
+def _style_panel(panel: Any, title: str) -> None:
     panel.set_title(title, color=INK, loc="left", fontweight="bold", fontsize=11)
     panel.set_facecolor("none")
     panel.tick_params(which="both", colors=INK)
@@ -85,6 +85,6 @@ def _mimic_parameter(panel: Any, title: str) -> None:
         labels = [drawn.get_label().replace("$", r"\$") for drawn in named]
         above = {"loc": "lower right", "ncols": len(named), "borderpad": 0.2}
         beside = {"loc": "upper left", "ncols": 1 + (len(named) - 1) // 10}
-        place = above if sum(len(label) + 6 for label in labels) < 40 else beside  # never over the lines
+        position = above if sum(len(label) + 6 for label in labels) < 40 else beside  # never over the lines
         look = {"frameon": False, "labelcolor": INK, "fontsize": 9, "columnspacing": 1, "handletextpad": 0.4}
-        panel.legend(named, labels, bbox_to_anchor=(1, 1), borderaxespad=0, **place, **look)
+        panel.legend(named, labels, bbox_to_anchor=(1, 1), borderaxespad=0, **position, **look)

@@ -1,4 +1,4 @@
-"""`fit`: steps over a loader, and never loses the state."""
+"""`fit`: a training loop over a loader that keeps the state through errors and Ctrl-C."""
 
 import sys
 from collections.abc import Callable, Iterable
@@ -26,19 +26,19 @@ def fit(
     callback: Callable[[TrainState, Any], Any] | None = None,
     progress: bool | None = None,
 ) -> tuple[TrainState, History]:
-    """Call `step(state, batch)` for each batch. Gives the last state and a `History`.
+    """Call `step(state, batch)` for each batch. Returns the last state and a `History`.
 
-    After a Ctrl-C it returns the last whole state, and `history.interrupted` is true. Any other exception passes
-    through, and carries the pair as `error.fit_result`.
+    After a Ctrl-C it returns the state of the last completed step, and `history.interrupted` is true. Any other
+    exception propagates, and carries the pair as `error.fit_result`.
 
     Args:
         step: From `make_train_step`, or a function that calls one and returns its result.
         state: Where to start.
         loader: An iterable of batches, or a function from the epoch's number to one.
-        epochs: The passes over the loader. The default is one, or with `steps`, as many as those take.
+        epochs: The passes over the loader. The default is one, or as many as `steps` needs if that is given.
         steps: The most steps to take in this call.
-        active: For the step, or a function that gives it from the step's number, which is `state.step`.
-        hyper: Likewise.
+        active: Passed to the step. It may also be a function of the step's number, `state.step`.
+        hyper: Passed to the step, and may be a function, like `active`.
         callback: Called with the new state and the info after each step. If it returns True, the run ends.
         progress: Whether to show a tqdm bar. The default is to do so if tqdm is installed.
 
@@ -58,34 +58,39 @@ def fit(
     try:
         try:
             with closing(Bar(progress, batches.total, history)) as bar, closing(iter(batches)) as source:
-                for number, (epoch, batch) in enumerate(source, first):
-                    now = {name: value(number) if callable(value) else value for name, value in controls.items()}
+                for step_number, (epoch, batch) in enumerate(source, first):
+                    step_kwargs = {
+                        name: value(step_number) if callable(value) else value for name, value in controls.items()
+                    }
                     with defer_sigint():  # so that a step which has returned is both kept and recorded
-                        state, info = step(state, batch, **now)
-                        history._record(number, epoch, info)
+                        state, info = step(state, batch, **step_kwargs)
+                        history._record(step_number, epoch, info)
                     bar.advance(epoch)
                     if callback and _says_stop(callback(state, info)):
                         break
-                    del batch, info  # before the next ones exist
+                    del batch, info  # free them before the next batch is loaded
         except KeyboardInterrupt:
             history.interrupted = True
             print(f"Interrupted after {len(history)} steps. fit returns the last whole state.", file=sys.stderr)
     except BaseException as error:
         with defer_sigint():
-            _rescue(error, given, state, history)
+            _attach_fit_result(error, given, state, history)
         raise
     return state, history
 
 
 def _says_stop(answer: Any) -> bool:
-    """A comparison of tensors counts. What a logger or a save happens to return does not."""
+    """Whether a callback returned True, as a bool or a bool tensor. A logger's or a save's result doesn't count."""
     is_flag = isinstance(answer, bool) or str(getattr(answer, "dtype", "")) in ("bool", "torch.bool")
     return is_flag and bool(answer)
 
 
-def _rescue(error: BaseException, given: TrainState, last: TrainState, history: History) -> None:
-    """The caller's variable still names `given`. If that was donated it is filled again, as a failed step does."""
-    if _is_spent(last):
+def _attach_fit_result(error: BaseException, given: TrainState, last: TrainState, history: History) -> None:
+    """Attach the last state and the history to `error`, as `fit_result`.
+
+    The caller's variable still refers to `given`. If that state was donated, it is refilled, as after a failed step.
+    """
+    if _is_donated(last):
         if not last._successor:
             return
         last = TrainState._of(last._successor[1])  # a function around the step failed after the step had returned
@@ -93,14 +98,14 @@ def _rescue(error: BaseException, given: TrainState, last: TrainState, history: 
         f"fit took {len(history)} steps before this, and they are not lost: state, history = error.fit_result. In a "
         "notebook the error is sys.last_value."
     )
-    if _is_spent(given):
+    if _is_donated(given):
         packed = last._current()
         given._hold(packed.layout, packed)
         last._hold(packed.layout, None)
         last, note = given, f"{note} The donated state that fit was given now holds them too."
-    vars(error)["fit_result"] = (last, history)  # past a __setattr__ that refuses, as a frozen dataclass's does
+    vars(error)["fit_result"] = (last, history)  # bypasses __setattr__, which a frozen dataclass forbids
     vars(error).setdefault("__notes__", []).append(note)
 
 
-def _is_spent(state: TrainState) -> bool:
+def _is_donated(state: TrainState) -> bool:
     return state._packed is None and not state._named

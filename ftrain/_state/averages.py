@@ -1,4 +1,4 @@
-"""The weights to evaluate with, where an optimizer keeps an average beside those that it trains."""
+"""The averaged weights to evaluate with, from `optim.ema` or a schedule-free optimizer."""
 
 from torch import Tensor
 
@@ -8,10 +8,11 @@ from .packed import PackedState
 
 _EMA = "ema.average"
 _SCHEDULE_FREE = ("z", "interpolation")
-"""Its weights are `y = interpolation * x + (1 - interpolation) * z`, and its average is `x`."""
+"""Schedule-free slots. The weights are `y = interpolation * x + (1 - interpolation) * z`, and the average is `x`."""
 
 
 def averaged_weights(packed: PackedState) -> list[Tensor]:
+    """Every leaf, by id: its EMA if it has one, or else its schedule-free average, or else the weight itself."""
     weights = packed.weights()
     averages: dict[int, Tensor] = {}
     for name in packed.layout.members:
@@ -30,7 +31,7 @@ def averaged_weights(packed: PackedState) -> list[Tensor]:
 
 
 def _slot(packed: PackedState, name: str, slot: str) -> dict[int, Tensor]:
-    """By leaf number, without lending anything. Empty if the partition has no such slot."""
+    """A slot's tensors by leaf id, without marking a flat buffer exposed. Empty if the partition has no such slot."""
     layout, key = packed.layout, (name, slot)
     if name in packed.unpacked_slots:
         found = packed.unpacked_slots[name].get(slot, {})

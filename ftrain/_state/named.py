@@ -1,4 +1,4 @@
-"""Between a state's contents and the named tensors that the user sees, edits and maps over."""
+"""Converts between a packed state and the named tensors that the user sees, edits and maps over."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ _COUNTERS = ScaleState._fields[1:]
 
 
 def export(packed: PackedState, field: str) -> Any:
-    """A field's named tensors. Editing them changes this state alone, and `absorb` finds the edits."""
+    """Unpack one field as named tensors. Editing them affects only this state, and `absorb` picks up the edits."""
     layout = packed.layout
     match field:
         case "params":
@@ -47,7 +47,7 @@ def export(packed: PackedState, field: str) -> Any:
 
 
 def absorb(layout: Layout, base: PackedState | None, fields: Mapping[str, Any]) -> PackedState:
-    """`base`, with whatever the named tensors in `fields` hold now. Without a base, every field must be there."""
+    """Pack the current values of the named tensors in `fields` over `base`. Without a base, all fields are needed."""
     packed = _absorb_params(layout, base, fields["params"]) if "params" in fields else base
     assert packed is not None
     if "opt_state" in fields:
@@ -65,6 +65,7 @@ def absorb(layout: Layout, base: PackedState | None, fields: Mapping[str, Any]) 
 
 
 def _expose_views(packed: PackedState, key: Key) -> dict[int, Tensor]:
+    """Views of the flat buffers under `key`, by leaf id, for the user. A shared buffer is copied first."""
     found: dict[int, Tensor] = {}
     for group, flat_buffers in packed.flat_buffers.items():
         if key in flat_buffers:
@@ -81,9 +82,9 @@ def _export_partition(packed: PackedState, name: str) -> dict[str, Any]:
     if storage.unfused_rules:
         return {COUNT: packed.counts[name].clone(), **tree.map(torch.clone, packed.unpacked_slots[name])}
     slots: dict[str, dict[int, Tensor]] = {slot: {} for slot in storage.scalars}
-    for group, own in packed.scalars.items():
+    for group, group_scalars in packed.scalars.items():
         for slot in storage.scalars if name in group.partitions else ():
-            slots[slot].update(zip(group.leaf_ids, map(torch.clone, own[name, slot].unbind())))
+            slots[slot].update(zip(group.leaf_ids, map(torch.clone, group_scalars[name, slot].unbind())))
     for slot in storage.slots:
         slots[slot] = {i: layout.as_dtensor(i, tensor) for i, tensor in _expose_views(packed, (name, slot)).items()}
     named = {slot: {layout.paths[i]: found[i] for i in layout.members[name]} for slot, found in slots.items()}
@@ -102,18 +103,19 @@ def _absorb_params(layout: Layout, base: PackedState | None, params: Mapping[str
         base = PackedState(layout, devices, {group: {} for group in groups}, {}, {}, {}, {}, {}, {}, 0, 0)
     frozen = {i: _checked(base, i, tensors[i], "state.params") for i in layout.frozen}
     flat_buffers = {
-        group: own | {WEIGHTS: _flat_buffer(base, group, WEIGHTS, [tensors[i] for i in group.leaf_ids], "state.params")}
-        for group, own in base.flat_buffers.items()
+        group: group_buffers
+        | {WEIGHTS: _flat_buffer(base, group, WEIGHTS, [tensors[i] for i in group.leaf_ids], "state.params")}
+        for group, group_buffers in base.flat_buffers.items()
     }
-    for own in flat_buffers.values():
-        own.pop(HALF, None)
+    for group_buffers in flat_buffers.values():
+        group_buffers.pop(HALF, None)
     return replace(base, frozen=frozen, flat_buffers=flat_buffers)
 
 
 def _absorb_opt_state(packed: PackedState, opt_state: Any) -> PackedState:
     layout, scalar_device = packed.layout, packed.scalar_device
     _check_keys(opt_state, list(layout.members), "state.opt_state")
-    flat_buffers = {group: dict(own) for group, own in packed.flat_buffers.items()}
+    flat_buffers = {group: dict(group_buffers) for group, group_buffers in packed.flat_buffers.items()}
     scalars: dict[FlatGroup, dict[Key, Tensor]] = {group: {} for group in flat_buffers}
     counts, unpacked_slots = {}, {}
     for name, members in layout.members.items():
@@ -150,7 +152,7 @@ def _read_unpacked_slots(slots: dict[str, Any], old: dict[str, Any] | None, wher
 def _copy_like(like: Any, tensor: Any, what: str) -> Tensor:
     if not isinstance(like, Tensor):
         raise ValueError(f"{what} is {describe(tensor)}, but must be a tensor.")
-    return _fitting(tensor, like.shape, like.dtype, like.device, what).clone()
+    return _conform(tensor, like.shape, like.dtype, like.device, what).clone()
 
 
 def _flat_buffer(base: PackedState, group: FlatGroup, key: Key, tensors: Sequence[Any], where: str) -> FlatBuffer:
@@ -164,11 +166,12 @@ def _flat_buffer(base: PackedState, group: FlatGroup, key: Key, tensors: Sequenc
 
 def _checked(packed: PackedState, i: int, tensor: Any, where: str) -> Tensor:
     leaf, what = packed.layout.leaves[i], f"{packed.layout.paths[i]!r} in {where}"
-    tensor = _fitting(tensor, leaf.full_shape, leaf.dtype, packed.devices[i], what)
+    tensor = _conform(tensor, leaf.full_shape, leaf.dtype, packed.devices[i], what)
     return leaf.shard_spec.to_local(tensor) if leaf.shard_spec else full_tensor(tensor)
 
 
-def _fitting(tensor: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device, what: str) -> Tensor:
+def _conform(tensor: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device, what: str) -> Tensor:
+    """Check a tensor's shape, dtype and device, and return an alias. Half precision is upcast if float32 is needed."""
     is_tensor = isinstance(tensor, Tensor)
     if is_tensor and tensor.dtype in HALF_DTYPES and dtype == torch.float32:
         tensor = tensor.float()
@@ -200,7 +203,7 @@ def _read_scales(packed: PackedState, fields: Mapping[str, Any]) -> dict[Any, Sc
                 values[key]["scale"] = _scalar(given, "state.loss_scale", torch.float32, scalar_device)
             else:
                 values[key] |= {name: _scalar(given[name], name, torch.int64, scalar_device) for name in _COUNTERS}
-    return {key: ScaleState(**own) for key, own in values.items()}
+    return {key: ScaleState(**scale_fields) for key, scale_fields in values.items()}
 
 
 def _scalar(value: Any, what: str, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -24,7 +24,7 @@ _REMEDY = "The members of a stack may differ only in their values: build them al
 
 @step_modes()
 def stack(states: Iterable[TrainState]) -> TrainState:
-    """One state with a leading axis of members on every tensor, for `torch.func.vmap` over a step.
+    """Stack states along a new leading axis of every tensor, for `torch.func.vmap` over a step.
 
     The states may come from different instances of one module class. The stack, and each member taken from it, has the
     first state's modules. Frozen leaves that all the states share are not copied.
@@ -37,7 +37,7 @@ def stack(states: Iterable[TrainState]) -> TrainState:
     """
     if not isinstance(states, Iterable):
         raise TypeError(f"stack takes a list of states, not {describe(states)}.")
-    twins = []
+    copies = []
     for state in states:
         check_state(state, "stack")
         if (layout := state._layout).shard_specs:
@@ -46,19 +46,19 @@ def stack(states: Iterable[TrainState]) -> TrainState:
                 f"{layout.paths[min(layout.shard_specs)]!r}. "
                 "Stack states from a step without shard=, whose weights are not DTensors."
             )
-        twins.append(state.replace())  # flattening lends a state's tensors, which would cost its next step a copy
-    if not twins:
+        copies.append(state.replace())  # flattening the original exposes views, so its next step would copy
+    if not copies:
         raise ValueError("stack needs at least one state.")
-    first, members = twins[0], [by_path(twin) for twin in twins]
-    for number, (twin, own) in enumerate(zip(twins, members)):
-        if fault := next(_differences(first._layout, twin._layout, members[0], own), None):
-            raise ValueError(f"State {number} can't be stacked with state 0: they differ in {fault}. {_REMEDY}")
-    return tree.structure(first).unflatten(_stacked([own[path] for own in members]) for path in members[0])
+    first, members = copies[0], [by_path(copy) for copy in copies]
+    for k, (copy, tensors) in enumerate(zip(copies, members)):
+        if fault := next(_differences(first._layout, copy._layout, members[0], tensors), None):
+            raise ValueError(f"State {k} can't be stacked with state 0: they differ in {fault}. {_REMEDY}")
+    return tree.structure(first).unflatten(_stacked([tensors[path] for tensors in members]) for path in members[0])
 
 
 @step_modes()
 def member(stacked: T, index: int) -> T:
-    """A copy of one member of a stack: an ordinary state, to step, bind or save. It takes apart a stacked `Info` too.
+    """Copy one member out of a stack, as an ordinary state to step, bind or save. Also works on a stacked `Info`.
 
     >>> step = make_train_step(lambda w: w.sum(), optim.sgd())
     >>> ftrain.member(ftrain.stack([step.init(torch.zeros(2)), step.init(torch.ones(2))]), -1).params
@@ -77,14 +77,15 @@ def member(stacked: T, index: int) -> T:
 
 
 def _stacked(tensors: list[Tensor]) -> Tensor:
-    places = {(address(tensor), tensor.storage_offset(), tensor.stride()) for tensor in tensors}
-    if len(tensors) > 1 and len(places) == 1 and address(tensors[0]) and not is_transformed():
+    """`torch.stack`, or an expanded view without a copy if all the tensors are the same view of the same memory."""
+    views = {(address(tensor), tensor.storage_offset(), tensor.stride()) for tensor in tensors}
+    if len(tensors) > 1 and len(views) == 1 and address(tensors[0]) and not is_transformed():
         return tensors[0].expand(len(tensors), *tensors[0].shape)
     return torch.stack(tensors)
 
 
 def _differences(a: Layout, b: Layout, left: dict[str, Tensor], right: dict[str, Tensor]) -> Iterator[str]:
-    """What would keep the state with `b` and `right` from running as it does by itself."""
+    """Describe each difference that prevents stacking two states, given their layouts and their tensors by path."""
     yield from (f"whether they have {path!r}" for path in sorted(left.keys() ^ right.keys()))
     for path, tensor in left.items():
         if (tensor.shape, tensor.dtype, tensor.device) != (right[path].shape, right[path].dtype, right[path].device):
@@ -102,7 +103,7 @@ def _differences(a: Layout, b: Layout, left: dict[str, Tensor], right: dict[str,
 
 
 def _module_differences(a: Site, b: Site) -> Iterator[str]:
-    """Only the first state's modules run, so whatever else the others hold would be lost."""
+    """Describe how two modules differ. Only the first state's modules run, so any difference would be lost."""
     subject = f"the module {a.path!r}" if a.path else "the module"
     if type(a.module).__qualname__ != type(b.module).__qualname__:  # parametrize makes a class for each instance
         yield f"{subject}, a {type(a.module).__name__} and a {type(b.module).__name__}"
@@ -115,7 +116,10 @@ def _module_differences(a: Site, b: Site) -> Iterator[str]:
 
 
 def _agree(a: Any, b: Any) -> bool:
-    """False only for plain values that surely differ. A tensor with a graph is derived from weights at each call."""
+    """Whether two attributes may be equal: False only for plain values that surely differ.
+
+    A tensor that requires grad always passes, because it is recomputed from the weights at each call.
+    """
     if a is b:
         return True
     if type(a) is Tensor and type(b) is Tensor:

@@ -1,4 +1,4 @@
-"""How a state prints. It reads the layout and a few scalars: lending a field would cost the next step a copy."""
+"""Prints a state from its layout and a few scalars. Reading a field would expose views, and cost a step a copy."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ from .packed import HALF, PackedState
 
 PARTITIONS = 10
 LINES = 20
-"""Of leaves, shared out among the partitions."""
+"""The most rows in the table of leaves, divided among the partitions."""
 FROZEN = "(frozen)"
 
 
@@ -29,7 +29,7 @@ class Summary:
     layout: Layout
     packed: PackedState | None
     named: Mapping[str, Any]
-    """The fields that overrule `packed`. After a `tree.map` or an edit they may hold anything."""
+    """The fields that override `packed`. After a `tree.map` or an edit they may hold anything."""
 
     def tables(self) -> list[Table]:
         counted = {"updates", "leaves", "values", "weights", "slots"}
@@ -86,8 +86,8 @@ class Summary:
             paths = [self.layout.paths[i] for i in members]
             kinds = [(leaf.full_shape, leaf.dtype, leaf.half) for leaf in (self.layout.leaves[i] for i in members)]
             for k, line in enumerate(outline(paths, [self._values([i]) for i in members], share, kinds)):
-                numbers = [members[position] for position in line.members]
-                leaves = [self.layout.leaves[i] for i in numbers]
+                leaf_ids = [members[position] for position in line.members]
+                leaves = [self.layout.leaves[i] for i in leaf_ids]
                 shapes = {leaf.full_shape for leaf in leaves}
                 copies = Counter(dtype_name(leaf.half) for leaf in leaves if leaf.half)
                 yield (
@@ -95,7 +95,7 @@ class Summary:
                     clipped(line.pattern, 80) or "(the tensor)",
                     f"{len(leaves):,}",
                     shape_name(shapes.pop()) if len(shapes) == 1 else "various",
-                    f"{self._values(numbers):,}",
+                    f"{self._values(leaf_ids):,}",
                     ", ".join(dict.fromkeys(dtype_name(leaf.dtype) for leaf in leaves)),
                     ", ".join(name if n == len(leaves) else f"{n:,} in {name}" for name, n in copies.items()),
                 )
@@ -103,17 +103,19 @@ class Summary:
     def _notes(self) -> Iterator[str]:
         layout, packed = self.layout, self.packed
         flat_buffers = packed.flat_buffers if packed else {}
-        copied = [leaf for group, own in flat_buffers.items() if HALF in own for leaf in group.leaves]
+        copied = [
+            leaf for group, group_buffers in flat_buffers.items() if HALF in group_buffers for leaf in group.leaves
+        ]
         buffers = self.named["buffers"] if "buffers" in self.named or not packed else packed.buffers
         held = {
             "weights": self._bytes(range(len(layout.leaves))),
             "slots": sum(map(self._slot_bytes, layout.members)),
             "low-precision copy": sum(leaf.size * leaf.half.itemsize for leaf in copied if leaf.half),
-            "buffers": self._held(buffers),
+            "buffers": self._pytree_bytes(buffers),
         }
         whose = " of each member" * bool(self._stack) + " on this rank" * bool(layout.shard_specs)
-        parts = ", ".join(f"{kind} {_size(size)}" for kind, size in held.items() if size)
-        yield f"memory{whose}: {_size(sum(held.values()))}" + f" ({parts})" * bool(parts)
+        breakdown = ", ".join(f"{kind} {_size(size)}" for kind, size in held.items() if size)
+        yield f"memory{whose}: {_size(sum(held.values()))}" + f" ({breakdown})" * bool(breakdown)
         if layout.shard_specs:
             ranks = max(shard_spec.mesh.size() for shard_spec in layout.shard_specs.values())
             yield (
@@ -135,12 +137,12 @@ class Summary:
             for names in tied[:3]:
                 yield f"tied: {some((clipped(name, 64) for name in names), len(names), 3, ' = ')}"
             yield from [f"... and {len(tied) - 3:,} more tied leaves"] * (len(tied) > 3)
-        if shared := [index.paths[i] for i, parts in partitions_of.items() if len(parts) > 1]:
+        if shared := [index.paths[i] for i, partitions in partitions_of.items() if len(partitions) > 1]:
             patterns = [clipped(line.pattern, 80) for line in outline(shared, [1] * len(shared), 3)]
             yield f"in several partitions: {', '.join(patterns)}"
 
     def _misfits(self) -> Iterator[str]:
-        """The table is of the leaves that a step takes, and `tree.map` or an assignment may have put others there."""
+        """Notes on `params` that no longer match the layout's leaves, after a `tree.map` or an assignment."""
         if "params" not in self.named:
             return
         index, leaves = self.layout.model.index, self.layout.leaves
@@ -173,10 +175,10 @@ class Summary:
             slots = _at(self.named, "opt_state", name) or {}
         else:
             slots = self.packed.unpacked_slots[name]
-        return self._held([slots[slot] for slot in slots if slot not in (COUNT, STEP)])
+        return self._pytree_bytes([slots[slot] for slot in slots if slot not in (COUNT, STEP)])
 
-    def _held(self, pytree: Any) -> int:
-        """The bytes of its tensors, for one member of a stack."""
+    def _pytree_bytes(self, pytree: Any) -> int:
+        """The bytes of a pytree's tensors, per member if the state is a stack."""
         return sum(t.numel() * t.element_size() for t in _tensors(pytree)) // max(1, prod(self._stack))
 
     def _count(self, name: str) -> Any:
@@ -185,10 +187,10 @@ class Summary:
         return self.packed.counts[name]
 
     def _scale(self, key: Any) -> tuple[Any, str]:
-        own, path = self.packed and self.packed.scales[key], [] if key is None else [key]
-        scale = own.scale if own and "loss_scale" not in self.named else _at(self.named, "loss_scale", *path)
-        if own and "scale_counters" not in self.named:
-            skips = own.skipped_in_a_row
+        state, path = self.packed and self.packed.scales[key], [] if key is None else [key]
+        scale = state.scale if state and "loss_scale" not in self.named else _at(self.named, "loss_scale", *path)
+        if state and "scale_counters" not in self.named:
+            skips = state.skipped_in_a_row
         else:
             skips = _at(self.named, "scale_counters", *path, "skipped_in_a_row")
         return scale, "0" if read(skips) is None else _span(skips)
@@ -205,7 +207,7 @@ def _tensors(pytree: Any) -> list[Tensor]:
 
 
 def _span(value: Any) -> str:
-    """A number, or the range of a stack's."""
+    """Format a number, or the range of values over a stack's members."""
     found = tree.leaves(value if isinstance(value, int | float) else read(value))
     if not found or any(isinstance(item, complex) for item in found):
         return "?"
@@ -214,7 +216,7 @@ def _span(value: Any) -> str:
 
 
 def _shares(needs: Sequence[int], total: int) -> list[int]:
-    """Equal shares of `total`, where what one doesn't need goes to the others."""
+    """Divide `total` equally, giving no entry more than its need and passing the surplus to the others."""
     shares = [0] * len(needs)
     for served, k in enumerate(sorted(range(len(needs)), key=lambda k: needs[k])):
         shares[k] = min(needs[k], (total - sum(shares)) // (len(needs) - served))
