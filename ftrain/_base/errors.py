@@ -1,4 +1,4 @@
-"""The wording that errors and warnings share."""
+"""Helpers for writing error messages and warnings."""
 
 import difflib
 import inspect
@@ -13,7 +13,7 @@ _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch._
 
 
 def listing(names: Iterable[object], most: int = 5) -> str:
-    """The first few names, quoted."""
+    """Quote and join the first `most` names, and count the rest."""
     names = list(names)
     shown = ", ".join(map(repr, names[:most])) or "none"
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
@@ -28,14 +28,14 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> ValueError:
 
 
 def describe(value: object) -> str:
-    """What a value is, without its contents."""
+    """Describe a value by its type, or a tensor by its dtype and shape, without printing any data."""
     if isinstance(value, torch.Tensor):
         return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
     return "None" if value is None else f"an object of type {type(value).__name__}"
 
 
 def first_line(error: Exception) -> str:
-    """Somebody else's error, short enough to quote in a sentence."""
+    """An exception's type and the first line of its message, shortened for quoting in another message."""
     line = textwrap.shorten(str(error).strip().partition("\n")[0], 200, placeholder=" [...]")
     return f"{type(error).__name__}: {line.rstrip('.')}"
 

@@ -1,4 +1,4 @@
-"""Dotted paths for the leaves of a pytree, where a tied leaf has several."""
+"""Dotted paths such as `encoder.0.weight` for the leaves of a pytree. A tied leaf has several paths."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,8 +13,8 @@ from . import internals
 from .errors import listing
 
 
-def join(*parts: str) -> str:
-    return ".".join(part for part in parts if part)
+def join(*segments: str) -> str:
+    return ".".join(segment for segment in segments if segment)
 
 
 def dotted_paths(treespec: optree.PyTreeSpec) -> list[str]:
@@ -29,9 +29,9 @@ def by_path(pytree: Any, *, none_is_leaf: bool = False) -> dict[str, Any]:
 
 def mismatch(what: str, expected: Sequence[str], got: Sequence[str]) -> ValueError:
     """The error for a tree whose paths are `got` and should be `expected`."""
-    wanted, present = set(expected), set(got)
-    missing = [path for path in expected if path not in present]
-    extra = [path for path in got if path not in wanted]
+    expected_set, got_set = set(expected), set(got)
+    missing = [path for path in expected if path not in got_set]
+    extra = [path for path in got if path not in expected_set]
     faults = [f"{label} {listing(paths)}" for label, paths in (("missing", missing), ("unexpected", extra)) if paths]
     cause = "; ".join(faults) or "the same paths in other containers (a list for a tuple, say)"
     return ValueError(f"The structure of {what} does not fit: {cause}. Give it the structure that the state has.")
@@ -39,11 +39,11 @@ def mismatch(what: str, expected: Sequence[str], got: Sequence[str]) -> ValueErr
 
 @dataclass(frozen=True)
 class Index:
-    """Numbers the distinct leaves of a tree of parameters."""
+    """Maps between a tree of parameters and the list of its distinct leaves. A leaf's id is its index in that list."""
 
     treespec: optree.PyTreeSpec
     positions: tuple[int, ...]
-    """For each place in the tree, the number of the leaf that stands there."""
+    """The leaf id at each position of the flattened tree. A tied leaf's id occurs more than once."""
     names: tuple[tuple[str, ...], ...]
     """For each leaf, every path that leads to it."""
 
@@ -54,36 +54,36 @@ class Index:
 
     @cached_property
     def paths(self) -> tuple[str, ...]:
-        """Each leaf's first name."""
+        """The first path of each leaf."""
         return tuple(names[0] for names in self.names)
 
     def unflatten(self, leaves: Sequence[Any]) -> Any:
         return self.treespec.unflatten([leaves[i] for i in self.positions])
 
     def places(self, pytree: Any, what: str) -> list[Any]:
-        """What `pytree` holds at each of `positions`."""
+        """Flatten `pytree` to one value per position, keeping tied duplicates. `what` names the tree in errors."""
         try:
             return self.treespec.flatten_up_to(pytree)
         except ValueError:
             raise mismatch(what, dotted_paths(self.treespec), list(by_path(pytree, none_is_leaf=True))) from None
 
     def flatten(self, pytree: Any, what: str, untie: Callable[[int, list[Any]], Any]) -> list[Any]:
-        """One value for each leaf. `untie(number, values)` makes one of those that stand for a tied leaf."""
+        """Flatten `pytree` to one value per leaf. `untie(leaf_id, values)` merges the values of a tied leaf."""
         values = self.places(pytree, what)
         if len(values) == len(self.names):
             return values
-        found: list[list[Any]] = [[] for _ in self.names]
+        by_leaf: list[list[Any]] = [[] for _ in self.names]
         for i, value in zip(self.positions, values):
-            found[i].append(value)
-        return [several[0] if len(several) == 1 else untie(i, several) for i, several in enumerate(found)]
+            by_leaf[i].append(value)
+        return [tied[0] if len(tied) == 1 else untie(i, tied) for i, tied in enumerate(by_leaf)]
 
 
 def register_node(
     cls: type, flatten: Callable[[Any], tuple[dict[str, Any], Any]], unflatten: Callable[[dict[str, Any], Any], Any]
 ) -> None:
-    """Make `cls` a pytree for torch and for optree.
+    """Register `cls` as a pytree node with both torch and optree.
 
-    `flatten(node)` gives its children by name and its static part, and `unflatten(children, static)` undoes that.
+    `flatten(node)` returns the children by name and the static data. `unflatten(children, static)` is its inverse.
     """
 
     def with_entries(node: Any) -> tuple[tuple[Any, ...], Any, tuple[str, ...]]:
@@ -99,7 +99,7 @@ def register_node(
 
 @dataclass(frozen=True)
 class Plain:
-    """A Python value in a state. It is no leaf, so that every leaf of a state is a tensor."""
+    """Wraps a Python value as static pytree data, so that every leaf of a state is a tensor."""
 
     value: Any
 

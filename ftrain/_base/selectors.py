@@ -1,4 +1,4 @@
-"""Selectors: the ways to say which leaves are meant."""
+"""Selectors, which choose leaves of the parameter tree by glob, predicate or mask."""
 
 import difflib
 import fnmatch
@@ -25,9 +25,9 @@ def check_selector(selector: Selector, where: str) -> None:
             "'*norm*', or a function (path, leaf) -> bool."
         )
     is_predicate = callable(selector) and not isinstance(selector, nn.Module)
-    if is_predicate and not _takes_two(selector):
+    if is_predicate and not _accepts_path_and_leaf(selector):
         raise TypeError(f"The selector of {where} is a function, so it must take two arguments: (path, leaf) -> bool.")
-    if selector is ... or is_predicate or _globs(selector) is not None:
+    if selector is ... or is_predicate or _as_globs(selector) is not None:
         return
     for flag in tree.leaves(selector) or [selector]:
         if not isinstance(flag, bool | np.bool_):
@@ -38,18 +38,18 @@ def check_selector(selector: Selector, where: str) -> None:
 
 
 def select(selector: Selector, index: Index, leaves: Sequence[Tensor], where: str) -> set[int]:
-    """The numbers of the leaves that a selector takes. A tied leaf is taken if any of its names is."""
+    """The ids of the leaves that `selector` matches. A tied leaf matches if any of its paths does."""
     if selector is ...:
         return set(range(len(leaves)))
     if callable(selector):
         return {i for i, names in enumerate(index.names) if any(selector(name, leaves[i]) for name in names)}
-    if (globs := _globs(selector)) is not None:
+    if (globs := _as_globs(selector)) is not None:
         matches = {glob: _match(glob, index) for glob in globs}
         chosen = set[int]().union(*matches.values())
-        if chosen and (idle := [glob for glob in globs if not matches[glob]]):
+        if chosen and (unmatched := [glob for glob in globs if not matches[glob]]):
             warn(
-                f"In the selector of {where}, {listing(idle)} takes none of {listing(index.paths)}."
-                f"{suggestion(idle, index)} Correct the glob, or take it off the list."
+                f"In the selector of {where}, {listing(unmatched)} takes none of {listing(index.paths)}."
+                f"{suggestion(unmatched, index)} Correct the glob, or take it off the list."
             )
         return chosen
     flags, prefix = tree.flatten(selector)
@@ -64,17 +64,17 @@ def select(selector: Selector, index: Index, leaves: Sequence[Tensor], where: st
 
 
 def select_some(selector: Selector, index: Index, leaves: Sequence[Tensor], where: str) -> set[int]:
-    """`select`, where globs that take nothing are a mistake."""
+    """Like `select`, but raise a ValueError if the selector consists of globs and matches no leaf."""
     chosen = select(selector, index, leaves, where)
-    if not chosen and _globs(selector):
+    if not chosen and _as_globs(selector):
         hint = suggestion(selector, index) or " Correct the glob."
         raise ValueError(f"{where}={selector!r} takes none of {listing(index.paths)}.{hint}")
     return chosen
 
 
 def suggestion(selector: Selector, index: Index) -> str:
-    """A sentence for globs that are misspelt or name only a part of a path, or else nothing."""
-    for glob in _globs(selector) or ():
+    """A "did you mean" hint for a glob that is misspelt or matches only part of a path. Empty if there is none."""
+    for glob in _as_globs(selector) or ():
         for guess in (f"{glob}.*", f"*.{glob}", f"*.{glob}.*"):
             if _match(guess, index):
                 return f" A glob matches a whole path: did you mean {guess!r}?"
@@ -89,17 +89,17 @@ def _match(glob: str, index: Index) -> set[int]:
     return {i for i, names in enumerate(index.names) if glob in names or any(map(pattern.match, names))}
 
 
-def _takes_two(function: Callable[..., Any]) -> bool:
+def _accepts_path_and_leaf(function: Callable[..., Any]) -> bool:
     try:
         inspect.signature(function).bind("path", "leaf")
     except TypeError:
         return False
-    except ValueError:  # a built-in that shows no signature
+    except ValueError:  # a built-in with no inspectable signature
         pass
     return True
 
 
-def _globs(selector: Selector) -> list[str] | None:
+def _as_globs(selector: Selector) -> list[str] | None:
     if isinstance(selector, str):
         return [selector]
     if isinstance(selector, list | tuple | set | frozenset) and all(isinstance(glob, str) for glob in selector):

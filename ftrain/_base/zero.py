@@ -1,4 +1,4 @@
-"""Structural zeros, and reading a tree of gradients that may hold them."""
+"""`Zero`, the symbolic zero gradient, and validation of the gradient trees that users pass in."""
 
 import functools
 import operator
@@ -17,7 +17,7 @@ from .paths import Index
 class Zero:
     """The gradient of a leaf that the loss did not reach. It has no storage.
 
-    It takes part in sums and scalings as zero would, so trees of gradients can be added and averaged.
+    `Zero` acts as 0 in addition and scaling, so trees of gradients can be added and averaged.
 
     >>> (Zero() / 2 + torch.ones(2), -Zero())
     (tensor([1., 1.]), Zero())
@@ -41,36 +41,41 @@ class Zero:
 
 @dataclass(frozen=True)
 class GradientSpec:
-    """What each leaf's gradient must be like. Any floating-point dtype will do for a real leaf."""
+    """The shape, device and kind that each leaf's gradient must have. A real leaf accepts any floating-point dtype."""
 
     shapes: list[tuple[int, ...]]
     places: list[tuple[torch.device, bool]]
-    """The device, and whether the leaf is complex."""
+    """For each leaf, its device and whether it is complex."""
 
     @functools.cached_property
-    def _distinct_places(self) -> set[tuple[torch.device, bool]]:
+    def _distinct_devices_and_kinds(self) -> set[tuple[torch.device, bool]]:
         return set(self.places)
 
-    def plainly_met_by(self, grads: list[Any]) -> bool:
-        """A quick test for the usual case: real leaves on one device, each with a dense gradient."""
+    def matches_dense(self, grads: list[Any]) -> bool:
+        """Fast path: whether all leaves are real and on one device, and each has a valid dense gradient."""
         try:
-            kinds = set(map(_KIND, grads))
+            kinds = set(map(_DTYPE_DEVICE_LAYOUT, grads))
         except AttributeError:
             return False
         return (
-            len(self._distinct_places) == 1
+            len(self._distinct_devices_and_kinds) == 1
             and all(
-                d.is_floating_point and (at, False) == self.places[0] and how is torch.strided for d, at, how in kinds
+                dtype.is_floating_point and (device, False) == self.places[0] and layout is torch.strided
+                for dtype, device, layout in kinds
             )
             and [grad.shape for grad in grads] == self.shapes
         )
 
 
-_KIND = operator.attrgetter("dtype", "device", "layout")
+_DTYPE_DEVICE_LAYOUT = operator.attrgetter("dtype", "device", "layout")
 
 
 def read_gradients(index: Index, grads: Any, expected: GradientSpec) -> dict[int, Tensor]:
-    """The gradients that are there, checked and dense, by leaf number."""
+    """Validate a tree of gradients, and return them as dense tensors by leaf id, omitting None and `Zero`.
+
+    The gradients under a tied leaf's paths are summed. If they are equal but distinct tensors, they could be copies of
+    the total or terms of it, and an error is raised.
+    """
 
     def read(i: int, grad: Any) -> Tensor | None:
         shape, (device, is_complex) = expected.shapes[i], expected.places[i]
@@ -103,11 +108,12 @@ def read_gradients(index: Index, grads: Any, expected: GradientSpec) -> dict[int
         return functools.reduce(operator.add, shares) if shares else None
 
     given = index.flatten(grads, "the gradients", untie)
-    if expected.plainly_met_by(given):
+    if expected.matches_dense(given):
         return dict(enumerate(given))
     return {i: grad for i, value in enumerate(given) if (grad := read(i, value)) is not None}
 
 
 def _are_copies(tensors: list[Tensor]) -> bool:
+    """Whether the tensors are all equal, finite and not all zeros."""
     first = tensors[0]
     return bool(first.any() and first.isfinite().all()) and all(torch.equal(first, other) for other in tensors[1:])

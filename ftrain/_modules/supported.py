@@ -1,4 +1,4 @@
-"""The modules and tensors that can't be trained rightly, each refused with what to do instead."""
+"""Checks that reject modules and tensors that ftrain can't train correctly. Each error gives a remedy."""
 
 from collections.abc import Mapping
 
@@ -49,7 +49,7 @@ def check_trainable(path: str, tensor: Tensor) -> None:
 
 
 def check_no_shared_memory(params: Mapping[str, Tensor]) -> None:
-    """Two parameters over one piece of memory would silently come apart, since a state copies each."""
+    """Reject distinct parameters that share memory. The state copies each, which would silently untie them."""
     seen: dict[tuple[torch.device, int], str] = {}
     for path, param in params.items():
         is_plain = type(param) is nn.Parameter and param.layout == torch.strided

@@ -1,4 +1,4 @@
-"""A run of rules, and the names that their slots have in a state."""
+"""`FusedChain`: consecutive rules that run as one kernel, and the names of their slots in `opt_state`."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -12,23 +12,23 @@ from torch import Tensor
 from .stage import Stage
 
 COUNT = "count"
-"""In `opt_state[partition]`: the partition's applied updates, which schedules get."""
+"""The key in `opt_state[partition]` of the partition's count of applied updates, which schedules get."""
 STEP = "step"
-"""In `opt_state[partition]`: each leaf's applied updates, which bias corrections use."""
+"""The key in `opt_state[partition]` of each leaf's count of applied updates, which bias corrections use."""
 
 Coefficients: TypeAlias = Sequence[Mapping[str, Tensor]]
-"""For each rule, what its `coefficients` gave."""
+"""The result of `coefficients` for each rule."""
 
 
 @dataclass(frozen=True)
 class FusedChain:
-    """Rules without their hyperparameters: all that compiled code may depend on."""
+    """A sequence of rules with their hyperparameters removed, so that compiled code can't depend on the values."""
 
     rules: tuple[Stage, ...]
     prefixes: tuple[str, ...]
-    """What each rule's slots begin with in a state: nothing for the optimizer, `"ema."` for an average."""
+    """The prefix of each rule's slot names in `opt_state`: empty for the optimizer, `"ema."` for an EMA."""
     slots: tuple[tuple[tuple[str, str], ...], ...]
-    """For each elementwise rule, its own name for each of its slots, and the name in the state."""
+    """For each rule, its slots as pairs (name in the rule, name in `opt_state`). Empty unless it is elementwise."""
 
     @classmethod
     def of(cls, rules: Sequence[Stage]) -> "FusedChain":
@@ -39,7 +39,9 @@ class FusedChain:
         )
         example = torch.zeros(2, 2, device="cpu")
         slots = tuple(
-            tuple((own, in_state(prefix, own)) for own in rule.slots(example)) if rule.scope == "elementwise" else ()
+            tuple((local_name, in_state(prefix, local_name)) for local_name in rule.slots(example))
+            if rule.scope == "elementwise"
+            else ()
             for rule, prefix in zip(rules, prefixes)
         )
         return cls(tuple(map(_without_hyperparameters, rules)), prefixes, slots)
@@ -51,22 +53,22 @@ class FusedChain:
     def apply(
         self, grad: Tensor, param: Tensor, slots: Mapping[str, Tensor], coefficients: Coefficients
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Run elementwise rules on real tensors of one shape. Gives the new weights and slots."""
+        """Run the elementwise rules on real tensors of one shape, and return the new weights and slots."""
         new_slots = {}
         for rule, names, c in zip(self.rules, self.slots, coefficients):
-            value, written = rule.apply(grad, param, {own: slots[name] for own, name in names}, c)
+            value, written = rule.apply(grad, param, {local_name: slots[name] for local_name, name in names}, c)
             if rule.role == "gradient":
                 grad = value
             else:
                 param = value
-            for own, name in names:
-                new_slots[name] = written[own]
+            for local_name, name in names:
+                new_slots[name] = written[local_name]
         return param, new_slots
 
 
-def in_state(prefix: str, own: str) -> str:
-    """The name of a rule's slot in `opt_state[partition]`."""
-    return prefix + own if prefix or own not in (COUNT, STEP) else f"{own}_"
+def in_state(prefix: str, local_name: str) -> str:
+    """The key of a rule's slot in `opt_state[partition]`. A trailing `_` avoids a clash with `COUNT` or `STEP`."""
+    return prefix + local_name if prefix or local_name not in (COUNT, STEP) else f"{local_name}_"
 
 
 def in_rule(prefix: str, name: str) -> str | None:
@@ -77,7 +79,7 @@ def in_rule(prefix: str, name: str) -> str | None:
 
 
 def _without_hyperparameters(rule: Any) -> Any:
-    """A rule that reads `self.lr` in `apply` then fails, instead of having one value compiled in."""
+    """Copy `rule` with None for its hyperparameters, so that `self.lr` in `apply` fails and is not compiled in."""
     blank = copy.copy(rule)
     for name in {*rule._hyperparameters, *rule._not_maths} & vars(blank).keys():
         object.__setattr__(blank, name, None)

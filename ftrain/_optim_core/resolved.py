@@ -1,4 +1,4 @@
-"""A spec with its nesting resolved: the partitions, and for each the clips and rules in the order they run."""
+"""`ResolvedSpec`: a spec flattened into partitions, each with its clips and rules in the order in which they run."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,14 +19,14 @@ DEFAULT = "default"
 
 
 class Storage(NamedTuple):
-    """What a state keeps for a partition. Two specs with the same storage can take each other's states."""
+    """The optimizer state that a partition stores. Specs with equal `Storage` can use each other's states."""
 
     slots: tuple[str, ...]
-    """Shaped like the weights, and packed."""
+    """The names of the slots that are shaped like the weights, and packed into flat buffers."""
     scalars: tuple[str, ...]
-    """A number for each leaf."""
+    """The names of the per-leaf scalars."""
     unfused_rules: tuple[str, ...] = ()
-    """If its rules are not all elementwise, their names. Its slots may then be anything, and nothing is packed."""
+    """The names of all rules, if any is not elementwise. The slots may then have any shape, and are not packed."""
 
     def __repr__(self) -> str:
         return repr(list(self.unfused_rules or self.slots + self.scalars))
@@ -34,21 +34,23 @@ class Storage(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """One partition. Its fields are in the order in which they act."""
+    """A selection of leaves, and the stages that update them: `sam`, `clips`, `rules`, then `after`."""
 
     name: str = DEFAULT
     selector: Selector = ...
     sam: Any = None
-    """The `sam` that wraps it."""
+    """The `optim.sam` that wraps this partition, if any."""
     clips: tuple[Any, ...] = ()
-    """The `clip_by_global_norm`s that come first, and so cost no pass over the data."""
+    """The leading `clip_by_global_norm`s. They reuse the step's gradient norm, so cost no pass over the gradients."""
     rules: tuple[Stage, ...] = ()
+    """The gradient transforms, then the optimizer."""
     after: tuple[Stage, ...] = ()
+    """The `"weights"` rules, which run after the optimizer."""
     rates: tuple[Callable[[Index, Sequence[Tensor], Sequence[int]], dict[int, float]], ...] = ()
-    """Each gives factors on the learning rate by leaf number, from all leaves and the numbers of this partition's."""
+    """From `optim.layerwise`: functions `(index, all leaves, this partition's leaf ids) -> {leaf id: lr factor}`."""
     frozen: bool = False
     polyak_source: str | None = None
-    """For a Polyak target, the partition whose new weights its rule gets in place of a gradient."""
+    """For a Polyak target, the name of the partition whose new weights the rule gets in place of a gradient."""
 
     @cached_property
     def optimizer(self) -> Stage | None:
@@ -56,7 +58,7 @@ class Partition:
 
     @cached_property
     def stages(self) -> tuple[Any, ...]:
-        """Every spec in it that has hyperparameters."""
+        """Every spec in this partition that has hyperparameters."""
         return (*self.rules, *self.after, *self.clips, *([self.sam] if self.sam else []))
 
     @cached_property
@@ -69,36 +71,39 @@ class Partition:
 
     @cached_property
     def prefixed(self) -> tuple[tuple[str, Stage], ...]:
-        """All its rules, each with the prefix of its slots."""
+        """`rules` and then `after`, each paired with the prefix of its slot names."""
         return tuple(zip(self.fused.prefixes + self.fused_after.prefixes, self.rules + self.after))
 
     @cached_property
     def first_scalars(self) -> dict[str, float]:
-        return {in_state(prefix, own): value for prefix, rule in self.prefixed for own, value in rule.scalars().items()}
+        """The initial value of each per-leaf scalar, by its name in `opt_state[partition]`."""
+        return {
+            in_state(prefix, name): value for prefix, rule in self.prefixed for name, value in rule.scalars().items()
+        }
 
     def first_slots(self, param: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """The slots that real weights start with. They may share memory with `param`, and with each other."""
+        """Yield the name and initial value of each slot for a real `param`. Slots may alias `param` or each other."""
         for prefix, rule in self.prefixed:
-            for own, slot in rule.slots(param).items():
-                yield in_state(prefix, own), slot
+            for name, slot in rule.slots(param).items():
+                yield in_state(prefix, name), slot
 
     @cached_property
     def storage(self) -> Storage:
         if any(rule.scope != "elementwise" for _, rule in self.prefixed):
-            # With the slots that are known, since an sgd with momentum can't take the state of one without.
-            slots = [f"({', '.join(own for own, _ in names)})" * bool(names) for names in self.fused.slots]
-            kinds = [rule._kind() + own for rule, own in zip(self.rules, slots)]
+            # Include the known slot names, so that sgd with momentum differs from sgd without.
+            suffixes = [f"({', '.join(name for name, _ in names)})" * bool(names) for names in self.fused.slots]
+            kinds = [rule._kind() + suffix for rule, suffix in zip(self.rules, suffixes)]
             return Storage((), (), (*kinds, *(rule._kind() for rule in self.after)))
         return Storage(self.fused.slot_names + self.fused_after.slot_names, (STEP, *self.first_scalars))
 
 
 @dataclass(frozen=True, eq=False)
 class ResolvedSpec:
-    """What a spec does."""
+    """A spec with its chains and wrappers flattened into a list of partitions."""
 
     partitions: tuple[Partition, ...]
     clips: tuple[Any, ...] = ()
-    """Those that come before the partitions, and span them."""
+    """The `clip_by_global_norm`s that precede the partitions, and whose norm spans them all."""
     partitioned: bool = False
     overlap: bool = False
 
@@ -113,20 +118,20 @@ class ResolvedSpec:
         return {name: partition for name, partition in self.kept.items() if partition.polyak_source is None}
 
     def assign(self, index: Index, leaves: Sequence[Tensor], trainable: set[int]) -> dict[str, tuple[int, ...]]:
-        """The numbers of the leaves that each kept partition takes."""
-        taken = {
+        """Run the selectors, check the result, and return the leaf ids of each partition that is not frozen."""
+        selected = {
             partition.name: select(partition.selector, index, leaves, f"partition {partition.name!r}")
             for partition in self.partitions
             if partition.selector is not ...
         }
-        rest = set(range(len(leaves))).difference(*taken.values())
-        taken = {partition.name: taken.get(partition.name, rest) for partition in self.partitions}
+        rest = set(range(len(leaves))).difference(*selected.values())
+        selected = {partition.name: selected.get(partition.name, rest) for partition in self.partitions}
 
-        owners = {i: [name for name, numbers in taken.items() if i in numbers] for i in sorted(trainable)}
-        frozen = set().union(*(taken[partition.name] for partition in self.partitions if partition.frozen))
+        owners = {i: [name for name, leaf_ids in selected.items() if i in leaf_ids] for i in sorted(trainable)}
+        frozen = set().union(*(selected[partition.name] for partition in self.partitions if partition.frozen))
         floating = {i for i, leaf in enumerate(leaves) if leaf.is_floating_point()}  # a target needn't require grad
         members = {
-            name: tuple(sorted(taken[name] & (floating if partition.polyak_source else trainable) - frozen))
+            name: tuple(sorted(selected[name] & (floating if partition.polyak_source else trainable) - frozen))
             for name, partition in self.kept.items()
         }
         shared = [i for i, names in owners.items() if len(names) > 1]
@@ -142,21 +147,21 @@ class ResolvedSpec:
                     optimizer._check_amendment(f"Partition {other!r}, which also takes {index.paths[i]!r},")
         for partition in self.partitions:
             if not (
-                taken[partition.name] or partition.selector is ... if partition.frozen else members[partition.name]
+                selected[partition.name] or partition.selector is ... if partition.frozen else members[partition.name]
             ):
-                raise self._empty(partition, index, taken[partition.name])
-        if orphans := [index.paths[i] for i, names in owners.items() if not names]:
+                raise self._empty_partition_error(partition, index, selected[partition.name])
+        if unassigned := [index.paths[i] for i, names in owners.items() if not names]:
             raise ValueError(
-                f"{listing(orphans)}: trainable, but in no partition. Widen a selector, or add a partition for the "
+                f"{listing(unassigned)}: trainable, but in no partition. Widen a selector, or add a partition for the "
                 "rest, such as `(..., optim.frozen())`."
             )
-        for name, numbers in members.items():
+        for name, leaf_ids in members.items():
             for _, rule in self.kept[name].prefixed:
-                for i in numbers:
+                for i in leaf_ids:
                     rule.check(index.paths[i], leaves[i])
         return members
 
-    def _empty(self, partition: Partition, index: Index, matched: set[int]) -> ValueError:
+    def _empty_partition_error(self, partition: Partition, index: Index, matched: set[int]) -> ValueError:
         if not self.partitioned:
             return ValueError(
                 "There is no trainable leaf. Give init floating-point tensors, or a module with parameters that "

@@ -1,4 +1,4 @@
-"""`Stage`: the maths of one optimizer or transform, which is all that an update backend needs of an `optim.Rule`."""
+"""`Stage`: the update equations of one optimizer or transform, all that a backend needs of an `optim.Rule`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -10,53 +10,57 @@ from torch import Tensor
 from .hyper import Declared, declared_fields
 
 Slots: TypeAlias = Mapping[str, Tensor]
+"""Tensors by name. A slot is a buffer of optimizer state, such as Adam's `exp_avg`."""
 
 
 Result: TypeAlias = tuple[Tensor, dict[str, Tensor]]
+"""What `apply` returns: the new weights or gradient, and the new slots."""
 
 
 EXEMPTIONS = {"no_decay": "weight_decay", "no_trust": "trust_coefficient"}
-"""The fields of a rule that are selectors, each with the hyperparameter that is 0 for the leaves that it takes."""
+"""Maps each selector field of a rule to the hyperparameter that is 0 for the selected leaves."""
 
 
 class Stage(ABC):
     """The methods that an `optim.Rule` overrides. `Rule` adds what makes a stage a spec: chaining and printing."""
 
     role: ClassVar[Literal["gradient", "optimizer", "weights"]] = "optimizer"
-    """What `apply` gives: a gradient for the next stage, the new weights, or after the optimizer, amended weights.
+    """What `apply` returns: a gradient for the next stage, the new weights, or weights adjusted after the optimizer.
 
-    A `"weights"` rule runs on every leaf of its partition, reached or not, and must not read the gradient.
+    A `"weights"` rule runs on every leaf of its partition, with or without a gradient, and must not read `grad`.
     """
     scope: ClassVar[Literal["elementwise", "leaf", "global", "external"]] = "elementwise"
-    """`"elementwise"` if each value depends on the same place in the inputs alone, which lets it be fused. `"leaf"`
-    if it needs whole leaves, for a norm or a shape."""
+    """`"elementwise"` if each output element depends only on the same element of the inputs, which allows fusion.
+    `"leaf"` if the rule needs whole leaves, for a norm or a shape. `"global"` is for `GlobalRule`, and `"external"` for
+    `from_torch`."""
     _only_watches: ClassVar[bool] = False
-    """Whether it is a `"weights"` rule that changes no weight. It then runs after all that do."""
+    """Whether this `"weights"` rule only reads the weights, as an EMA does. It then runs after the rules that write."""
     _reads_leaf: ClassVar[bool] = False
-    """Whether `h` also has `"leaf"`, the leaf's number in the tree. Only with the scope `"leaf"`."""
+    """Whether `h` also has `"leaf"`, the leaf's id. Only for the scope `"leaf"`."""
     _reads_dtype: ClassVar[bool] = False
-    """Whether its numbers depend on the dtype of the weights, which must then not be widened."""
+    """Whether the result depends on the dtype of the weights, which must then not be upcast to float64."""
     _not_maths: ClassVar[tuple[str, ...]] = tuple(EXEMPTIONS)
-    """The fields, beside the hyperparameters, that its maths never reads. They don't get a kernel of their own."""
+    """The fields, other than hyperparameters, that the update never reads. Rules that differ only in these fields share
+    a compiled kernel."""
 
     @cached_property
     def _hyperparameters(self) -> dict[str, Declared]:
         return declared_fields(self)
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
-        """The first value of each slot. An elementwise rule's are shaped like `param`."""
+        """The initial value of each slot. An elementwise rule's slots are shaped like `param`."""
         return {}
 
     def scalars(self) -> dict[str, float]:
-        """The first value of each number that is kept for each leaf, in float64."""
+        """The initial value of each float64 scalar that is stored per leaf, such as NAdam's `mu_product`."""
         return {}
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
-        """The numbers that `apply` needs. This runs in float64, before anything is rounded to the weights' dtype.
+        """Compute the scalars that `apply` gets as `c`, in float64, before they are rounded to the weights' dtype.
 
         `h` has the hyperparameters, the `scalars`, and `"step"`, the leaf's update number from 1. Each is a tensor, 0-d
-        or with a value for each leaf. A result with the name of a scalar becomes its next value. The default passes
-        them all on, a tuple such as `betas` as `beta1` and `beta2`.
+        or with a value for each leaf. A result with the name of a scalar becomes that scalar's next value. The default
+        returns all of `h`, with a tuple such as `betas` split into `beta1` and `beta2`.
         """
         flat = {name: value for name, value in h.items() if not isinstance(value, tuple)}
         tuples = {name.removesuffix("s"): value for name, value in h.items() if isinstance(value, tuple)}
@@ -64,16 +68,20 @@ class Stage(ABC):
 
     @abstractmethod
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
-        """The new weights (or gradient) and every new slot, out of place. Hyperparameters come from `c`, not `self`."""
+        """Return the new weights (or gradient) and all new slots, out of place.
+
+        Read hyperparameters from `c`, not from `self`.
+        """
 
     def check(self, path: str, param: Tensor) -> None:  # noqa: B027
-        """At `init`: raise a ValueError for a leaf that this rule can't take."""
+        """Called at `init` for each leaf. Raise a ValueError if this rule does not support the leaf."""
 
     def _check_later_stages(self, rules: Sequence["Stage"]) -> None:  # noqa: B027
-        """Refuse the stages that get this one's gradient in a chain, if they would make nonsense of it."""
+        """Raise an error if any of `rules`, which follow this stage in a chain, would misuse its output."""
 
     def _check_amendment(self, name: str) -> None:  # noqa: B027
-        """Refuse a later rule or an overlapping partition, if nothing else may move this optimizer's weights."""
+        """Raise an error if `name`, a later rule or an overlapping partition, must not modify these weights."""
 
     def _kind(self) -> str:
+        """The rule's name in error messages and in `Storage`."""
         return type(self).__name__

@@ -1,4 +1,4 @@
-"""Loss scales: static (which with the value 1 is none) and dynamic."""
+"""Static and dynamic loss scaling. A static scale of 1 means no scaling."""
 
 import math
 from dataclasses import dataclass
@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from .._base.numbers import is_number
 from .._base.precision import Policy
 from .._base.tensors import constant
 
 
 class ScaleState(NamedTuple):
-    """What a state remembers for one loss. Each is a 0-d tensor."""
+    """The loss scale and its counters for one loss. Each field is a 0-d tensor."""
 
     scale: Tensor
     good_steps: Tensor
@@ -33,14 +34,14 @@ class StaticScale:
 
 @dataclass(frozen=True)
 class DynamicScale:
-    """`GradScaler`'s rule, with a floor, a cap and DeepSpeed's hysteresis.
+    """Dynamic loss scaling as in `torch.amp.GradScaler`, with a floor, a cap and DeepSpeed's hysteresis.
 
     Args:
-        init_scale: The first scale.
+        init_scale: The initial scale.
         growth_factor: Multiplies the scale after `growth_interval` applied updates without an overflow.
-        backoff_factor: Multiplies it when the gradients of a finite loss overflow.
+        backoff_factor: Multiplies the scale when the gradients of a finite loss overflow.
         growth_interval: See `growth_factor`.
-        hysteresis: The scale backs off from this overflow on, counted since it last grew.
+        hysteresis: The number of overflows, since the scale last grew, from which each overflow backs it off.
         min_scale: The floor. It is below 1, since a loss with large gradients needs scaling down.
         max_scale: The cap.
     """
@@ -61,16 +62,16 @@ class DynamicScale:
                 f"init_scale={self.init_scale} must lie between min_scale={self.min_scale} and "
                 f"max_scale={self.max_scale}."
             )
-        if not isinstance(self.growth_factor, Real) or not 1 < self.growth_factor < math.inf:
+        if not is_number(self.growth_factor) or not 1 < self.growth_factor < math.inf:
             raise ValueError(f"growth_factor must be above 1, not {self.growth_factor!r}.")
-        if not isinstance(self.backoff_factor, Real) or not 0 < self.backoff_factor < 1:
+        if not is_number(self.backoff_factor) or not 0 < self.backoff_factor < 1:
             raise ValueError(f"backoff_factor must lie between 0 and 1, not {self.backoff_factor!r}.")
         for name in ("growth_interval", "hysteresis"):
             if not isinstance(count := getattr(self, name), Integral) or count < 1:
                 raise ValueError(f"{name} must be a whole number, at least 1, not {count!r}.")
 
     def adjust(self, state: ScaleState, applied: Tensor, overflow: Tensor) -> ScaleState:
-        """The state after a step. One that neither applied nor overflowed, such as a bad batch, leaves it alone."""
+        """Return the state after a step. A step skipped without an overflow, as on a bad batch, changes nothing."""
         good_steps = torch.where(overflow, 0, state.good_steps + applied)
         overflows = state.overflows + overflow
         grow = good_steps >= self.growth_interval
@@ -86,12 +87,13 @@ LossScale: TypeAlias = StaticScale | DynamicScale
 
 def check_scale(value: Any, name: str) -> float:
     limits = torch.finfo(torch.float32)
-    if isinstance(value, bool) or not isinstance(value, Real) or not limits.tiny <= float(value) <= 1 / limits.tiny:
+    if not is_number(value) or not limits.tiny <= float(value) <= 1 / limits.tiny:
         raise ValueError(f"{name} must be a positive number within the range of float32, not {value!r}.")
     return float(value)
 
 
 def as_loss_scale(option: Any, policy: Policy) -> LossScale:
+    """Parse the `loss_scale=` argument. `"auto"` is dynamic for float16, and no scaling otherwise."""
     if isinstance(option, DynamicScale):
         return option
     if isinstance(option, str) and option == "auto":

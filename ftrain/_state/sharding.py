@@ -1,4 +1,4 @@
-"""Where a leaf lies when each rank holds a piece of it. The state keeps the piece, and the user sees a DTensor."""
+"""Sharded leaves. The state stores each rank's local shard as a plain tensor, and the user sees a DTensor."""
 
 import sys
 from dataclasses import dataclass
@@ -11,19 +11,21 @@ from torch import Tensor
 
 
 def is_dtensor(value: Any) -> bool:
-    """Without importing DTensor, which is slow and which some builds of torch lack."""
+    """Whether `value` is a DTensor. Avoids importing DTensor, which is slow and missing from some builds of torch."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
 
 
 @dataclass(frozen=True)
 class ShardSpec:
+    """How a leaf is distributed over a device mesh: a DTensor's metadata, without its data."""
+
     mesh: Any
     placements: tuple[Any, ...]
     shape: tuple[int, ...]
-    """Of the whole."""
+    """The shape of the full tensor."""
     given: bool
-    """Whether the user made it a DTensor. If so, the loss gets it as one."""
+    """Whether the user passed the leaf as a DTensor. If so, the loss function gets a DTensor too."""
 
     @classmethod
     def of(cls, dtensor: Any) -> "ShardSpec":
@@ -31,38 +33,40 @@ class ShardSpec:
 
     @cached_property
     def axes(self) -> tuple[Any, ...]:
-        """The dimensions of the mesh along which the pieces differ, each as this rank's process group."""
-        return tuple(self.mesh.get_group(k) for k, how in enumerate(self.placements) if not how.is_replicate())
+        """This rank's process group for each mesh dimension along which the leaf is not replicated."""
+        return tuple(
+            self.mesh.get_group(k) for k, placement in enumerate(self.placements) if not placement.is_replicate()
+        )
 
     @property
     def cut_along(self) -> int:
-        """The dimension of a leaf that ftrain has sharded."""
-        return next(how.dim for how in self.placements if how.is_shard())
+        """The tensor dimension along which ftrain has sharded the leaf."""
+        return next(placement.dim for placement in self.placements if placement.is_shard())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "axes"} | {"rank": _own_rank()}
+        return {name: value for name, value in vars(self).items() if name != "axes"} | {"rank": _describe_rank()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if (pickled := state.pop("rank")) != _own_rank():
+        if (pickled := state.pop("rank")) != _describe_rank():
             raise ValueError(
                 f"This state was pickled by {pickled}, and holds only that rank's pieces of the weights, but this is "
-                f"{_own_rank()}. Use ftrain.save and ftrain.load, whose file is whole and loads anywhere."
+                f"{_describe_rank()}. Use ftrain.save and ftrain.load, whose file is whole and loads anywhere."
             )
         vars(self).update(state)
 
-    def as_dtensor(self, piece: Tensor) -> Tensor:
-        """A DTensor over the same memory."""
+    def as_dtensor(self, local_shard: Tensor) -> Tensor:
+        """Wrap a local shard as a DTensor, without copying."""
         from torch.distributed.tensor import DTensor
 
         strides = torch.empty(self.shape, device="meta").stride()
-        return DTensor.from_local(piece, self.mesh, self.placements, shape=torch.Size(self.shape), stride=strides)
+        return DTensor.from_local(local_shard, self.mesh, self.placements, shape=torch.Size(self.shape), stride=strides)
 
-    def full_tensor(self, piece: Tensor) -> Tensor:
-        """A collective."""
-        return full_tensor(self.as_dtensor(piece.contiguous()))
+    def full_tensor(self, local_shard: Tensor) -> Tensor:
+        """Gather the full tensor from every rank's local shard. This is a collective."""
+        return full_tensor(self.as_dtensor(local_shard.contiguous()))
 
     def to_local(self, tensor: Any) -> Tensor:
-        """This rank's piece of a whole tensor, or of a DTensor. A collective if that lies otherwise."""
+        """This rank's shard of a full tensor or a DTensor. A collective if the DTensor is distributed differently."""
         from torch.distributed.tensor import distribute_tensor
 
         if is_dtensor(tensor) and tensor.device_mesh == self.mesh:
@@ -72,21 +76,21 @@ class ShardSpec:
         ).to_local()
 
 
-def _own_rank() -> str:
-    is_joined = dist.is_available() and dist.is_initialized()
-    return f"rank {dist.get_rank()} of {dist.get_world_size()}" if is_joined else "a process without ranks"
+def _describe_rank() -> str:
+    is_initialized = dist.is_available() and dist.is_initialized()
+    return f"rank {dist.get_rank()} of {dist.get_world_size()}" if is_initialized else "a process without ranks"
 
 
 def full_tensor(tensor: Any) -> Tensor:
-    """A plain tensor. For a DTensor this is a collective."""
+    """Gather a DTensor into a plain tensor, which is a collective. Any other tensor is returned as it is."""
     return tensor.full_tensor() if is_dtensor(tensor) else tensor
 
 
 def to_local(tensor: Any) -> Tensor:
-    """What this rank holds of it."""
+    """The local shard of a DTensor. Any other tensor is returned as it is."""
     return tensor.detach().to_local() if is_dtensor(tensor) else tensor
 
 
 def assign(target: Tensor, source: Tensor) -> None:
-    """`target.copy_(source)`, where either may be a DTensor. A collective if they lie differently."""
+    """`target.copy_(source)`, where either may be a DTensor. A collective if they are distributed differently."""
     to_local(target).copy_(ShardSpec.of(target).to_local(source) if is_dtensor(target) else full_tensor(source))

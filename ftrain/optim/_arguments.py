@@ -1,19 +1,19 @@
 """Checks on the arguments of built-in rules that `hyperparameter` doesn't cover."""
 
-from numbers import Integral, Real
 from typing import Any
 
 from torch import Tensor
 
 from .._base.errors import describe
+from .._base.numbers import check_count, is_number
 from .._optim_core.hyper import Range, is_off
 
 NON_NEGATIVE = Range()
 
 
 def fixed_number(spec: Any, name: str, value: Any, bounds: Range = NON_NEGATIVE) -> float:
-    """A number that is built into the rule, and so can't be a tensor or a schedule."""
-    if isinstance(value, bool) or not isinstance(value, Real):
+    """Check and return an argument that must be a plain number within `bounds`, not a tensor or a schedule."""
+    if not is_number(value):
         raise TypeError(f"{type(spec).__name__}'s {name} must be a plain number, not {describe(value)}.")
     if not bounds.holds(value):
         raise ValueError(f"{type(spec).__name__}'s {name} must be {bounds}, not {value}.")
@@ -21,10 +21,8 @@ def fixed_number(spec: Any, name: str, value: Any, bounds: Range = NON_NEGATIVE)
 
 
 def check_whole(spec: Any, name: str, least: int) -> None:
-    """Refuse a field that should be a count or a size."""
-    value = getattr(spec, name)
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{type(spec).__name__}'s {name} must be a whole number, at least {least}, not {value!r}.")
+    """Raise a ValueError unless the field `name` of `spec` is an integer of at least `least`."""
+    check_count(getattr(spec, name), f"{type(spec).__name__}'s {name}", least)
 
 
 def check_length(spec: Any, name: str, length: int) -> None:
@@ -34,7 +32,7 @@ def check_length(spec: Any, name: str, length: int) -> None:
 
 
 def check_momentum_override(spec: Any, name: str, value: Any) -> None:
-    """For a rule that spares the buffer when its momentum is 0."""
+    """Reject a nonzero momentum in `hyper=` for a rule built with `momentum=0`, which has no momentum buffer."""
     if name == "momentum" and is_off(spec.momentum) and not is_off(value):
         raise ValueError(
             f"This {type(spec).__name__} keeps no momentum, so hyper= can't turn it on. Build it with a momentum "
@@ -51,5 +49,5 @@ def check_real(spec: Any, path: str, param: Tensor) -> None:
 
 
 def maximizes(rule: Any) -> bool:
-    """Whether a rule, or the class that `from_torch` runs, goes up the gradient."""
+    """Whether a rule, or the optimizer that `from_torch` wraps, has `maximize=True`."""
     return bool(getattr(rule, "kwargs", vars(rule)).get("maximize"))

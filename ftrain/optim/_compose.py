@@ -1,4 +1,4 @@
-"""Specs made of other specs."""
+"""`chain`, `partition` and `frozen`: combining specs into one optimizer."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -14,8 +14,7 @@ from ._summary import PARTITIONS
 
 @dataclass(frozen=True, init=False)
 class chain(Spec):
-    """Specs that run in order: what changes the gradients, then one optimizer or a `partition`, then what
-    amends the weights.
+    """Run specs in order: gradient transforms, then one optimizer or a `partition`, then constraints on the weights.
 
     >>> spec = optim.chain(optim.clip_by_global_norm(1.0), optim.sgd(0.1))
     """
@@ -36,25 +35,29 @@ class chain(Spec):
         for position, spec in enumerate(self.specs, 1):
             following, name = resolve_spec(spec, f"Stage {position} of the chain"), type(spec).__name__
             resolved = (
-                _amended(resolved, following, name) if _moves_weights(resolved) else _fed(resolved, following, name)
+                _append_constraints(resolved, following, name)
+                if _moves_weights(resolved)
+                else _prepend_transforms(resolved, following, name)
             )
-        for part in resolved.partitions:
-            for k, rule in enumerate(part.rules, 1):
-                rule._check_later_stages(part.rules[k:])
+        for partition in resolved.partitions:
+            for k, rule in enumerate(partition.rules, 1):
+                rule._check_later_stages(partition.rules[k:])
         return resolved
 
 
 def _moves_weights(resolved: ResolvedSpec) -> bool:
-    return resolved.partitioned or any(part.optimizer or part.frozen or part.after for part in resolved.partitions)
+    return resolved.partitioned or any(
+        partition.optimizer or partition.frozen or partition.after for partition in resolved.partitions
+    )
 
 
-def _fed(first: ResolvedSpec, second: ResolvedSpec, name: str) -> ResolvedSpec:
-    """`second`, on the gradients that `first` has changed."""
+def _prepend_transforms(first: ResolvedSpec, second: ResolvedSpec, name: str) -> ResolvedSpec:
+    """Chain the gradient transforms of `first` in front of each trained partition of `second`."""
     (head,) = first.partitions
     if not head.stages:
         return second
-    if not second.partitioned and any(part.after and not part.optimizer for part in second.partitions):
-        raise _too_early(name)
+    if not second.partitioned and any(partition.after and not partition.optimizer for partition in second.partitions):
+        raise _before_optimizer_error(name)
     if not second.trained:
         raise ValueError(f"{name} takes no gradients, so nothing can come before it in a chain.")
     if second.partitioned and ((head.rules and second.clips) or any(rule.scope == "global" for rule in head.rules)):
@@ -63,45 +66,48 @@ def _fed(first: ResolvedSpec, second: ResolvedSpec, name: str) -> ResolvedSpec:
             "the chain, or into each partition."
         )
 
-    def feed(part: Partition) -> Partition:
+    def prepend(partition: Partition) -> Partition:
         clips = () if second.partitioned else head.clips
         if head.rules:
-            return replace(part, clips=clips, rules=head.rules + part.clips + part.rules)
-        return replace(part, clips=clips + part.clips)
+            return replace(partition, clips=clips, rules=head.rules + partition.clips + partition.rules)
+        return replace(partition, clips=clips + partition.clips)
 
-    return replace(each_trained(second, feed), clips=head.clips + second.clips if second.partitioned else ())
+    return replace(map_trained(second, prepend), clips=head.clips + second.clips if second.partitioned else ())
 
 
-def _amended(first: ResolvedSpec, second: ResolvedSpec, name: str) -> ResolvedSpec:
-    """`first`, with the weights that it has moved amended by `second`."""
+def _append_constraints(first: ResolvedSpec, second: ResolvedSpec, name: str) -> ResolvedSpec:
+    """Chain the weight constraints of `second` after each trained partition of `first`."""
     tail = second.partitions[0]
     if not first.trained:
         raise ValueError(f"Nothing can follow frozen or polyak in a chain, but {name} does.")
     if not first.partitioned and not (head := first.partitions[0]).optimizer and second.trained and tail.rules:
-        raise _too_early(head.after[0]._kind())
+        raise _before_optimizer_error(head.after[0]._kind())
     if second.partitioned or tail.rules or tail.clips or not tail.after:
         raise ValueError(
             f"{name} comes after the stage that moves the weights. What changes gradients goes before the optimizer, "
             "and only a constraint on the weights after it. For two optimizers, use optim.partition(..., overlap=True)."
         )
-    return each_trained(first, lambda part: followed_by(part, tail.after))
+    return map_trained(first, lambda partition: append_rules(partition, tail.after))
 
 
-def _too_early(name: str) -> ValueError:
+def _before_optimizer_error(name: str) -> ValueError:
     return ValueError(f"{name} amends the weights that an optimizer has moved. Put it after the optimizer.")
 
 
-def followed_by(part: Partition, rules: tuple[Stage, ...]) -> Partition:
-    """With more rules after the optimizer. An average stays last, so that it is of the weights that the step gives."""
+def append_rules(partition: Partition, rules: tuple[Stage, ...]) -> Partition:
+    """Append `rules` after the partition's optimizer. An EMA stays last, so that it averages the final weights."""
     for rule in rules:
-        if part.optimizer and not rule._only_watches:
-            part.optimizer._check_amendment(rule._kind())
-    return replace(part, after=tuple(sorted(part.after + rules, key=lambda rule: rule._only_watches)))
+        if partition.optimizer and not rule._only_watches:
+            partition.optimizer._check_amendment(rule._kind())
+    return replace(partition, after=tuple(sorted(partition.after + rules, key=lambda rule: rule._only_watches)))
 
 
-def each_trained(resolved: ResolvedSpec, change: Callable[[Partition], Partition]) -> ResolvedSpec:
-    parts = tuple(change(part) if part.name in resolved.trained else part for part in resolved.partitions)
-    return replace(resolved, partitions=parts)
+def map_trained(resolved: ResolvedSpec, change: Callable[[Partition], Partition]) -> ResolvedSpec:
+    """Apply `change` to each trained partition, leaving frozen partitions and Polyak targets as they are."""
+    partitions = tuple(
+        change(partition) if partition.name in resolved.trained else partition for partition in resolved.partitions
+    )
+    return replace(resolved, partitions=partitions)
 
 
 @dataclass(frozen=True)
@@ -114,12 +120,12 @@ class frozen(Spec):
 
 @dataclass(frozen=True)
 class partition(Spec):
-    """Several optimizers, each over the leaves that its selector takes.
+    """Give different leaves different optimizers, like torch's parameter groups or `optax.multi_transform`.
 
     Args:
         parts: `{name: (selector, spec)}`. A selector is a glob over dotted paths, a list of globs, a predicate
-            `(path, leaf) -> bool`, a pytree of bools, or `...` for every leaf that no other partition takes.
-        overlap: Whether a leaf may be in several partitions. They then apply in order, each with its own slots.
+            `(path, leaf) -> bool`, a pytree of bools, or `...` for every leaf that no other partition selects.
+        overlap: Whether a leaf may be in several partitions. The partitions apply in order, with separate slots.
 
     >>> spec = optim.partition({"biases": ("*.bias", optim.adam(1e-3)), "rest": (..., optim.adamw(1e-3))})
     """
@@ -140,7 +146,7 @@ class partition(Spec):
         return f"partition({{{some(entries, len(self.parts), PARTITIONS)}}}{', overlap=True' * self.overlap})"
 
     def _resolve(self) -> ResolvedSpec:
-        parts = []
+        partitions = []
         for name, entry in self.parts.items():
             if not isinstance(name, str) or not name:
                 raise TypeError(f"A partition's name must be a string that isn't empty, not {name!r}.")
@@ -150,11 +156,12 @@ class partition(Spec):
             resolved = resolve_spec(entry[1], f"The spec of partition {name!r}")
             if resolved.partitioned:
                 raise ValueError(f"Partition {name!r} holds another partition. List all the parts in a single one.")
-            parts.append(replace(resolved.partitions[0], name=name, selector=entry[0]))
-        if len(rest := [part.name for part in parts if part.selector is ...]) > 1 and not self.overlap:
+            partitions.append(replace(resolved.partitions[0], name=name, selector=entry[0]))
+        rest = [partition.name for partition in partitions if partition.selector is ...]
+        if len(rest) > 1 and not self.overlap:
             raise ValueError(f"Only one partition can take the rest, but {listing(rest)} have the selector `...`.")
-        resolved = ResolvedSpec(tuple(parts), partitioned=True, overlap=self.overlap)
-        for part in parts:
-            if part.polyak_source is not None and part.polyak_source not in resolved.trained:
-                raise unknown("trained partition", part.polyak_source, resolved.trained)
+        resolved = ResolvedSpec(tuple(partitions), partitioned=True, overlap=self.overlap)
+        for partition in partitions:
+            if partition.polyak_source is not None and partition.polyak_source not in resolved.trained:
+                raise unknown("trained partition", partition.polyak_source, resolved.trained)
         return resolved

@@ -1,4 +1,4 @@
-"""The bases of the specs that do maths."""
+"""`Rule` and `GlobalRule`: the base classes of optimizers and transforms."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -16,18 +16,19 @@ from ._spec import Spec
 
 @dataclass(frozen=True)
 class Rule(Spec, Stage):
-    """The maths of an optimizer, or of one stage of a chain, written once.
+    """The base class for an optimizer's update rule, or for one stage of a chain.
 
     Subclass it as a frozen dataclass, declare hyperparameters with `optim.hyperparameter`, and write `apply`. The same
     methods then run per leaf, over packed buffers and compiled. They know nothing of packing, devices, skipping or
     donation, and see a complex leaf as pairs of reals.
 
-    A field `no_decay`, if there is one, is a selector of the leaves for which `weight_decay` is 0, and `no_trust` is
-    one for `trust_coefficient`.
+    A field `no_decay`, if there is one, selects the leaves for which `weight_decay` is 0. A field `no_trust` does the
+    same for `trust_coefficient`.
     """
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
-        """Catches torch.optim's habit here, since `__init__` would only complain of two values for `lr`."""
+        """Reject a torch-style `adam(model.parameters(), lr=...)`, for which `__init__` would give a confusing
+        error."""
         if args and _are_parameters(args[0]):
             raise TypeError(
                 f"{cls.__name__} takes no parameters: a spec only describes the update. Give the model to "
@@ -52,12 +53,12 @@ class Rule(Spec, Stage):
 
 @dataclass(frozen=True)
 class GlobalRule(Rule):
-    """A rule that sees all the reached leaves of its partition at once."""
+    """A rule that updates all leaves of its partition that have a gradient together, as a global norm needs."""
 
     scope: ClassVar[Literal["global"]] = "global"
 
     def _shared(self) -> dict[str, float]:
-        """The first value of each number that is kept for the whole partition, in float64."""
+        """The initial value of each float64 scalar that is stored once for the whole partition."""
         return {}
 
     @abstractmethod
@@ -69,7 +70,7 @@ class GlobalRule(Rule):
         c: Sequence[Slots],
         shared: Slots,
     ) -> tuple[list[Result], dict[str, Tensor]]:
-        """What `apply` would give for each leaf, and the new shared numbers. There is at least one leaf."""
+        """Return `apply`'s result for each leaf, and the new shared scalars. There is at least one leaf."""
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
         raise TypeError(f"{type(self).__name__} needs all its leaves at once.")

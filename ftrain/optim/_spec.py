@@ -1,4 +1,4 @@
-"""The base of all specs."""
+"""`Spec`: the base class of everything in `ftrain.optim`."""
 
 import dataclasses
 from abc import ABC, abstractmethod
@@ -27,10 +27,10 @@ class Spec(ABC):
     """
 
     _has_plain_repr: ClassVar[bool] = True
-    """Whether it prints as its fields."""
+    """Whether the class uses `Spec.__repr__`, which lists the fields."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        """Keeps `@dataclass` from adding its own repr, which would spell out a selector of thousands of leaves."""
+        """Stop `@dataclass` from generating a repr, which would spell out a selector of thousands of leaves."""
         super().__init_subclass__(**kwargs)
         cls._has_plain_repr = cls.__repr__ is Spec.__repr__
         cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
@@ -47,7 +47,7 @@ class Spec(ABC):
                 raise TypeError(f"{type(self).__name__}'s {field.name} must be True or False, not {flag!r}.")
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without what is cached."""
+        """Leave cached properties out of pickles and copies."""
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def __repr__(self) -> str:
@@ -63,16 +63,16 @@ class Spec(ABC):
         return _table(self).html()
 
     def init(self, params: Any) -> dict[str, dict[str, Any]]:
-        """The first optimizer state for a pytree of tensors, by partition, slot and path."""
+        """Return the initial optimizer state for a pytree of tensors, keyed by partition, slot and path."""
         return _protocol.init(self._resolved, params)
 
     def update(
         self, grads: Any, opt_state: Mapping[str, Any], params: Any, **extra: Any
     ) -> tuple[Any, dict[str, dict[str, Any]]]:
-        """The updates to add to `params`, and the next optimizer state. It changes none of its arguments.
+        """Return the updates to add to `params`, and the next optimizer state. No argument is modified.
 
-        `extra` may hold `active` and `hyper`, as a step takes them, and hyperparameters by name. As in optax, the rest
-        is ignored, and nothing is skipped: a gradient that isn't finite gives an update that isn't.
+        `extra` may hold `active` and `hyper`, as a step takes them, and hyperparameters by name. As in optax, other
+        keywords are ignored, and no update is skipped: a non-finite gradient gives a non-finite update.
         """
         return _protocol.update(self._resolved, grads, opt_state, params, extra)
 
@@ -81,7 +81,7 @@ class Spec(ABC):
         return declared_fields(self)
 
     def _check_override(self, name: str, value: Any) -> None:  # noqa: B027
-        """Refuse a value in `hyper=` that needs a slot that this spec does not keep."""
+        """Raise an error for a value in `hyper=` that this spec can't use, such as one that needs a missing slot."""
 
     @cached_property
     def _resolved(self) -> ResolvedSpec:
@@ -105,6 +105,7 @@ def _table(spec: Spec) -> Table:
 
 
 def resolve_spec(spec: Any, where: str) -> ResolvedSpec:
+    """Check that the user's argument is a spec, and resolve it. `where` names the argument in errors."""
     if isinstance(spec, type) and issubclass(spec, Spec):
         raise TypeError(f"{where} is the class optim.{spec.__name__}. Call it: optim.{spec.__name__}(...).")
     if not isinstance(spec, Spec):

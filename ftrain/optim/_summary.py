@@ -1,4 +1,4 @@
-"""How a spec prints: its stages in the order in which they act, whatever the nesting that made them."""
+"""Printing a spec: its stages in the order in which they run, however they were nested."""
 
 import dataclasses
 from typing import Any
@@ -8,6 +8,7 @@ from .._display.tables import Table
 from .._optim_core.resolved import Partition, ResolvedSpec
 
 PARTITIONS = 10
+"""The most partitions to print."""
 
 
 def arguments(spec: Any) -> dict[str, Any]:
@@ -15,29 +16,29 @@ def arguments(spec: Any) -> dict[str, Any]:
 
 
 def stages(partition: Partition) -> list[str]:
-    """Each as a call."""
+    """Format each stage of a partition as a constructor call, in the order in which they run."""
     rates = [getattr(rate, "__self__", rate) for rate in partition.rates]
     specs = [*[partition.sam] * bool(partition.sam), *partition.clips, *partition.rules, *rates, *partition.after]
     return ["frozen()"] if partition.frozen else [call(spec) for spec in specs]
 
 
 def call(stage: Any) -> str:
-    """Without the spec that it wraps, and without the flags and zeros that were left at their defaults."""
+    """Format a stage as a constructor call, omitting a wrapped spec and any default that is None, a bool or 0."""
     if not stage._has_plain_repr:
         return short_repr(stage)
     defaults = {field.name: field.default for field in dataclasses.fields(stage)}
     shown = [
         f"{name}={short_repr(value)}"
         for name, value in arguments(stage).items()
-        if not hasattr(value, "_resolve") and not _is_idle(value, defaults[name])
+        if not hasattr(value, "_resolve") and not _is_trivial_default(value, defaults[name])
     ]
     return f"{type(stage).__name__}({', '.join(shown)})"
 
 
-def _is_idle(value: Any, default: Any) -> bool:
+def _is_trivial_default(value: Any, default: Any) -> bool:
     if value is None or isinstance(value, bool):
         return value is default
-    return all(isinstance(own, int | float) and own == 0 for own in (value, default))
+    return all(isinstance(item, int | float) and item == 0 for item in (value, default))
 
 
 def table(title: str, resolved: ResolvedSpec) -> Table:

@@ -11,25 +11,25 @@ from .._optim_core.stage import Slots
 
 
 def zeros(param: Tensor, *names: str) -> dict[str, Tensor]:
-    """Slots that start at 0."""
+    """Zero-filled slots shaped like `param`, one for each name."""
     return {name: torch.zeros_like(param) for name in names}
 
 
 def decay_coefficient(h: Mapping[str, Any], decoupled: bool) -> Tensor:
-    """What `decayed` takes."""
+    """The `coefficient` for `decayed`: a factor on the weights if `decoupled`, else the L2 penalty."""
     return 1 - h["lr"] * h["weight_decay"] if decoupled else h["weight_decay"]
 
 
 def decayed(
     grad: Tensor, param: Tensor, coefficient: Tensor, maximize: bool, decoupled: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The gradient to descend and the weights to move, with the weight decay in one or the other."""
+    """Apply `maximize` and weight decay. Decay shrinks `param` if `decoupled`, and else is added to `grad`."""
     grad = -grad if maximize else grad
     return (grad, coefficient * param) if decoupled else (grad + coefficient * param, param)
 
 
 def moment_coefficients(beta1: Tensor, beta2: Tensor) -> dict[str, Tensor]:
-    """What `moments` takes."""
+    """The entries of `c` that `moments` reads. An `intake` is `1 - beta`, the weight of the new value."""
     return {"intake1": 1 - beta1, "intake2": 1 - beta2, "beta2": beta2}
 
 
@@ -42,11 +42,11 @@ def moments(grad: Tensor, slots: Slots, c: Slots) -> dict[str, Tensor]:
 
 
 def norm(tensor: Tensor) -> Tensor:
-    """Of all its values, with the derivative 0 at 0."""
+    """The L2 norm over all elements. Its derivative at 0 is 0, not NaN."""
     return safe_sqrt(tensor.square().sum())
 
 
-def trust_ratio(size: Tensor, length: Tensor, coefficient: Tensor, eps: Tensor | float = 0.0) -> Tensor:
-    """`coefficient * size / (length + eps)` from the norms of weights and of a direction, or 1 if any of them is 0."""
-    adapts = (size > 0) & (length > 0) & (coefficient > 0)
-    return torch.where(adapts, coefficient * size / torch.where(adapts, length + eps, 1.0), 1.0)
+def trust_ratio(weight_norm: Tensor, update_norm: Tensor, coefficient: Tensor, eps: Tensor | float = 0.0) -> Tensor:
+    """The trust ratio of LARS and LAMB, or 1 if either norm or `coefficient` is 0."""
+    adapts = (weight_norm > 0) & (update_norm > 0) & (coefficient > 0)
+    return torch.where(adapts, coefficient * weight_norm / torch.where(adapts, update_norm + eps, 1.0), 1.0)

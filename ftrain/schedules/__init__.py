@@ -1,4 +1,4 @@
-"""Schedules: frozen dataclasses that turn the count of applied updates into a hyperparameter, by tensor maths."""
+"""Schedules: frozen dataclasses that map the count of applied updates to a hyperparameter, using tensor ops."""
 
 from ._compose import join, piecewise, warmup
 from ._decays import exponential, inverse_sqrt

@@ -1,18 +1,18 @@
-"""A schedule's arguments: checked when it is built, and stored as plain Python values."""
+"""Validators for a schedule's arguments, which also convert them to plain Python values."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
-from numbers import Real
 from typing import Any
 
 from torch import Tensor
 
 from .._base.errors import describe, unknown
+from .._base.numbers import is_number
 
 Check = Callable[[Any, str], Any]
-"""Takes an argument and its name in errors, and returns the value to store."""
+"""A validator: takes an argument and its label for error messages, and returns the value to store."""
 
-_MOST_STEPS = 2**53  # float64 tells all counts apart up to here
+_MOST_STEPS = 2**53  # float64 represents every integer up to here
 
 
 def settle(owner: object, **checks: Check) -> None:
@@ -22,7 +22,7 @@ def settle(owner: object, **checks: Check) -> None:
 
 
 def number(value: Any, label: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if not is_number(value):
         remedy = " Pass its .item()." if isinstance(value, Tensor) and value.numel() == 1 else ""
         raise TypeError(f"{label} must be a number, not {describe(value)}.{remedy}")
     return float(value)
@@ -47,7 +47,7 @@ def flag(value: Any, label: str) -> bool:
 
 
 def whole(least: int) -> Check:
-    """A whole number from `least` up. A float such as `1e4` will do."""
+    """A validator for an integer of at least `least`. An integral float such as `1e4` is accepted."""
 
     def check(value: Any, label: str) -> int:
         if not least <= number(value, label) <= _MOST_STEPS:
@@ -73,7 +73,7 @@ def optional(check: Check) -> Check:
 
 
 def each(check: Check) -> Check:
-    """An ordered collection, stored as a tuple."""
+    """A validator for an ordered collection, which checks each item and returns a tuple."""
 
     def check_all(values: Any, label: str) -> tuple[Any, ...]:
         if not isinstance(values, Iterable) or isinstance(values, str | Mapping | Set | Tensor):

@@ -1,4 +1,4 @@
-"""Schedules made of parts: numbers, other schedules and the user's own functions."""
+"""Schedules composed of numbers, other schedules and the user's functions."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from .._base.errors import describe
+from .._base.numbers import is_number
 from .._base.tensors import to_device_async, widest
 from ._arguments import each, non_negative, settle, whole
 from ._ramps import progress
 from ._schedule import Schedule, filled, wide
 
-Part: TypeAlias = float | Callable[[Tensor], float | Tensor]
+ScheduleLike: TypeAlias = float | Callable[[Tensor], float | Tensor]
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,13 @@ class warmup(Schedule):
     [0.0, 0.5, 1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
     """
 
-    schedule: Part
+    schedule: ScheduleLike
     steps: int
     _: KW_ONLY
     start: float = 0.0
 
     def __post_init__(self) -> None:
-        settle(self, schedule=_part, steps=whole(0), start=non_negative)
+        settle(self, schedule=_check_schedule, steps=whole(0), start=non_negative)
 
     def _at(self, count: Tensor) -> Tensor:
         target = _evaluate(self.schedule, (count - self.steps).clamp(min=0))
@@ -50,22 +51,22 @@ class join(Schedule):
 
         value = schedules[i](count - boundaries[i - 1])        # where boundaries[i - 1] <= count < boundaries[i]
 
-    Each is a schedule, a number, or any function of the count. All are called at every update, each with a count that
-    lies within its own span.
+    Each entry is a schedule, a number, or any function of the count. All are called at every update, each with the
+    count clamped to its span.
 
     >>> schedules.join([1.0, schedules.linear(0.5, 0.0, 2)], [3])(torch.arange(7)).tolist()
     [1.0, 1.0, 1.0, 0.5, 0.25, 0.0, 0.0]
     """
 
-    schedules: Sequence[Part]
+    schedules: Sequence[ScheduleLike]
     boundaries: Sequence[int]
 
     def __post_init__(self) -> None:
-        settle(self, schedules=each(_part), boundaries=each(whole(1)))
+        settle(self, schedules=each(_check_schedule), boundaries=each(whole(1)))
         _check_boundaries("join", "schedules", len(self.schedules), self.boundaries)
 
     def _at(self, count: Tensor) -> Tensor:
-        return _in_turn(self.schedules, self.boundaries, count)
+        return _evaluate_joined(self.schedules, self.boundaries, count)
 
 
 @dataclass(frozen=True)
@@ -86,10 +87,10 @@ class piecewise(Schedule):
         _check_boundaries("piecewise", "values", len(self.values), self.boundaries)
 
     def _at(self, count: Tensor) -> Tensor:
-        return _in_turn(self.values, self.boundaries, count)
+        return _evaluate_joined(self.values, self.boundaries, count)
 
 
-def _part(value: Any, label: str) -> Part:
+def _check_schedule(value: Any, label: str) -> ScheduleLike:
     if isinstance(value, type) and issubclass(value, Schedule):
         raise TypeError(f"{label} is the class {value.__name__}. Build a schedule from it: {value.__name__}(...).")
     if callable(value):
@@ -102,10 +103,10 @@ def _part(value: Any, label: str) -> Part:
     return non_negative(value, label)
 
 
-def _check_boundaries(owner: str, noun: str, parts: int, boundaries: Sequence[int]) -> None:
-    if parts != len(boundaries) + 1:
+def _check_boundaries(owner: str, noun: str, length: int, boundaries: Sequence[int]) -> None:
+    if length != len(boundaries) + 1:
         raise ValueError(
-            f"{owner}'s {noun} must be one more than its boundaries, but they are {parts} and {len(boundaries)}. "
+            f"{owner}'s {noun} must be one more than its boundaries, but they are {length} and {len(boundaries)}. "
             f"Give at least one of the {noun}, and for each after the first the count at which it takes over."
         )
     if any(first >= second for first, second in pairwise(boundaries)):
@@ -115,28 +116,30 @@ def _check_boundaries(owner: str, noun: str, parts: int, boundaries: Sequence[in
         )
 
 
-def _in_turn(parts: Sequence[Part], boundaries: Sequence[int], count: Tensor) -> Tensor:
+def _evaluate_joined(schedules: Sequence[ScheduleLike], boundaries: Sequence[int], count: Tensor) -> Tensor:
+    """The value of whichever schedule is active at `count`, selected on the device."""
     value = filled(count, 0.0)
-    for part, first, stop in zip(parts, (0, *boundaries), (*boundaries, None)):
-        if callable(part):
-            own = _evaluate(part, (count - first).clamp(0, None if stop is None else stop - first - 1))
-            value = torch.where(count >= first, own, value)
+    for schedule, first, stop in zip(schedules, (0, *boundaries), (*boundaries, None)):
+        if callable(schedule):
+            candidate = _evaluate(schedule, (count - first).clamp(0, None if stop is None else stop - first - 1))
+            value = torch.where(count >= first, candidate, value)
         else:
-            value = torch.where(count >= first, part, value)
+            value = torch.where(count >= first, schedule, value)
     return value
 
 
-def _evaluate(part: Part, count: Tensor) -> Tensor:
-    if isinstance(part, Schedule):
-        return part._at(count)
-    if not callable(part):
-        return filled(count, part)
-    if count.ndim:  # a user's function is promised one count at a time
-        return torch.stack([_evaluate(part, one) for one in count]) if len(count) else wide(count)
-    value: Any = part(count)
+def _evaluate(schedule: ScheduleLike, count: Tensor) -> Tensor:
+    """Evaluate a schedule, a number or a user's function at `count`."""
+    if isinstance(schedule, Schedule):
+        return schedule._at(count)
+    if not callable(schedule):
+        return filled(count, schedule)
+    if count.ndim:  # a user's function is only ever called with a 0-d count
+        return torch.stack([_evaluate(schedule, item) for item in count]) if len(count) else wide(count)
+    value: Any = schedule(count)
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex() and value.dtype != torch.bool:
         return to_device_async(value.reshape(()).to(widest(count.device)), count.device)
-    if isinstance(value, bool) or not isinstance(value, Real):
-        name = getattr(part, "__name__", type(part).__name__)
+    if not is_number(value):
+        name = getattr(schedule, "__name__", type(schedule).__name__)
         raise TypeError(f"The schedule {name} must return a number or a 0-d tensor, not {describe(value)}.")
     return filled(count, float(value))

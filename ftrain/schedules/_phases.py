@@ -14,13 +14,13 @@ from ._schedule import Schedule, filled, wide
 
 @dataclass(frozen=True)
 class one_cycle(Schedule):
-    """`OneCycleLR`: ramps of the given `shape` through these points, and then `end` for good:
+    """`OneCycleLR`: ramps of the given `shape` through these points, and then constant at `end`:
 
         count       0        warmup_fraction * steps - 1        steps - 1
         value       start    peak                               end
 
-    `start` defaults to `peak / 25`, and `end` to `start / 1e4`. With `three_phase` it returns to `start` as fast as it
-    left, before it heads for `end`. `OneCycleLR`'s momentum is `one_cycle(0.85, steps, start=0.95, end=0.95)`.
+    `start` defaults to `peak / 25`, and `end` to `start / 1e4`. With `three_phase` the value returns to `start` as fast
+    as it rose, then goes to `end`. `OneCycleLR`'s momentum is `one_cycle(0.85, steps, start=0.95, end=0.95)`.
 
     >>> schedule = schedules.one_cycle(1.0, 7, start=0.5, end=0.0, warmup_fraction=3 / 7, shape="linear")
     >>> schedule(torch.arange(8)).tolist()
@@ -56,12 +56,12 @@ class one_cycle(Schedule):
 
     def _at(self, count: Tensor) -> Tensor:
         points = self._points()
-        return _through(count, points, [self.shape] * (len(points) - 1))
+        return _interpolate(count, points, [self.shape] * (len(points) - 1))
 
 
 @dataclass(frozen=True)
 class warmup_stable_decay(Schedule):
-    """A linear warm-up, a stretch at `peak`, a decay of the given `shape`, and then `end` for good:
+    """A linear warm-up, a stretch at `peak`, a decay of the given `shape`, and then constant at `end`:
 
         count       0        warmup_steps        steps - decay_steps        steps
         value       start    peak                peak                       end
@@ -92,11 +92,11 @@ class warmup_stable_decay(Schedule):
     def _at(self, count: Tensor) -> Tensor:
         counts = (0, self.warmup_steps, self.steps - self.decay_steps, self.steps)
         values = (self.start, self.peak, self.peak, self.end)
-        return _through(count, list(zip(counts, values)), ("linear", "linear", self.shape))
+        return _interpolate(count, list(zip(counts, values)), ("linear", "linear", self.shape))
 
 
-def _through(count: Tensor, points: Sequence[tuple[float, float]], shapes: Sequence[Shape]) -> Tensor:
-    """Ramps between (count, value) points. Of two points at one count, the later one holds there."""
+def _interpolate(count: Tensor, points: Sequence[tuple[float, float]], shapes: Sequence[Shape]) -> Tensor:
+    """Interpolate between (count, value) points. If two points have the same count, the later one wins."""
     time, value = wide(count), filled(count, points[0][1])
     for ((first, start), (last, end)), shape in zip(pairwise(points), shapes):
         ramp = blend(start, end, SHAPES[shape](progress(time - first, last - first)))

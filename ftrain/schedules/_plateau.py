@@ -11,13 +11,13 @@ from ._arguments import non_negative, number, one_of, optional, settle, whole
 
 @dataclass(frozen=True)
 class reduce_on_plateau:
-    """`ReduceLROnPlateau` as a value: `update(metric)` returns the next one, whose `lr` goes in `hyper={"lr": ...}`.
+    """An immutable `ReduceLROnPlateau`: `update(metric)` returns a new instance, whose `lr` you pass in `hyper=`.
 
     A metric is bad unless it beats the best so far by `threshold`. After more than `patience` bad ones in a row:
 
         lr = max(lr * factor, min_lr)        # unless that lowers it by `eps` or less
 
-    and the next `cooldown` metrics can't count as bad. `best`, `num_bad_epochs` and `cooldown_counter` are its memory.
+    and the next `cooldown` metrics can't count as bad. `best`, `num_bad_epochs` and `cooldown_counter` are its state.
 
     >>> plateau = schedules.reduce_on_plateau(0.1, factor=0.5, patience=1)
     >>> for loss in (3.0, 2.0, 2.0, 2.0):
@@ -56,7 +56,8 @@ class reduce_on_plateau:
             )
 
     def update(self, metric: float | Tensor) -> Self:
-        """The value after one more metric. It reads a tensor on the host, so call it per evaluation, not per step."""
+        """Return the instance that follows `metric`. A tensor forces a host-device sync, so don't call this per
+        step."""
         if isinstance(metric, Tensor) and metric.numel() == 1:
             metric = metric.item()
         metric = number(metric, "The metric for reduce_on_plateau")

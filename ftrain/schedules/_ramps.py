@@ -18,17 +18,17 @@ SHAPES: dict[str, Callable[[Tensor], Tensor]] = {
     "cosine": lambda p: (1 + (math.pi * p).cos()) / 2,
     "1-sqrt": lambda p: 1 - p.sqrt(),
 }
-"""The share of a ramp's first value that is left at the progress `p`."""
+"""For each ramp shape, the weight of the start value at the progress `p`, from 1 down to 0."""
 
 
 def progress(elapsed: Tensor, length: float | Tensor) -> Tensor:
-    """`elapsed / length` within [0, 1]. It is exactly 1 at the end, which a GPU's `49 * (1 / 49)` is not."""
+    """`elapsed / length`, clamped to [0, 1]. The end is exactly 1, although a GPU's `49 * (1 / 49)` is not."""
     return torch.where(elapsed >= length, 1.0, (elapsed / length).clamp(0, 1))
 
 
-def blend(start: float, end: float, share: Tensor) -> Tensor:
-    """`start` at the share 1 and `end` at 0, both exactly, and never beyond either."""
-    return (start * share + end * (1 - share)).clamp(min(start, end), max(start, end))
+def blend(start: float, end: float, weight: Tensor) -> Tensor:
+    """Interpolate from `start` at `weight=1` to `end` at `weight=0`, exactly at both ends and with no overshoot."""
+    return (start * weight + end * (1 - weight)).clamp(min(start, end), max(start, end))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from ._schedule import Schedule, wide
 
 @dataclass(frozen=True)
 class cosine_restarts(Schedule):
-    """`cosine(start, end, steps)`, begun again for ever. At `t` updates into cycle `n`, both from 0:
+    """`cosine(start, end, steps)`, restarted indefinitely. At `t` updates into cycle `n`, both from 0:
 
         length = steps * stretch**n
         value = end + (start - end) * factor**n * (1 + cos(pi * t / length)) / 2
@@ -40,14 +40,14 @@ class cosine_restarts(Schedule):
 
     def _at(self, count: Tensor) -> Tensor:
         if self.stretch == 1:
-            cycle, done = wide(count // self.steps), progress(wide(count % self.steps), self.steps)
+            cycle, fraction = wide(count // self.steps), progress(wide(count % self.steps), self.steps)
         else:
             time = wide(count)
-            # The logarithm may err either way at a restart, so take the nearest restart and compare with it.
+            # The logarithm may round either way at a restart, so find the nearest restart and compare counts.
             nearest = ((time / self.steps * (self.stretch - 1)).log1p() / math.log(self.stretch)).round()
-            cycle = nearest - wide(time < self._beginning(nearest))
-            done = progress(time - self._beginning(cycle), self.steps * self.stretch**cycle)
-        return blend(self.start, self.end, self.factor**cycle * SHAPES["cosine"](done))
+            cycle = nearest - wide(time < self._cycle_start(nearest))
+            fraction = progress(time - self._cycle_start(cycle), self.steps * self.stretch**cycle)
+        return blend(self.start, self.end, self.factor**cycle * SHAPES["cosine"](fraction))
 
-    def _beginning(self, cycle: Tensor) -> Tensor:
+    def _cycle_start(self, cycle: Tensor) -> Tensor:
         return self.steps * ((self.stretch**cycle - 1) / (self.stretch - 1)).round()

@@ -1,24 +1,24 @@
-"""What all schedules share: how the count comes in, and in what dtype the value goes out."""
+"""`Schedule`, the base class that validates the count, and helpers for the dtype of a schedule's values."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from numbers import Integral
 
 import torch
 from torch import Tensor
 
 from .._base.errors import describe
+from .._base.numbers import is_integer
 from .._base.tensors import CPU, widest
 from ._arguments import non_negative, settle
 
 
 class Schedule(ABC):
-    """A function of the count of applied updates that never reads the count on the host."""
+    """A function of the count of applied updates, computed on the count's device without a host-device sync."""
 
     def __call__(self, count: int | Tensor) -> Tensor:
         """The value at `count`, with its shape and on its device."""
         name = type(self).__name__
-        if isinstance(count, Integral) and not isinstance(count, bool):
+        if is_integer(count):
             if count < 0:
                 raise ValueError(f"{name} was called with the count {count}, but counts start at 0.")
             count = torch.full((), int(count), dtype=torch.int64, device=CPU)
@@ -40,12 +40,12 @@ class Schedule(ABC):
 
 
 def wide(count: Tensor) -> Tensor:
-    """The count in the dtype of a schedule's values."""
+    """Cast `count` to the dtype of a schedule's values: the widest float that its device supports."""
     return count.to(widest(count.device))
 
 
 def filled(count: Tensor, value: float) -> Tensor:
-    """`value` for each count, made without a transfer."""
+    """A tensor of `value` shaped like `count`, made without a host-to-device copy."""
     return torch.full_like(count, value, dtype=widest(count.device))
 
 

@@ -1,1 +1,1 @@
-"""The stages that move the weights."""
+"""The optimizers: the stages that turn a gradient into new weights."""

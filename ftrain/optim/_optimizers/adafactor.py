@@ -21,7 +21,7 @@ from .._terms import decay_coefficient, decayed
 class adafactor(Rule):
     """`torch.optim.Adafactor`. A leaf of two or more dimensions keeps only the row and column means of `grad**2`.
 
-        r, c = their moving averages, which take in the share t**beta2_decay at the leaf's update t
+        r, c = their moving averages, which weight the new value by t**beta2_decay at the leaf's update t
         v = r * c / max(mean(r), eps[0])            # for a vector, the moving average of grad**2 itself
         u = grad / sqrt(max(v, eps[0]**2))
         w = (1 - lr * weight_decay) * w - min(lr, 1 / sqrt(t)) * max(eps[1], rms(w)) * u / max(1, rms(u) / d)
@@ -80,7 +80,7 @@ class adafactor(Rule):
             columns = slots["col_var"].lerp(square.mean(-2, keepdim=True), c["intake"])
             variance = rows / rows.mean(-2, keepdim=True).clamp(min=tiny) * columns
             new = {"row_var": rows, "col_var": columns}
-        # The floor comes after the root, where it can't underflow: an eps[0] of 1e-30 is usual.
+        # Clamp after the square root: eps[0] is often 1e-30, whose square would underflow.
         update = grad / safe_sqrt(variance).clamp(min=tiny)
         return param - step_size / (_rms(update) / c["d"]).clamp(min=1) * update, new
 

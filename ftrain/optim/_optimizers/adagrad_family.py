@@ -1,4 +1,4 @@
-"""Adagrad, and its descendants that forget: RMSprop and Adadelta."""
+"""Adagrad, and its variants with moving averages: RMSprop and Adadelta."""
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -18,7 +18,7 @@ from .._terms import decayed, zeros
 
 @dataclass(frozen=True)
 class adagrad(Rule):
-    """`torch.optim.Adagrad`. With `t` the leaf's own update number:
+    """`torch.optim.Adagrad`. With `t` the leaf's update number:
 
         g = grad + weight_decay * w
         s = s + g**2                                # from initial_accumulator_value
@@ -82,8 +82,8 @@ class rmsprop(Rule):
         check_momentum_override(self, name, value)
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
-        wanted = {"square_avg": True, "momentum_buffer": not is_off(self.momentum), "grad_avg": self.centered}
-        return zeros(param, *filter(wanted.get, wanted))
+        is_needed = {"square_avg": True, "momentum_buffer": not is_off(self.momentum), "grad_avg": self.centered}
+        return zeros(param, *filter(is_needed.get, is_needed))
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         return {name: h[name] for name in ("lr", "alpha", "eps", "weight_decay", "momentum")} | {
@@ -134,5 +134,5 @@ class adadelta(Rule):
         grad, param = decayed(grad, param, c["weight_decay"], self.maximize)
         square = c["rho"] * slots["square_avg"] + c["intake"] * grad * grad
         delta = safe_sqrt(slots["acc_delta"] + c["eps"]) / safe_sqrt(square + c["eps"]) * grad
-        moved = c["rho"] * slots["acc_delta"] + c["intake"] * delta * delta
-        return param - c["lr"] * delta, {"square_avg": square, "acc_delta": moved}
+        acc_delta = c["rho"] * slots["acc_delta"] + c["intake"] * delta * delta
+        return param - c["lr"] * delta, {"square_avg": square, "acc_delta": acc_delta}

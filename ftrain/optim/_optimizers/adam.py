@@ -17,7 +17,7 @@ from .._terms import decay_coefficient, decayed, moment_coefficients, moments, z
 
 @dataclass(frozen=True)
 class adam(Rule):
-    """`torch.optim.Adam`. With `t` the leaf's own update number:
+    """`torch.optim.Adam`. With `t` the leaf's update number:
 
         g = grad + weight_decay * w
         m = beta1 * m + (1 - beta1) * g

@@ -17,7 +17,7 @@ from .._terms import decay_coefficient, decayed, moment_coefficients, moments, z
 
 @dataclass(frozen=True)
 class adamax(Rule):
-    """`torch.optim.Adamax`. With `t` the leaf's own update number:
+    """`torch.optim.Adamax`. With `t` the leaf's update number:
 
         g = grad + weight_decay * w
         m = beta1 * m + (1 - beta1) * g
@@ -132,7 +132,7 @@ class radam(Rule):
         limit, unbias = 2 / (1 - beta2) - 1, 1 - beta2**step
         rho = limit - 2 * step * beta2**step / unbias
         adapts = rho > 5
-        rho, limit = rho.clamp(min=5), limit.clamp(min=5)  # the branch not taken must be finite for a derivative
+        rho, limit = rho.clamp(min=5), limit.clamp(min=5)  # the branch not taken must have a finite derivative
         rectifier = ((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho) * unbias).sqrt()
         return moment_coefficients(beta1, beta2) | {
             "step_size": h["lr"] / (1 - beta1**step) * torch.where(adapts, rectifier, 1.0),

@@ -49,8 +49,8 @@ class ademamix(Rule):
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         (beta1, beta2, beta3), step, alpha = h["betas"], h["step"], h["alpha"]
         if self.slow_warmup_steps:
-            done = (step / self.slow_warmup_steps).clamp(max=1)
-            alpha, beta3 = alpha * done, ((1 - done) / beta1.log() + done / beta3.log()).reciprocal().exp()
+            progress = (step / self.slow_warmup_steps).clamp(max=1)
+            alpha, beta3 = alpha * progress, ((1 - progress) / beta1.log() + progress / beta3.log()).reciprocal().exp()
         return {
             **moment_coefficients(beta1, beta2),
             "intake3": 1 - beta3,

@@ -23,7 +23,7 @@ class lamb(Rule):
         u = m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps) + weight_decay * w
         w = w - lr * trust_coefficient * |w| / |u| * u
 
-    A leaf steps by `lr * u` if either norm is 0, or if the selector `no_trust` takes it.
+    A leaf steps by `lr * u` if either norm is 0, or if the selector `no_trust` matches it.
 
     >>> spec = optim.lamb(2e-3, no_decay="*.bias", no_trust="*.bias")
     """

@@ -20,8 +20,8 @@ class lars(Rule):
         b = momentum * b + u
         w = w - (u + momentum * b if nesterov else b)
 
-    A leaf has `u = lr * g` if either norm is 0, or if the selector `no_trust` takes it. Unlike `sgd`'s, the momentum
-    holds the learning rate, so a leaf coasts for a while after `lr` drops to 0.
+    A leaf has `u = lr * g` if either norm is 0, or if the selector `no_trust` matches it. Unlike `sgd`'s, the momentum
+    includes the learning rate, so a leaf keeps moving for a while after `lr` drops to 0.
 
     >>> vectors = lambda path, leaf: leaf.ndim < 2
     >>> spec = optim.lars(4.8, weight_decay=1e-6, no_decay=vectors, no_trust=vectors)
@@ -43,6 +43,6 @@ class lars(Rule):
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
         grad = grad + c["weight_decay"] * param
-        push = c["lr"] * trust_ratio(norm(param), norm(grad), c["trust_coefficient"], c["eps"]) * grad
-        velocity = c["momentum"] * slots["velocity"] + push
-        return param - (push + c["momentum"] * velocity if self.nesterov else velocity), {"velocity": velocity}
+        update = c["lr"] * trust_ratio(norm(param), norm(grad), c["trust_coefficient"], c["eps"]) * grad
+        velocity = c["momentum"] * slots["velocity"] + update
+        return param - (update + c["momentum"] * velocity if self.nesterov else velocity), {"velocity": velocity}

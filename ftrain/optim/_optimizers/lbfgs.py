@@ -17,8 +17,8 @@ from .from_torch import from_torch
 class lbfgs(Spec):
     """`torch.optim.LBFGS`, run by `from_torch`. One step is up to `max_iter` iterations on the same batch.
 
-    It evaluates the loss itself, so it needs a whole step, and it makes the host wait for the device. `info.loss` is
-    the loss before the first iteration.
+    L-BFGS re-evaluates the loss, so it needs a full step, not an update alone, and it forces host-device syncs.
+    `info.loss` is the loss before the first iteration.
 
     >>> step = make_train_step(lambda w: (w - 3).square().sum(), optim.lbfgs(line_search_fn="strong_wolfe"))
     >>> step(step.init(torch.zeros(2)))[0].params

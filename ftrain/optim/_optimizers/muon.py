@@ -82,7 +82,7 @@ class muon(Rule):
         buffer = slots["momentum_buffer"].lerp(grad, c["intake"])
         direction = grad.lerp(buffer, c["momentum"]) if self.nesterov else buffer
         rows, columns = param.shape
-        if rows > columns:  # the Gram matrix is then the smaller one
+        if rows > columns:  # transpose, so that the Gram matrix is the smaller of the two
             direction = self._orthogonalized(direction.T, c["eps"]).T
         else:
             direction = self._orthogonalized(direction, c["eps"])

@@ -24,11 +24,11 @@ class prodigy(GlobalRule):
         m = beta1 * m + (1 - beta1) * d * grad
         v = beta2 * v + (1 - beta2) * (d * grad)**2
         s = beta3 * s + lr * d**2 * grad                    # without lr, if safeguard_warmup
-        r = beta3 * r + lr * d**2 * sum(grad * (w0 - w))    # both sums span the partition's reached leaves
+        r = beta3 * r + lr * d**2 * sum(grad * (w0 - w))    # both sums span the partition's leaves with gradients
         d_next = max(d, d_coef * r / sum(abs(s)))           # at most growth_rate * d, once it has left d0
         w = w - lr * d * (m / (sqrt(v) + d_next * eps) + weight_decay * w)
 
-    The arguments and numbers are those of the prodigyopt package. `beta3` defaults to `sqrt(beta2)`.
+    The arguments and results match the prodigyopt package. `beta3` defaults to `sqrt(beta2)`.
     `use_bias_correction` multiplies `lr` by Adam's correction, and `decouple=False` adds the decay to the gradient.
     The estimate is `state.opt_state[partition]["d"]`.
 
@@ -78,46 +78,49 @@ class prodigy(GlobalRule):
         shared: Slots,
     ) -> tuple[list[Result], dict[str, Tensor]]:
         d, d0 = shared["d"], shared["d0"]
-        h = {name: _beside(value, d) for name, value in c[0].items()}
+        h = {name: _cast_like(value, d) for name, value in c[0].items()}
         rate = d * h["lr"]
         if self.use_bias_correction:
-            filled1, filled2 = (1 - (1 - h[f"intake{k}"]) ** (shared["estimates"] + 1) for k in (1, 2))
-            rate = rate * safe_sqrt(filled2) / torch.where(filled1 > 0, filled1, 1.0)
-        weight = d / d0 * (d * h["moves"] if self.safeguard_warmup else rate)  # over d0, to stay in range
+            correction1, correction2 = (1 - (1 - h[f"intake{k}"]) ** (shared["estimates"] + 1) for k in (1, 2))
+            rate = rate * safe_sqrt(correction2) / torch.where(correction1 > 0, correction1, 1.0)
+        weight = d / d0 * (d * h["moves"] if self.safeguard_warmup else rate)  # / d0 avoids underflow
 
-        new, progress, length = [], torch.zeros_like(d), torch.zeros_like(d)
-        for grad, param, old, own in zip(grads, params, slots, c):
-            grad = grad if self.decouple else grad + own["weight_decay"] * param
-            origin = torch.where(own["first"] > 0, param, old["p0"])  # the weights may have been replaced since init
-            scaled = _beside(d, grad) * grad
-            mean = old["exp_avg"].lerp(scaled, own["intake1"])
-            square = old["exp_avg_sq"].lerp(scaled.square(), own["intake2"])
-            s = (1 - own["intake3"]) * old["s"] + _beside(weight, grad) * grad
+        new, progress, s_norm = [], torch.zeros_like(d), torch.zeros_like(d)
+        for grad, param, old_slots, leaf_c in zip(grads, params, slots, c):
+            grad = grad if self.decouple else grad + leaf_c["weight_decay"] * param
+            origin = torch.where(
+                leaf_c["first"] > 0, param, old_slots["p0"]
+            )  # the weights may have been replaced since init
+            scaled = _cast_like(d, grad) * grad
+            mean = old_slots["exp_avg"].lerp(scaled, leaf_c["intake1"])
+            square = old_slots["exp_avg_sq"].lerp(scaled.square(), leaf_c["intake2"])
+            s = (1 - leaf_c["intake3"]) * old_slots["s"] + _cast_like(weight, grad) * grad
             new.append({"exp_avg": mean, "exp_avg_sq": square, "s": s, "p0": origin})
-            progress = progress + _beside((grad * (origin - param)).sum(), d)
-            length = length + _beside(s.abs().sum(), d)
+            progress = progress + _cast_like((grad * (origin - param)).sum(), d)
+            s_norm = s_norm + _cast_like(s.abs().sum(), d)
 
-        estimated = self._estimate(shared, h, d / d0 * rate * progress, length)
-        rate, results = rate * (length > 0), []
-        for param, written, own in zip(params, new, c):
-            direction = written["exp_avg"] / (
-                safe_sqrt(written["exp_avg_sq"]) + _beside(estimated["d"], param) * own["eps"]
+        estimated = self._estimate(shared, h, d / d0 * rate * progress, s_norm)
+        rate, results = rate * (s_norm > 0), []
+        for param, new_slots, leaf_c in zip(params, new, c):
+            direction = new_slots["exp_avg"] / (
+                safe_sqrt(new_slots["exp_avg_sq"]) + _cast_like(estimated["d"], param) * leaf_c["eps"]
             )
-            direction = direction + own["weight_decay"] * param if self.decouple else direction
-            results.append((param - _beside(rate, param) * direction, written))
+            direction = direction + leaf_c["weight_decay"] * param if self.decouple else direction
+            results.append((param - _cast_like(rate, param) * direction, new_slots))
         return results, estimated
 
-    def _estimate(self, shared: Slots, h: Slots, progress: Tensor, length: Tensor) -> dict[str, Tensor]:
-        """The next shared numbers. They stand still until there has been a gradient."""
-        d, known = shared["d"], (length > 0) & (h["moves"] > 0)
+    def _estimate(self, shared: Slots, h: Slots, progress: Tensor, s_norm: Tensor) -> dict[str, Tensor]:
+        """Update the estimate of `d` and the other shared scalars. They are unchanged while `s` or `lr` is 0."""
+        d, has_signal = shared["d"], (s_norm > 0) & (h["moves"] > 0)
         numerator = (1 - h["intake3"]) * shared["d_numerator"] + progress
-        guess = h["d_coef"] * numerator / torch.where(known, length, 1.0)
-        d_max = torch.maximum(shared["d_max"], guess)
-        free = (d == shared["d0"]) | h["growth_rate"].isinf()
-        d = torch.where(free, d_max, torch.minimum(d_max, d * torch.where(free, 1.0, h["growth_rate"])))
+        d_hat = h["d_coef"] * numerator / torch.where(has_signal, s_norm, 1.0)
+        d_max = torch.maximum(shared["d_max"], d_hat)
+        is_uncapped = (d == shared["d0"]) | h["growth_rate"].isinf()
+        d = torch.where(is_uncapped, d_max, torch.minimum(d_max, d * torch.where(is_uncapped, 1.0, h["growth_rate"])))
         new = {"d": d, "d_max": d_max, "d_numerator": numerator, "estimates": shared["estimates"] + 1}
-        return {name: torch.where(known, value, shared[name]) for name, value in new.items()}
+        return {name: torch.where(has_signal, value, shared[name]) for name, value in new.items()}
 
 
-def _beside(number: Tensor, other: Tensor) -> Tensor:
+def _cast_like(number: Tensor, other: Tensor) -> Tensor:
+    """Move `number` to the device and dtype of `other`, without a host-device sync."""
     return to_device_async(number, other.device).to(other.dtype)

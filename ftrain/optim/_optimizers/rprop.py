@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._base.numbers import is_number
 from ..._optim_core.hyper import Hyper, hyperparameter
 from ..._optim_core.stage import Result, Slots
 from .._rule import Rule
@@ -40,15 +40,15 @@ class rprop(Rule):
     def _check_override(self, name: str, value: Any) -> None:
         if name == "lr":
             return
-        low, high = (float(item) if isinstance(item, Real) else float("nan") for item in value)
+        low, high = (float(item) if is_number(item) else float("nan") for item in value)
         if name == "etas" and (low >= 1 or high <= 1):
             raise ValueError(f"rprop's etas must be a factor below 1 and then one above 1, not {value}.")
         if low > high:
             raise ValueError(f"rprop's step_sizes must be the smallest and then the largest, not {value}.")
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
-        first = float(self.lr) if isinstance(self.lr, Real) else 0.0  # only for show: `apply` starts from c["lr"]
-        return {"prev": torch.zeros_like(param), "step_size": torch.full_like(param, first)}
+        initial = float(self.lr) if is_number(self.lr) else 0.0  # for display only: `apply` starts from c["lr"]
+        return {"prev": torch.zeros_like(param), "step_size": torch.full_like(param, initial)}
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         names, values = ("shrink", "grow", "smallest", "largest"), (*h["etas"], *h["step_sizes"])

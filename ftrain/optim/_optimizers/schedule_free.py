@@ -54,7 +54,7 @@ class schedule_free_adamw(Rule):
         return {"z": param, "exp_avg_sq": torch.zeros_like(param)}
 
     def scalars(self) -> dict[str, float]:
-        """`x` is not stored: it follows from `w`, `z` and `interpolation`, the `beta1` that `w` was made with."""
+        """The average `x` is not stored. It is recovered from `w`, `z` and `interpolation`, the last `beta1` used."""
         return {"interpolation": 1.0, "lr_max": 0.0, "weight_sum": 0.0}
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -31,8 +31,8 @@ class soap(Rule):
     them every `precondition_frequency` updates. Each axis of size `n` up to `max_precond_dim` keeps two `n` by `n`
     matrices. Longer axes are not rotated, and nor are vectors unless `precondition_1d`.
 
-    On an accelerator it waits for each rotated leaf's count, to spare the decompositions that are not due. A step with
-    it can't be differentiated.
+    On an accelerator, each rotated leaf forces a host-device sync, to skip the decompositions that are not due. A step
+    that uses SOAP can't be differentiated.
 
     >>> spec = optim.soap(3e-3, precondition_frequency=10)
     """
@@ -90,16 +90,17 @@ class soap(Rule):
             rows = grad.movedim(axis, 0).reshape(grad.shape[axis], -1)
             new[f"gram{axis}"] = slots[f"gram{axis}"].lerp(rows @ rows.mT, c["gram_intake"])
         for flag, change in ((c["first"], _first_bases), (c["refresh"], _refreshed_bases)) if axes else ():
-            new |= _if(flag > 0, change, new, axes)
+            new |= _update_if(flag > 0, change, new, axes)
         return c["decay"] * (param - c["step_size"] * direction), new
 
     def _kind(self) -> str:
-        """With the options that decide its slots, so that a state made with others is not taken for its own."""
+        """The name and any non-default options that decide the slots, so that a state with other slots is rejected."""
         names = [name for name in ("max_precond_dim", "precondition_1d") if getattr(self, name) != getattr(soap, name)]
         options = ", ".join(f"{name}={getattr(self, name)}" for name in names)
         return super()._kind() + f"({options})" * bool(options)
 
     def _axes(self, param: Tensor) -> list[int]:
+        """The axes of `param` that get a preconditioner."""
         if param.numel() == 0 or (param.ndim == 1 and not self.precondition_1d):
             return []
         return [axis for axis, size in enumerate(param.shape) if size <= self.max_precond_dim]
@@ -111,15 +112,18 @@ def _rotated(tensor: Tensor, bases: Mapping[int, Tensor]) -> Tensor:
     return tensor.contiguous()
 
 
-def _if(flag: Tensor, change: Callable[[Slots, list[int]], Slots], slots: Slots, axes: list[int]) -> Slots:
-    """The slots that `change` gives, if `flag`. Under vmap there is no one flag to read, so it always runs."""
+def _update_if(flag: Tensor, change: Callable[[Slots, list[int]], Slots], slots: Slots, axes: list[int]) -> Slots:
+    """The slots that `change` returns, if `flag` is true. Under vmap, `change` always runs and `flag` masks it."""
     if is_transformed():
         return {name: torch.where(flag, value, slots[name]) for name, value in change(slots, axes).items()}
     return change(slots, axes) if flag else {}
 
 
 def _first_bases(slots: Slots, axes: list[int]) -> Slots:
-    """Largest eigenvalue first. In float64, since in float32 the solver may not converge on a matrix of low rank."""
+    """The eigenvectors of each Gram matrix, largest eigenvalue first.
+
+    Computed in float64, since in float32 `eigh` may not converge on a matrix of low rank.
+    """
     grams = {f"basis{axis}": slots[f"gram{axis}"] for axis in axes}
     return {
         name: torch.linalg.eigh(gram.to(widest(gram.device))).eigenvectors.flip(1).to(gram.dtype).contiguous()
@@ -128,7 +132,7 @@ def _first_bases(slots: Slots, axes: list[int]) -> Slots:
 
 
 def _refreshed_bases(slots: Slots, axes: list[int]) -> Slots:
-    """One power iteration. The vectors are sorted by their eigenvalues, and the second moments move with them."""
+    """Refine each basis by one power iteration, sorting its vectors and the second moments by eigenvalue."""
     new = {"exp_avg_sq": slots["exp_avg_sq"]}
     for axis in axes:
         basis = slots[f"basis{axis}"]

@@ -1,4 +1,4 @@
-"""Stages that add to the gradient its own past, or the weights."""
+"""Transforms that add momentum or weight decay to the gradient."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -37,7 +37,7 @@ class trace(Rule):
 
 @dataclass(frozen=True)
 class add_decayed_weights(Rule):
-    """`optax.add_decayed_weights`: `g = g + weight_decay * w`, but for the leaves that `no_decay` selects.
+    """`optax.add_decayed_weights`: `g = g + weight_decay * w`, except for the leaves that `no_decay` selects.
 
     Before the scaling stages it is an L2 penalty. After them it is decoupled, as in AdamW.
 

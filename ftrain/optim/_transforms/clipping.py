@@ -1,4 +1,4 @@
-"""Stages that clip each leaf's gradient by itself."""
+"""Transforms that clip each leaf's gradient separately."""
 
 from dataclasses import dataclass
 
@@ -41,8 +41,8 @@ class clip_by_leaf_norm(Rule):
     max_norm: Hyper = hyperparameter(with_high=True)
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
-        length = norm(grad) + 1e-6
-        return grad * (torch.minimum(c["max_norm"], length) / length), {}
+        grad_norm = norm(grad) + 1e-6
+        return grad * (torch.minimum(c["max_norm"], grad_norm) / grad_norm), {}
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,8 @@ class adaptive_grad_clip(Rule):
         check_real(self, path, param)
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
-        length, limit = _unit_norms(grad), c["clipping"] * _unit_norms(param).clamp(min=c["eps"])
-        return grad * torch.where(length < limit, 1.0, limit / length.clamp(min=1e-6)), {}
+        grad_norm, limit = _unit_norms(grad), c["clipping"] * _unit_norms(param).clamp(min=c["eps"])
+        return grad * torch.where(grad_norm < limit, 1.0, limit / grad_norm.clamp(min=1e-6)), {}
 
 
 def _unit_norms(tensor: Tensor) -> Tensor:

@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Real
 
 from torch import Tensor
 
+from ..._base.numbers import is_number
 from ..._optim_core.hyper import Hyper, hyperparameter
 from ..._optim_core.stage import Result, Slots
 from .._rule import Rule
@@ -24,7 +24,7 @@ class clip_weights(Rule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.low, Real) and isinstance(self.high, Real) and float(self.low) > float(self.high):
+        if is_number(self.low) and is_number(self.high) and float(self.low) > float(self.high):
             raise ValueError(f"clip_weights needs low <= high, not low={self.low} and high={self.high}.")
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:

@@ -17,8 +17,9 @@ from .._rule import GlobalRule
 class clip_by_global_norm(GlobalRule):
     """`torch.nn.utils.clip_grad_norm_`: multiply the gradients by `min(1, max_norm / (norm + 1e-6))`.
 
-    Before a `partition` the norm spans the active partitions of a loss. Inside one, it spans that partition. At the
-    head of a chain it is free, since a step has the norm anyway. After another stage it keeps the chain from fusing.
+    Before a `partition` the norm spans the active partitions of a loss. Inside a partition, it spans only that
+    partition. Clipping is free as the first stage of a chain, since a step computes the norm anyway. After another
+    stage, it prevents the chain from being fused.
 
     >>> spec = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(3e-4))
     """

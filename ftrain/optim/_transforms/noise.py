@@ -1,6 +1,6 @@
-"""Gradient noise that is a pure function of a seed, a leaf, a count and a place in the leaf.
+"""Gradient noise from a counter-based hash of the seed, the leaf id, the update number and the element's index.
 
-torch's generators are hidden state, and seeding one from a count would make the host wait for it. So this hashes.
+A torch generator would be hidden state, and seeding one from the update count would force a host-device sync.
 """
 
 import math
@@ -26,8 +26,8 @@ _KEYS = ("key1", "key2", "key3")
 class add_noise(Rule):
     """`optax.add_noise`: add Gaussian noise of the variance `eta / t**gamma` at the leaf's update `t`.
 
-    The noise depends only on `seed`, `t`, the leaf's position in the tree and the value's in the leaf. So a resumed
-    run repeats it, all ranks agree on it, and no global generator moves. It isn't secure enough for privacy.
+    The noise depends only on `seed`, `t`, the leaf's position in the tree and the element's index in the leaf. So a
+    resumed run and all ranks draw the same noise, and no global generator advances. It isn't secure enough for privacy.
 
     >>> spec = optim.chain(optim.add_noise(0.01, 0.55, seed=0), optim.adam(1e-3))
     """
@@ -52,14 +52,14 @@ class add_noise(Rule):
         return {"deviation": h["eta"].sqrt() * step ** (-h["gamma"] / 2), **dict(zip(_KEYS, keys))}
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
-        places = torch.arange(grad.numel(), device=grad.device).view(grad.shape) & _WORD
-        bits = _hash(places, [c[name].long() for name in _KEYS])
+        indices = torch.arange(grad.numel(), device=grad.device).view(grad.shape) & _WORD
+        bits = _hash(indices, [c[name].long() for name in _KEYS])
         uniform = ((bits - (1 << 23)).to(grad.dtype) + 0.5) / (1 << 23)  # exact, and strictly between -1 and 1
         return grad + math.sqrt(2) * c["deviation"] * uniform.erfinv(), {}
 
 
 def _hash(values: Tensor, words: Iterable[Tensor | int]) -> Tensor:
-    """24 bits, which a float32 can hold, from 32-bit values: a round of xor, shift and multiply for each word."""
+    """Hash 32-bit values to 24 bits, which float32 holds exactly, by a round of xor, shift and multiply per word."""
     for k, word in enumerate(words):
         values = values ^ word
         values = ((values ^ (values >> 16)) * _MULTIPLIERS[k % len(_MULTIPLIERS)]) & _WORD

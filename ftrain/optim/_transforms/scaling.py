@@ -18,7 +18,7 @@ from .._terms import moment_coefficients, moments, norm, trust_ratio, zeros
 
 @dataclass(frozen=True)
 class scale_by_adam(Rule):
-    """`optax.scale_by_adam`: Adam's direction, for the next stage of a chain. With `t` the leaf's own update number:
+    """`optax.scale_by_adam`: Adam's direction, for the next stage of a chain. With `t` the leaf's update number:
 
         m = b1 * m + (1 - b1) * g
         v = b2 * v + (1 - b2) * g**2
@@ -112,5 +112,5 @@ class scale_by_trust_ratio(Rule):
     no_trust: Selector = None
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
-        size, length = (norm(tensor).clamp(min=c["min_norm"]) for tensor in (param, grad))
-        return grad * trust_ratio(size, length, c["trust_coefficient"], c["eps"]), {}
+        weight_norm, grad_norm = (norm(tensor).clamp(min=c["min_norm"]) for tensor in (param, grad))
+        return grad * trust_ratio(weight_norm, grad_norm, c["trust_coefficient"], c["eps"]), {}

@@ -1,1 +1,1 @@
-"""Specs that add something to another: an average, slow weights, a sharper gradient, rates by layer."""
+"""Specs that extend an optimizer: EMA, Lookahead, Polyak averaging, SAM and layer-wise learning rates."""

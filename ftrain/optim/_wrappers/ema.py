@@ -13,12 +13,12 @@ from .wrapper import After
 
 @dataclass(frozen=True)
 class ema(After):
-    """`spec`, keeping an exponential moving average of the weights. It starts at the first weights.
+    """Wrap `spec` to keep an exponential moving average of the weights, starting from the initial weights.
 
         average = decay * average + (1 - decay) * w
 
-    It moves with every applied update of its partition, and never on a skip. `bind(state, averaged=True)` and
-    `write_back(state, averaged=True)` give it. For a warm-up, make `decay` a schedule.
+    The average moves with every applied update of its partition, and never on a skip. Read it with
+    `bind(state, averaged=True)` or `write_back(state, averaged=True)`. For a warm-up, make `decay` a schedule.
 
     >>> spec = optim.ema(optim.adamw(3e-4), decay=0.999)
     """

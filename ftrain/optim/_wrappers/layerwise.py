@@ -1,4 +1,4 @@
-"""A factor on the learning rate of each leaf."""
+"""Layer-wise learning rates."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -16,12 +16,12 @@ from .wrapper import Wrapper
 
 @dataclass(frozen=True)
 class layerwise(Wrapper):
-    """`spec`, with each leaf's learning rate multiplied by a factor, which is found at `init`.
+    """Wrap `spec` to multiply each leaf's learning rate by a factor, which is computed once, at `init`.
 
     Args:
         spec: An optimizer, a chain or a partition.
-        factors: `{glob: factor}`, where the first glob that takes a leaf counts and the others' factor is 1, or a
-            function `(path, leaf) -> factor`, which is asked only about the leaves that `spec` trains.
+        factors: `{glob: factor}`, where a leaf's first matching glob counts and an unmatched leaf gets 1, or a
+            function `(path, leaf) -> factor`, which is called only for the leaves that `spec` trains.
 
     >>> spec = optim.layerwise(optim.adamw(1e-4), {"embeddings.*": 0.1, "head.*": 10})
     """
@@ -38,18 +38,19 @@ class layerwise(Wrapper):
         super().__post_init__()
 
     def _rates(self, index: Index, leaves: Sequence[Tensor], members: Sequence[int]) -> dict[int, float]:
+        """The learning-rate factors by leaf id. `members` are the ids of the partition's leaves."""
         if not isinstance(self.factors, Mapping):
             return {i: _factor(index.paths[i], self.factors(index.paths[i], leaves[i])) for i in members}
-        found: dict[int, float] = {}
+        by_leaf: dict[int, float] = {}
         for glob, factor in self.factors.items():
-            taken = select_some(glob, index, leaves, "layerwise's glob")
-            if glob != "*" and taken <= found.keys():
+            matched = select_some(glob, index, leaves, "layerwise's glob")
+            if glob != "*" and matched <= by_leaf.keys():
                 raise ValueError(
                     f"layerwise's glob {glob!r} has no effect: the first glob that takes a leaf counts, and earlier "
                     "ones take all of its leaves. Put the narrower glob first."
                 )
-            found = dict.fromkeys(taken, factor) | found
-        return found
+            by_leaf = dict.fromkeys(matched, factor) | by_leaf
+        return by_leaf
 
     def _change(self, partition: Partition) -> Partition:
         assert partition.optimizer is not None

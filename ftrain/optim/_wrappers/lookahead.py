@@ -15,7 +15,7 @@ from .wrapper import After
 
 @dataclass(frozen=True)
 class lookahead(After):
-    """`spec`, with slow weights (Zhang et al., 2019). After every `k` applied updates:
+    """Lookahead (Zhang et al., 2019): wrap `spec` to keep slow weights. After every `k` applied updates:
 
         w = slow = slow + alpha * (w - slow)
 
@@ -36,5 +36,5 @@ class lookahead(After):
         return {"sync": h["step"] % self.k == 0, "alpha": h["alpha"]}
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
-        met = slots["slow"] + c["alpha"] * (param - slots["slow"])
-        return torch.where(c["sync"] > 0, met, param), {"slow": torch.where(c["sync"] > 0, met, slots["slow"])}
+        synced = slots["slow"] + c["alpha"] * (param - slots["slow"])
+        return torch.where(c["sync"] > 0, synced, param), {"slow": torch.where(c["sync"] > 0, synced, slots["slow"])}

@@ -12,12 +12,13 @@ from .._rule import Rule
 
 @dataclass(frozen=True)
 class polyak(Rule):
-    """In a `partition`: leaves that trail those of the partition `source`, as a target network does.
+    """In a `partition`: a target network, whose leaves track the leaves of the partition `source`.
 
         target = target + tau * (source - target)
 
-    They move just after each applied update of `source`, get no gradient, and have float32 masters even if they don't
-    require grad: in half precision a step of `tau = 0.005` would mostly round to nothing. Buffers are not averaged.
+    The targets move just after each applied update of `source`, and get no gradient. They have float32 master weights
+    even if they don't require grad: in half precision a step of `tau = 0.005` would mostly round to nothing. Buffers
+    are not averaged.
 
     >>> spec = optim.partition({"q": ("q.*", optim.adam(3e-4)), "target": ("target.*", optim.polyak("q", tau=0.005))})
     """
@@ -31,7 +32,7 @@ class polyak(Rule):
             raise TypeError(f"polyak's first argument is the name of the partition to follow, not {self.source!r}.")
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
-        """`grad` is the source's new weights."""
+        """Move the target towards the source's new weights, which are passed as `grad`."""
         return param.lerp(grad, c["tau"]), {}
 
     def _resolve(self) -> ResolvedSpec:

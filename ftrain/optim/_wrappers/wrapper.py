@@ -1,18 +1,18 @@
-"""The base of the specs that wrap an optimizer."""
+"""The base classes of the specs that wrap an optimizer."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
 from ..._optim_core.resolved import Partition, ResolvedSpec
-from .._compose import each_trained, followed_by
+from .._compose import append_rules, map_trained
 from .._rule import Rule
 from .._spec import Spec, resolve_spec
 
 
 @dataclass(frozen=True)
 class Wrapper(Spec):
-    """`spec`, with a change to each of its trained partitions."""
+    """A spec that wraps `spec`, and applies `_change` to each of its trained partitions."""
 
     spec: Spec
 
@@ -30,10 +30,10 @@ class Wrapper(Spec):
             raise ValueError(f"{name} wraps an optimizer, as in optim.{name}(optim.adamw(3e-4), ...), but got none.")
         if any(type(stage) is type(self) for partition in resolved.partitions for stage in partition.stages):
             raise ValueError(f"{name} is applied twice to the same optimizer. Keep one.")
-        return each_trained(resolved, self._change)
+        return map_trained(resolved, self._change)
 
     def _check_override(self, name: str, value: Any) -> None:
-        """sam's `rho` is not adadelta's, nor lookahead's `alpha` rmsprop's."""
+        """Reject a name in `hyper=` that a wrapped stage has too, such as the `rho` of both sam and adadelta."""
         for stage in (stage for partition in self.spec._resolved.trained.values() for stage in partition.stages):
             if name in stage._hyperparameters:
                 raise ValueError(
@@ -44,10 +44,10 @@ class Wrapper(Spec):
 
 @dataclass(frozen=True)
 class After(Wrapper, Rule):
-    """A wrapper that is itself a rule, which follows the optimizer of each partition that it wraps."""
+    """A wrapper that is also a rule, and runs after the optimizer of each partition that it wraps."""
 
     role = "weights"
     _not_maths = ("spec",)
 
     def _change(self, partition: Partition) -> Partition:
-        return followed_by(partition, (self,))
+        return append_rules(partition, (self,))
