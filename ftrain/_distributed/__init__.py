@@ -1,1 +1,1 @@
-"""One step on many ranks: who they are, what each holds, and the collectives between them."""
+"""Distributed training: process groups, sharding, and the collectives of a step."""

@@ -1,4 +1,4 @@
-"""What the ranks send each other in a step: weights before the loss, gradients after it, and the norm."""
+"""The collectives of a step: all-gather the weights, reduce the gradients, and all-reduce the gradient norm."""
 
 import weakref
 from collections import defaultdict
@@ -18,47 +18,50 @@ from .._state.flat_group import FlatGroup
 from .._state.packed import HALF, PackedState
 from .._state.pool import Pool
 from .blocks import Blocks
-from .buckets import BUCKET, Bucket, cut_along, runs
+from .buckets import BUCKET_SIZE, Bucket, assign_buckets, shard_dim
 from .placing import Shard, is_plain
 from .process_groups import ProcessGroups, RanksDisagree
 
-BLOCKS = 16
-"""A model is gathered in about this many blocks, within the limits below, which are in values."""
+TARGET_BLOCKS = 16
+"""A model is all-gathered in about this many blocks, within the sizes below, which are in elements."""
 SMALLEST_BLOCK, LARGEST_BLOCK = 1 << 16, 1 << 26
 
 
 class Exchange:
-    """For the states of one layout."""
+    """The buckets and collectives for all states that share one layout."""
 
     def __init__(self, packed: PackedState, mesh: Any, shard: Shard) -> None:
         self.leaves, self.devices = packed.layout.leaves, packed.devices
         self.process_groups = ProcessGroups(mesh, list(packed.layout.shard_specs.values()))
-        self._pool = None if shard == "params" else Pool()  # a pool would keep what the blocks are there to free
+        self._pool = None if shard == "params" else Pool()  # a pool would hold the memory that sharding is to free
         self._sizes = {i: prod(leaf.full_shape) for i, leaf in enumerate(self.leaves)}
-        cut = [i for i, leaf in enumerate(self.leaves) if cut_along(leaf) is not None]
-        # Vectors are few, and are used out of order, so they stay gathered.
-        passing = [i for i in cut if shard == "params" and len(self.leaves[i].shape) > 1]
-        share = sum(self._sizes[i] for i in passing) // BLOCKS
-        self.blocks = self._buckets(passing, min(max(share, SMALLEST_BLOCK), LARGEST_BLOCK))
-        self._lasting = self._buckets(sorted(set(cut).difference(passing)), BUCKET)
-        self._for_gradients = lru_cache(8)(lambda numbers: self._buckets(numbers, BUCKET))
+        sharded = [i for i, leaf in enumerate(self.leaves) if shard_dim(leaf) is not None]
+        # 1-d weights are small, and are used out of order, so they stay gathered for the whole loss.
+        on_demand = [i for i in sharded if shard == "params" and len(self.leaves[i].shape) > 1]
+        block_size = sum(self._sizes[i] for i in on_demand) // TARGET_BLOCKS
+        self.blocks = self._buckets(on_demand, min(max(block_size, SMALLEST_BLOCK), LARGEST_BLOCK))
+        self._resident_buckets = self._buckets(sorted(set(sharded).difference(on_demand)), BUCKET_SIZE)
+        self._grad_buckets = lru_cache(8)(lambda leaf_ids: self._buckets(leaf_ids, BUCKET_SIZE))
         self._known: weakref.WeakValueDictionary[int, FlatBuffer | Tensor] = weakref.WeakValueDictionary()
 
-    def for_loss(self, pieces: Sequence[Tensor], blocks: Blocks | None) -> list[Tensor]:
-        """The weights as the loss gets them."""
-        weights = list(pieces)
+    def for_loss(self, shards: Sequence[Tensor], blocks: Blocks | None) -> list[Tensor]:
+        """Turn this rank's shards into the weights that the loss sees: full tensors, DTensors or lazy `Remote`s."""
+        weights = list(shards)
         for i, leaf in enumerate(self.leaves):
             if leaf.shard_spec and leaf.shard_spec.given:
-                weights[i] = leaf.shard_spec.as_dtensor(pieces[i])
+                weights[i] = leaf.shard_spec.as_dtensor(shards[i])
             elif blocks and i in blocks.block_of:
                 weights[i] = blocks.weight(i)
-        for bucket in self._lasting:
-            for i, whole in bucket.gather(pieces).items():
-                weights[i] = whole
+        for bucket in self._resident_buckets:
+            for i, full_weight in bucket.gather(shards).items():
+                weights[i] = full_weight
         return weights
 
     def summed(self, grads: dict[int, Tensor], reached: Collection[int], blocks: Blocks | None) -> dict[int, Tensor]:
-        """This rank's piece of the sum of each gradient that any rank has. `grads` is emptied on the way."""
+        """Sum the gradients over the data axes, and return this rank's shards. `grads` is emptied on the way.
+
+        `reached` holds the ids of the leaves that have a gradient on any rank.
+        """
         for i in sorted(grads):
             if (shard_spec := self.leaves[i].shard_spec) and shard_spec.given:
                 grads[i] = shard_spec.to_local(grads[i])
@@ -66,7 +69,7 @@ class Exchange:
             return grads
         rows = blocks.rows(reached) if blocks else []
         pending = [work for bucket, row in rows for work in bucket.finish(row)]
-        for bucket in self._for_gradients(tuple(i for i in reached if not blocks or i not in blocks.block_of)):
+        for bucket in self._grad_buckets(tuple(i for i in reached if not blocks or i not in blocks.block_of)):
             buffer = bucket.empty(bucket.rows, bucket.dtype)
             for i in bucket.leaves:
                 bucket.put(buffer, i, grads.pop(i, None))
@@ -74,59 +77,72 @@ class Exchange:
             pending += bucket.finish(rows[-1][1])
         for work in pending:
             work.wait()
-        numbers = set(reached)
-        return {i: own for bucket, row in rows for i, own in bucket.pieces(row, numbers & {*bucket.leaves}).items()}
+        reached_ids = set(reached)
+        return {
+            i: grad
+            for bucket, row in rows
+            for i, grad in bucket.shard_views(row, reached_ids & {*bucket.leaves}).items()
+        }
 
     def pooled(
-        self, squares: Mapping[FlatGroup, Tensor], sound: Tensor, witnesses: Mapping[str, Tensor]
+        self, squares: Mapping[FlatGroup, Tensor], is_finite: Tensor, must_match: Mapping[str, Tensor]
     ) -> tuple[dict[FlatGroup, Tensor], Tensor]:
-        """The groups' sums of squares over all pieces, and whether every rank may step: the same bits on each.
+        """All-reduce each group's squared gradient norm and the finite flag, so that all ranks clip and skip alike.
 
-        `witnesses` are values that must be the same everywhere. Where the host can't look, a difference is a skip.
+        The results are bitwise equal on every rank. `must_match` holds values that must be equal on all ranks. A
+        mismatch raises `RanksDisagree`, or skips the step where the host can't read the values.
         """
-        own = [
-            total if self.process_groups.leads(_axes(group)) else torch.zeros_like(total)
+        local_squares = [
+            total if self.process_groups.is_first_replica(_shard_axes(group)) else torch.zeros_like(total)
             for group, total in squares.items()
         ]
-        values = [to_device_async(value, sound.device).to(own[0].dtype) for value in (*own, sound, *witnesses.values())]
-        sums, flags, seen = self.process_groups.all_gather(torch.stack(values)).split([len(own), 1, len(witnesses)], 1)
-        are_alike = (seen.nan_to_num() == seen[0].nan_to_num()).all(0)
+        values = [
+            to_device_async(value, is_finite.device).to(local_squares[0].dtype)
+            for value in (*local_squares, is_finite, *must_match.values())
+        ]
+        sums, flags, by_rank = self.process_groups.all_gather(torch.stack(values)).split(
+            [len(local_squares), 1, len(must_match)], 1
+        )
+        are_alike = (by_rank.nan_to_num() == by_rank[0].nan_to_num()).all(0)
         if is_readable(are_alike) and not are_alike.all():
             raise RanksDisagree(
-                f"The ranks disagree on {listing(name for name, alike in zip(witnesses, are_alike) if not alike)}, so "
+                f"The ranks disagree on {listing(name for name, alike in zip(must_match, are_alike) if not alike)}, so "
                 "they would drift apart. Give every rank the same values. After a state was edited or loaded on some "
                 "ranks only, step.init(state) gives all the first rank's."
             )
         return dict(zip(squares, sums.sum(0))), flags.all() & are_alike.all()
 
     def is_known(self, packed: PackedState) -> bool:
-        """Whether these weights and slots came from a step of these ranks, and nobody can have edited them since."""
+        """Whether the weights and slots came from a step of these ranks, and can't have been edited since."""
         is_exposed = any(flat_buffer.exposed for flat_buffer in _flat_buffers(packed))
-        return not is_exposed and all(id(mark) in self._known for mark in _marks(packed))
+        return not is_exposed and all(id(marker) in self._known for marker in _version_markers(packed))
 
     def know(self, packed: PackedState) -> None:
-        self._known.update({id(mark): mark for mark in _marks(packed)})
+        """Record `packed` as the result of a step, so that the next step needn't compare checksums across ranks."""
+        self._known.update({id(marker): marker for marker in _version_markers(packed)})
 
-    def _buckets(self, numbers: Iterable[int], most: int) -> list[Bucket]:
+    def _buckets(self, leaf_ids: Iterable[int], max_size: int) -> list[Bucket]:
         def kind(i: int) -> Hashable:
             leaf = self.leaves[i]
-            return leaf.dtype, leaf.half, leaf.fixed, self.devices[i], cut_along(leaf) is None
+            return leaf.dtype, leaf.half, leaf.fixed, self.devices[i], shard_dim(leaf) is None
 
         return [
-            Bucket(self.process_groups, {i: self.leaves[i] for i in run}, self.devices[run[0]], self._pool)
-            for run in runs({i: kind(i) for i in numbers}, self._sizes, most)
+            Bucket(self.process_groups, {i: self.leaves[i] for i in ids}, self.devices[ids[0]], self._pool)
+            for ids in assign_buckets({i: kind(i) for i in leaf_ids}, self._sizes, max_size)
         ]
 
 
 def strayed(process_groups: ProcessGroups, packed: PackedState) -> Tensor:
-    """Whether this rank's weights, slots or counts differ from those of the first rank that holds the same pieces."""
+    """Whether this rank's weights, slots or counts differ by checksum from the first rank's with the same shards."""
     by_axes = defaultdict(list, {(): tree.leaves([packed.unpacked_slots, packed.counts, *packed.scalars.values()])})
     for flat_buffer in _flat_buffers(packed):
-        by_axes[_axes(flat_buffer.group)] += flat_buffer.leaves
+        by_axes[_shard_axes(flat_buffer.group)] += flat_buffer.leaves
     for i in packed.layout.frozen:
         by_axes[shard_spec.axes if (shard_spec := packed.layout.shard_specs.get(i)) else ()].append(packed.frozen[i])
-    sums = {axes: _checksum(tensors, packed.scalar_device) for axes, tensors in by_axes.items()}
-    return torch.stack([own != process_groups.broadcast(own, but=axes) for axes, own in sums.items()]).any()
+    checksums = {axes: _checksum(tensors, packed.scalar_device) for axes, tensors in by_axes.items()}
+    return torch.stack(
+        [checksum != process_groups.broadcast(checksum, but=axes) for axes, checksum in checksums.items()]
+    ).any()
 
 
 def _checksum(tensors: Iterable[Tensor], scalar_device: torch.device) -> Tensor:
@@ -137,14 +153,16 @@ def _checksum(tensors: Iterable[Tensor], scalar_device: torch.device) -> Tensor:
     return total
 
 
-def _marks(packed: PackedState) -> list[FlatBuffer | Tensor]:
-    """An edit or a load replaces one of these. One of any slot replaces its partition's count."""
+def _version_markers(packed: PackedState) -> list[FlatBuffer | Tensor]:
+    """The objects of which any edit or load replaces at least one. Editing a slot replaces its partition's count."""
     return [*_flat_buffers(packed), *packed.counts.values(), *packed.frozen.values()]
 
 
 def _flat_buffers(packed: PackedState) -> Iterable[FlatBuffer]:
-    return (flat_buffer for own in packed.flat_buffers.values() for key, flat_buffer in own.items() if key != HALF)
+    return (
+        flat_buffer for by_key in packed.flat_buffers.values() for key, flat_buffer in by_key.items() if key != HALF
+    )
 
 
-def _axes(group: FlatGroup) -> tuple[Any, ...]:
+def _shard_axes(group: FlatGroup) -> tuple[Any, ...]:
     return shard_spec.axes if (shard_spec := group.leaves[0].shard_spec) else ()

@@ -1,4 +1,4 @@
-"""Whole weights from a sharded state, outside a step."""
+"""Collectives on a sharded state outside a step: barriers, and all-gathering the full weights."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from .process_groups import ProcessGroups
 
 
 def barrier(layout: Layout, call: str) -> ProcessGroups:
-    """The ranks that hold the pieces of a state, once all of them have made this call."""
+    """Wait until every rank with a shard of the state has reached `call`, and return their process groups."""
     shard_specs = list(layout.shard_specs.values())
     process_groups = ProcessGroups(
         next((shard_spec.mesh for shard_spec in shard_specs if not shard_spec.given), None), shard_specs
@@ -21,7 +21,7 @@ def barrier(layout: Layout, call: str) -> ProcessGroups:
 
 @contextmanager
 def jointly(layout: Layout, call: str) -> Iterator[ProcessGroups | None]:
-    """For a block that every rank with a piece of the state runs. If it raises on one, it raises on all."""
+    """Wrap code that every rank with a shard of the state runs. An error on one rank is raised on all ranks."""
     if not layout.shard_specs:
         yield None
         return
@@ -32,10 +32,13 @@ def jointly(layout: Layout, call: str) -> Iterator[ProcessGroups | None]:
 
 
 def as_given(layout: Layout, weights: Sequence[Tensor], call: str) -> list[Tensor]:
-    """Whole tensors, and DTensors where the user gave those. Every rank must call it if ftrain has sharded a leaf."""
-    found = list(weights)
+    """The weights in the form that the user gave: full tensors, or DTensors for leaves that were DTensors.
+
+    If ftrain has sharded any leaf, this is a collective, which every rank must call.
+    """
+    gathered = list(weights)
     if not all(shard_spec.given for shard_spec in layout.shard_specs.values()):
         barrier(layout, call)
     for i, shard_spec in layout.shard_specs.items():
-        found[i] = shard_spec.as_dtensor(weights[i]) if shard_spec.given else shard_spec.full_tensor(weights[i])
-    return found
+        gathered[i] = shard_spec.as_dtensor(weights[i]) if shard_spec.given else shard_spec.full_tensor(weights[i])
+    return gathered

@@ -1,4 +1,4 @@
-"""The ranks that train one model, and how they make sure that they are doing the same thing."""
+"""The process groups of a device mesh, their collectives, and the check that all ranks are in the same call."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,84 +17,91 @@ from .._state.sharding import ShardSpec
 
 
 class ProcessGroups:
-    """Each axis is one dimension of a mesh, as this rank's process group along it.
+    """This rank's process groups: one for each dimension, or axis, of the mesh.
 
-    Along a data axis, ranks have different batches. Along a model axis they have one batch, and the user's DTensors
-    are split.
+    Ranks along a `data` axis have different batches. Ranks along a `model` axis share a batch, and hold different
+    shards of the user's DTensors.
     """
 
     def __init__(self, mesh: Any, shard_specs: Sequence[ShardSpec]) -> None:
-        given = [shard_spec for shard_spec in shard_specs if shard_spec.given]
-        inside = {
-            _ranks(axis): axis for own in {shard_spec.mesh for shard_spec in given} for axis in own.get_all_groups()
+        dtensor_specs = [shard_spec for shard_spec in shard_specs if shard_spec.given]
+        dtensor_axes = {
+            _ranks(axis): axis
+            for dtensor_mesh in {shard_spec.mesh for shard_spec in dtensor_specs}
+            for axis in dtensor_mesh.get_all_groups()
         }
-        asked = {_ranks(axis): axis for axis in mesh.get_all_groups()} if mesh is not None else {}
-        split = {_ranks(axis) for shard_spec in given for axis in shard_spec.axes}
-        self.data = [axis for ranks, axis in asked.items() if ranks not in split]
-        self.model = [inside[ranks] for ranks in sorted(inside, key=_spacing) if ranks in split or ranks not in asked]
+        mesh_axes = {_ranks(axis): axis for axis in mesh.get_all_groups()} if mesh is not None else {}
+        sharded_axes = {_ranks(axis) for shard_spec in dtensor_specs for axis in shard_spec.axes}
+        self.data = [axis for ranks, axis in mesh_axes.items() if ranks not in sharded_axes]
+        self.model = [
+            dtensor_axes[ranks]
+            for ranks in sorted(dtensor_axes, key=_spacing)
+            if ranks in sharded_axes or ranks not in mesh_axes
+        ]
         self.axes = self.model + self.data
-        self.size, self.rank = prod(map(dist.get_world_size, self.data)), _position(self.data)
-        """Among those with different batches."""
-        self.is_first = _position(self.axes) == 0
-        self._hosts = list(map(on_host, self.axes))
+        self.size, self.rank = prod(map(dist.get_world_size, self.data)), _flat_rank(self.data)
+        """The data-parallel world size and rank."""
+        self.is_first = _flat_rank(self.axes) == 0
+        self._cpu_groups = list(map(on_host, self.axes))
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place, over the data axes."""
+        """All-reduce `tensor` in place over the data axes."""
         for axis in self.data:
             dist.all_reduce(tensor, group=axis)
         return tensor
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        """Every rank's vector, as the rows of a matrix."""
+        """All-gather a vector over all axes, into a matrix with a row for each rank."""
         rows = tensor[None]
         for axis in self.axes:
-            rows, own = rows.new_empty(dist.get_world_size(axis) * len(rows), *tensor.shape), rows
-            all_gather_into(rows, own, axis)
+            rows, local_rows = rows.new_empty(dist.get_world_size(axis) * len(rows), *tensor.shape), rows
+            all_gather_into(rows, local_rows, axis)
         return rows
 
     def broadcast(self, tensor: Tensor, but: Sequence[Any] = ()) -> Tensor:
-        """A copy of the tensor as the first rank has it, along every axis `but` some."""
+        """Return a copy of the first rank's `tensor`, broadcast along every axis except those in `but`."""
         copy = tensor.resolve_conj().clone(memory_format=torch.contiguous_format)
-        for axis, host in zip(self.axes, self._hosts):
+        for axis, cpu_group in zip(self.axes, self._cpu_groups):
             if copy.numel() and _ranks(axis) not in map(_ranks, but):
-                dist.broadcast(as_bytes(copy), group=host if copy.is_cpu else axis, group_src=0)
+                dist.broadcast(as_bytes(copy), group=cpu_group if copy.is_cpu else axis, group_src=0)
         return copy
 
-    def leads(self, split: Sequence[Any]) -> bool:
-        """Whether this rank is the first of those that hold the same piece of a leaf that is split along these axes."""
-        return not any(dist.get_rank(axis) for axis in self.axes if _ranks(axis) not in map(_ranks, split))
+    def is_first_replica(self, shard_axes: Sequence[Any]) -> bool:
+        """Whether this is the first of the ranks that hold the same shard of a leaf sharded along `shard_axes`."""
+        return not any(dist.get_rank(axis) for axis in self.axes if _ranks(axis) not in map(_ranks, shard_axes))
 
     def all_reduce_max(self, values: Sequence[int]) -> list[int]:
-        """The largest of each value on any rank. It goes from host to host, so no device is waited for."""
+        """The elementwise maximum of `values` over all ranks. It runs on the CPU, so there is no device sync."""
         tensor = torch.tensor(values, dtype=torch.int64, device=CPU)
-        for host in self._hosts:
-            dist.all_reduce(tensor, dist.ReduceOp.MAX, group=host)
+        for cpu_group in self._cpu_groups:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, group=cpu_group)
         return tensor.tolist()
 
     def objects(self, value: Any) -> dict[int, Any]:
-        """Every rank's value, by rank."""
-        found = {dist.get_rank(): value}
-        for host in self._hosts:
-            parts: list[Any] = [None] * dist.get_world_size(host)
-            dist.all_gather_object(parts, found, group=host)
-            found = {rank: own for part in parts for rank, own in part.items()}
-        return dict(sorted(found.items()))
+        """All-gather a picklable value, into a dict by global rank."""
+        by_rank = {dist.get_rank(): value}
+        for cpu_group in self._cpu_groups:
+            gathered: list[Any] = [None] * dist.get_world_size(cpu_group)
+            dist.all_gather_object(gathered, by_rank, group=cpu_group)
+            by_rank = {rank: item for from_peer in gathered for rank, item in from_peer.items()}
+        return dict(sorted(by_rank.items()))
 
-    def agree(self, facts: Mapping[str, Any], flags: Sequence[int] = (0,), details: Any = ()) -> Any:
-        """Raise on every rank unless all have the same `facts` and none has failed. Gives each flag's largest value.
+    def agree(self, must_match: Mapping[str, Any], flags: Sequence[int] = (0,), details: Any = ()) -> Any:
+        """Raise on every rank if `must_match` differs between ranks or a rank has failed. Returns each flag's maximum.
 
-        Every call into ftrain that needs the other ranks begins so, with one flag. Ranks that are in different calls
-        therefore meet here. `details` are the facts behind those that are digests.
+        Every ftrain call that needs the other ranks begins with `agree` and one flag, so ranks that are in different
+        calls meet in this collective and don't hang. `details` spells out, for the error message, the entries of
+        `must_match` that are digests.
         """
-        own = digest(sorted(facts.items()))
-        failed, high, low, *flags = self.all_reduce_max([0, own, -own, *flags])
+        local_digest = digest(sorted(must_match.items()))
+        failed, high, low, *flags = self.all_reduce_max([0, local_digest, -local_digest, *flags])
         if failed or high != -low:
-            raise _disagreement(self.objects(dict(details) | dict(facts)))
+            raise _disagreement(self.objects(dict(details) | dict(must_match)))
         return flags
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """For a block that ends just before `agree`. If it raises on this rank, `agree` raises on the others."""
+        """Wrap code that ends just before `agree`. If the code raises on this rank, `agree` raises on the others."""
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
@@ -103,7 +110,7 @@ class ProcessGroups:
             raise
 
     def give_up(self, error: BaseException, flags: int, first: Callable[[], None] | None = None) -> None:
-        """Take part in the others' `agree`, which has this many flags, as a rank that has failed."""
+        """Report `error` to the other ranks by joining their `agree`, which has `flags` flags. `first` runs before."""
         try:
             if first:
                 first()
@@ -114,25 +121,25 @@ class ProcessGroups:
 
 
 class RanksDisagree(RuntimeError):
-    """Raised on every rank at once, so the process groups stay usable."""
+    """The ranks differ, or another rank failed. Raised on all ranks at once, so the process groups stay usable."""
 
 
 class RankInterrupted(KeyboardInterrupt):
-    """Another rank got a Ctrl-C. This one gets it too, so that all run the same handler."""
+    """Another rank got a Ctrl-C. Raised here too, so that all ranks run the same handler."""
 
 
 def digest(value: Any) -> int:
-    """The same in every process, unlike `hash`."""
+    """A hash of `repr(value)` that, unlike `hash`, is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest())
 
 
-def all_gather_into(rows: Tensor, own: Tensor, axis: Any) -> None:
-    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(rows.view(-1), own.reshape(-1), group=axis)
+def all_gather_into(rows: Tensor, local: Tensor, axis: Any) -> None:
+    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(rows.view(-1), local.reshape(-1), group=axis)
 
 
 @cache
 def on_host(axis: Any) -> Any:
-    """A group of the same ranks that takes CPU tensors."""
+    """A process group with the ranks of `axis` that takes CPU tensors: `axis` itself, or a new gloo group."""
     if "gloo" in dist.get_backend_config(axis):
         return axis
     return dist.new_group(list(_ranks(axis)), backend="gloo", use_local_synchronization=True)
@@ -144,30 +151,31 @@ def _ranks(axis: Any) -> tuple[int, ...]:
 
 
 def _spacing(ranks: tuple[int, ...]) -> int:
-    """Orders the axes of a mesh alike on every rank."""
+    """A sort key that orders the axes of a mesh alike on every rank."""
     return ranks[-1] - ranks[0]
 
 
-def _position(axes: Sequence[Any]) -> int:
+def _flat_rank(axes: Sequence[Any]) -> int:
     position = 0
     for axis in axes:
         position = position * dist.get_world_size(axis) + dist.get_rank(axis)
     return position
 
 
-def _disagreement(said: dict[int, Any]) -> BaseException:
-    for rank, facts in said.items():
-        if isinstance(facts, str) and facts.startswith("KeyboardInterrupt:"):
+def _disagreement(reports: dict[int, Any]) -> BaseException:
+    """The exception for a failed `agree`. Each rank reports the text of its error, or the values it compared."""
+    for rank, report in reports.items():
+        if isinstance(report, str) and report.startswith("KeyboardInterrupt:"):
             return RankInterrupted(f"Rank {rank} was interrupted. Every rank has stopped there, and keeps its state.")
-        if isinstance(facts, str):
-            return RanksDisagree(f"Rank {rank} raised {facts}\nEvery rank has stopped there, and keeps its state.")
-    (first, expected), *others = said.items()
-    rank, facts = next((rank, facts) for rank, facts in others if facts != expected)
-    topics = [topic for topic in expected | facts if expected.get(topic) != facts.get(topic)]
+        if isinstance(report, str):
+            return RanksDisagree(f"Rank {rank} raised {report}\nEvery rank has stopped there, and keeps its state.")
+    (first, expected), *others = reports.items()
+    rank, report = next((rank, report) for rank, report in others if report != expected)
+    topics = [topic for topic in expected | report if expected.get(topic) != report.get(topic)]
     topic = "the call" if "the call" in topics else topics[0]
     return RanksDisagree(
         f"The ranks disagree on {topic}: rank {first} has {expected.get(topic, 'none')}, and rank {rank} has "
-        f"{facts.get(topic, 'none')}."
+        f"{report.get(topic, 'none')}."
         + (f" They also differ in {listing(topics[1:])}." if topic != "the call" and topics[1:] else "")
         + " Every rank must make the same calls in the same order, with the same structure, `active` and `hyper`. A "
         "rank with nothing to add returns None from its loss."

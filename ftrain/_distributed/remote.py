@@ -1,4 +1,4 @@
-"""A weight that is spread over the ranks, and is fetched by whichever operator needs it, forward or backward."""
+"""A sharded weight that is all-gathered lazily, by whichever operator needs it in the forward or backward pass."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -13,18 +13,18 @@ from .._grad.guard import UnsupportedLossError
 
 
 class Remote(internals.Wrapper):
-    """It has a shape and no memory. Autograd saves it, or a view of it, in place of the values."""
+    """A tensor subclass with a shape and no storage. Autograd saves it, or a view of it, instead of the full weight."""
 
-    outline: Tensor
+    meta_tensor: Tensor
     fetch: Callable[[], Tensor]
     path: str
 
     @staticmethod
-    def of(outline: Tensor, device: torch.device, fetch: Callable[[], Tensor], path: str) -> "Remote":
-        """`outline` is a tensor on the meta device, laid out as what `fetch` gives."""
+    def of(meta: Tensor, device: torch.device, fetch: Callable[[], Tensor], path: str) -> "Remote":
+        """`fetch` returns the full tensor. `meta` is a meta tensor with the same shape, strides and dtype."""
         _hide_from_compilers()
-        remote = internals.wrapper(Remote, outline, device)
-        remote.outline, remote.fetch, remote.path = outline, fetch, path
+        remote = internals.wrapper(Remote, meta, device)
+        remote.meta_tensor, remote.fetch, remote.path = meta, fetch, path
         return remote
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
@@ -48,7 +48,7 @@ class Remote(internals.Wrapper):
     ) -> Any:
         kwargs = kwargs or {}
         if func.is_view and isinstance(args[0], Remote) and not any(isinstance(arg, Tensor) for arg in args[1:]):
-            return args[0]._viewed(lambda base: func(base, *args[1:], **kwargs))
+            return args[0]._lazy_view(lambda base: func(base, *args[1:], **kwargs))
         for target in tree.leaves(internals.written_arguments(func, args, kwargs)):
             if isinstance(target, Remote):
                 raise UnsupportedLossError(
@@ -57,21 +57,25 @@ class Remote(internals.Wrapper):
                 )
         return func(*map(fetched, args), **{name: fetched(value) for name, value in kwargs.items()})
 
-    def _viewed(self, view: Callable[[Tensor], Any]) -> Any:
-        fetch, device, outlines = self.fetch, self.device, view(self.outline)
-        if isinstance(outlines, Tensor):
-            return Remote.of(outlines, device, lambda: view(fetch()), self.path)
-        return [Remote.of(own, device, lambda k=k: view(fetch())[k], self.path) for k, own in enumerate(outlines)]  # type: ignore[misc]
+    def _lazy_view(self, view: Callable[[Tensor], Any]) -> Any:
+        fetch, device, meta_views = self.fetch, self.device, view(self.meta_tensor)
+        if isinstance(meta_views, Tensor):
+            return Remote.of(meta_views, device, lambda: view(fetch()), self.path)
+        return [Remote.of(meta, device, lambda k=k: view(fetch())[k], self.path) for k, meta in enumerate(meta_views)]  # type: ignore[misc]
 
 
 @cache
 def _hide_from_compilers() -> None:
-    """Under a compiled model, dynamo would trace the collectives. Not a decorator, since that imports dynamo."""
+    """Disable dynamo in `Remote.__torch_dispatch__`, or under a compiled model it would trace the collectives.
+
+    This is not a decorator, because `torch.compiler.disable` imports dynamo.
+    """
     dispatch = torch.compiler.disable(vars(Remote)["__torch_dispatch__"].__func__)
     Remote.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment, method-assign]
 
 
 def fetched(value: Any) -> Any:
+    """Replace a `Remote`, or each one in nested lists and tuples, with its full tensor."""
     if isinstance(value, Remote):
         return value.fetch()
     return type(value)(map(fetched, value)) if type(value) in (list, tuple) else value

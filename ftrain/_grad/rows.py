@@ -1,18 +1,18 @@
-"""The examples in a step's arguments: the rows of the first one."""
+"""Splits a step's arguments into examples, for per-example gradients. Each row of the first argument is an example."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 from torch import Tensor
 
 from .._base.containers import map_tensors
-from .microbatches import Microbatches, _map_columns
+from .._base.numbers import is_integer
+from .microbatches import Microbatches, _map_batched
 
 
 class Rows:
-    """The batch, through all its microbatches, and in `shared` the other arguments, which each example gets whole."""
+    """The examples of a batch, across all its microbatches. `shared` holds the other arguments, which aren't split."""
 
     def __init__(self, args: Sequence[Any]) -> None:
         if not args or any(isinstance(arg, Microbatches) for arg in args[1:]):
@@ -21,44 +21,48 @@ class Rows:
                 "or Microbatches of such batches."
             )
         batch, *self.shared = args
-        self.parts = [(part, _count(part)) for part in (batch if isinstance(batch, Microbatches) else [batch])]
-        self.count = sum(count for _, count in self.parts)
-        lengths = {self.count, *(count for _, count in self.parts)} - {0, 1}
-        map_tensors(partial(_refuse_rows, lengths), self.shared)
+        self.microbatches = [
+            (microbatch, _batch_size(microbatch))
+            for microbatch in (batch if isinstance(batch, Microbatches) else [batch])
+        ]
+        self.count = sum(count for _, count in self.microbatches)
+        lengths = {self.count, *(count for _, count in self.microbatches)} - {0, 1}
+        map_tensors(partial(_check_not_batched, lengths), self.shared)
 
     def pieces(self, size: int | None) -> Iterator[tuple[Any, range]]:
-        """Batches of at most `size` rows, each with the numbers of its examples."""
-        first = 0
-        for part, count in self.parts:
+        """Yield chunks of at most `size` examples, each with its examples' indices in the whole batch."""
+        offset = 0
+        for microbatch, count in self.microbatches:
             for start in range(0, count, size or count or 1):
                 stop = min(start + (size or count), count)
-                yield cut(part, start, stop), range(first + start, first + stop)
-            first += count
+                yield cut(microbatch, start, stop), range(offset + start, offset + stop)
+            offset += count
 
 
 def columns(batch: Any) -> list[tuple[str, Any]]:
-    """Everything in a batch that has rows, with its path."""
-    found: list[tuple[str, Any]] = []
-    _map_columns(lambda path, column: found.append((path, column)), batch, "batch")
-    return found
+    """The path and value of each field of `batch` that has a batch dimension."""
+    fields: list[tuple[str, Any]] = []
+    _map_batched(lambda path, field: fields.append((path, field)), batch, "batch")
+    return fields
 
 
 def with_columns(batch: Any, values: Iterable[Any]) -> Any:
+    """Rebuild `batch` with `values` for its batched fields, in the order of `columns`."""
     remaining = iter(values)
-    return _map_columns(lambda *_: next(remaining), batch, "batch")
+    return _map_batched(lambda *_: next(remaining), batch, "batch")
 
 
 def cut(batch: Any, start: int, stop: int) -> Any:
-    return _map_columns(lambda _, column: column[start:stop], batch, "batch")
+    return _map_batched(lambda _, field: field[start:stop], batch, "batch")
 
 
 def check_chunk_size(size: Any) -> None:
-    if size is not None and (isinstance(size, bool) or not isinstance(size, Integral) or int(size) < 1):
+    if size is not None and not (is_integer(size) and size >= 1):
         raise ValueError(f"chunk_size must be None or a whole number, at least 1, not {size!r}.")
 
 
-def _count(batch: Any) -> int:
-    paths = {len(column): path for path, column in columns(batch)}
+def _batch_size(batch: Any) -> int:
+    paths = {len(field): path for path, field in columns(batch)}
     if len(paths) != 1:
         cause = ", ".join(f"{path!r} has {count}" for count, path in paths.items()) or "it has none"
         raise ValueError(
@@ -68,8 +72,8 @@ def _count(batch: Any) -> int:
     return next(iter(paths))
 
 
-def _refuse_rows(lengths: set[int], tensor: Tensor) -> Tensor:
-    """Labels that one example got whole would broadcast against its output, in silence."""
+def _check_not_batched(lengths: set[int], tensor: Tensor) -> Tensor:
+    """Raise if a shared tensor looks batched: such labels would silently broadcast against one example's output."""
     if tensor.ndim and len(tensor) in lengths:
         raise ValueError(
             f"An argument after the batch holds a tensor of shape {tuple(tensor.shape)}, which looks like a row for "

@@ -1,4 +1,4 @@
-"""Replaces the fused kernels whose second derivative, which a meta-gradient needs, is wrong or missing."""
+"""Decomposes the fused kernels whose second derivative is wrong or missing, so that meta-gradients are correct."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -20,10 +20,10 @@ _WEIGHT_POSITIONS: dict[Any, int] = {
 
 
 class SecondOrder(TorchFunctionMode):
-    """Active in a forward pass whose gradients are differentiated in turn.
+    """Wraps a forward pass whose gradients will be differentiated again, to work around three torch behaviours.
 
-    - Under vmap, the gradient of a norm layer's weight takes the mean and variance for constants.
-    - The gradient of `weight_norm` takes the norm for a constant.
+    - Under vmap, the gradient of a norm layer's weight treats the mean and variance as constants.
+    - The gradient of `weight_norm` treats the norm as a constant.
     - Fused attention has no second derivative.
     """
 
@@ -42,6 +42,7 @@ class SecondOrder(TorchFunctionMode):
 
 
 def _normalized_then_scaled(func: Callable[..., Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
+    """Call the norm `func` without its weight and bias, then apply both as separate operators."""
     args, kwargs, affine = list(args), dict(kwargs), []
     for position, name in enumerate(("weight", "bias"), _WEIGHT_POSITIONS[func]):
         if position < len(args):
@@ -49,11 +50,11 @@ def _normalized_then_scaled(func: Callable[..., Tensor], args: Sequence[Any], kw
         else:
             value, kwargs[name] = kwargs.get(name), None
         affine.append(value)
-    plain = func(*args, **kwargs)
-    trailing = () if func.__name__ == "layer_norm" else (1,) * (plain.ndim - 2)
+    normalized = func(*args, **kwargs)
+    trailing = () if func.__name__ == "layer_norm" else (1,) * (normalized.ndim - 2)
     weight, bias = (None if value is None else value.view(*value.shape, *trailing) for value in affine)
-    scaled = plain if weight is None else plain * weight
-    return (scaled if bias is None else scaled + bias).to(plain.dtype)
+    scaled = normalized if weight is None else normalized * weight
+    return (scaled if bias is None else scaled + bias).to(normalized.dtype)
 
 
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:

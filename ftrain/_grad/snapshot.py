@@ -1,4 +1,4 @@
-"""Puts the loss's arguments back after a failed attempt, so that the second call sees what the first did."""
+"""Restores the loss's arguments after a failed attempt, so that the retry sees what the first call saw."""
 
 import random
 from collections import deque
@@ -12,15 +12,15 @@ import torch
 from .._base import internals
 from .._base.containers import OPAQUE
 
-_MOST = 256
-"""The containers and objects to look at, outermost first: an argument may be a whole data set."""
+_MAX_OBJECTS = 256
+"""How many containers and objects to save, outermost first. An argument may be a whole data set."""
 
 
 def snapshot(args: Sequence[Any]) -> Callable[[], None]:
-    """A function that restores the generators, containers and attributes in `args`. It can't rewind an iterator."""
+    """Save the RNG states, containers and attributes in `args`, but not iterators. Returns the undo function."""
     undo: list[Callable[[], Any]] = []
     pending, seen = deque(args), set[int]()
-    while pending and len(seen) < _MOST:
+    while pending and len(seen) < _MAX_OBJECTS:
         node = pending.popleft()
         if isinstance(node, (*OPAQUE, torch.Tensor)) or id(node) in seen:
             continue
@@ -35,7 +35,7 @@ def snapshot(args: Sequence[Any]) -> Callable[[], None]:
         elif type(node) is random.Random:
             undo.append(partial(node.setstate, node.getstate()))
         elif isinstance(node, dict | list | tuple | set | deque):
-            if len(node) <= _MOST:
+            if len(node) <= _MAX_OBJECTS:
                 pending.extend(node.values() if isinstance(node, dict) else node)
                 if not isinstance(node, tuple):
                     undo.append(partial(_refill, node, _items(node)))
@@ -54,7 +54,7 @@ def _items(container: Any) -> list[tuple[Any, Any]]:
 
 
 def _refill(container: Any, items: list[tuple[Any, Any]]) -> None:
-    """One that the loss left alone isn't written to: its class may forbid that."""
+    """Restore `container` to `items`. Writes only if something has changed, since a subclass may be read-only."""
     now = _items(container)
     if len(now) == len(items) and all(a is c and b is d for (a, b), (c, d) in zip(now, items)):
         return

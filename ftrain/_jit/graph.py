@@ -1,4 +1,4 @@
-"""Traces a function of tensors into a graph of operators, with no value in sight, and compiles the graph."""
+"""Traces a function into an FX graph with make_fx on fake tensors, and compiles the graph with Inductor."""
 
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -17,49 +17,49 @@ from .reads import is_applied, is_installed
 from .replay import is_recordable
 from .signature import is_plain
 
-_READS = {"tolist", "numpy", "__array__", "__dlpack__", "item", "__float__", "__int__", "__index__", "__bool__"}
-_MAKERS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
+_VALUE_READS = {"tolist", "numpy", "__array__", "__dlpack__", "item", "__float__", "__int__", "__index__", "__bool__"}
+_TENSOR_FACTORIES = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
 _IN_TORCH = "as a number, an index or a condition"
-_OPTIONS = {
-    "fallback_random": True,  # the draws of the eager step
+_INDUCTOR_OPTIONS = {
+    "fallback_random": True,  # draw the same random numbers as the eager step
     "emulate_precision_casts": True,  # half precision rounds, overflows and underflows where the eager step does
-    "assert_indirect_indexing": True,  # the loss's own indices, such as labels, may be out of range
-    "size_asserts": False,  # the signature has checked
-    "deterministic": True,  # or a GPU's sums are ordered by what was fastest in this process
-    "triton.cudagraphs": False,  # replay.py records them
+    "assert_indirect_indexing": True,  # indices in the loss, such as labels, may be out of range
+    "size_asserts": False,  # the signature has already checked the sizes
+    "deterministic": True,  # otherwise autotuning picks the order of GPU reductions anew in each process
+    "triton.cudagraphs": False,  # replay.py captures the CUDA graphs
     "compile_threads": 1,
 }
 
 
 class Graph:
-    """`function(tensors)`, which gives a list of tensors, for tensors like `examples`.
+    """The FX graph of `function(tensors)`, which returns a list of tensors, traced for inputs like `examples`.
 
-    The other tensors that it reads become further inputs, so that none of their values is fixed.
+    Tensors that the function closes over are lifted to extra inputs, so that their values aren't baked into the graph.
     """
 
     def __init__(self, function: Callable[[Sequence[Tensor]], list[Tensor]], examples: Sequence[Tensor]) -> None:
         def traced(*tensors: Tensor) -> list[Tensor]:
-            with tracing(), _NoReads(), _PlainLSTM(), _NoHiddenUse():
+            with tracing(), _ForbidValueReads(), _DisableOneDNNForLSTM(), _ForbidHiddenReadsAndWrites():
                 return function(tensors)
 
         try:
             with torch.compiler.set_stance("force_eager"):  # a compiled submodule is traced like any other
                 self._module = internals.trace(traced, examples)
         except Exception as error:
-            raise _untraceable(error) from error
+            raise _trace_error(error) from error
         self._graph, self._examples = self._module.graph, list(examples)
-        self._graph.set_codegen(torch.fx.graph.CodeGen())  # plain arguments, so that there can be more of them
+        self._graph.set_codegen(torch.fx.graph.CodeGen())  # flat arguments, so that inputs can be added
         self._inputs = self._graph.find_nodes(op="placeholder")
         outputs: Any = self._graph.output_node().args[0]
         self._outputs = list(outputs)
         self._graph.eliminate_dead_code()
         self.outside: list[Tensor] = []
-        """Those other tensors, which follow the function's own inputs."""
+        """The closed-over tensors. As inputs of the graph, they come after the function's arguments."""
         self._lift_outside_tensors()
         self.is_recordable = is_recordable(self._graph)
 
     def write(self, output: int, *, over: int | None, like: Tensor) -> None:
-        """Store an output instead of returning it: over an input, or in a new last input."""
+        """Copy an output into input number `over` instead of returning it. None appends an input shaped as `like`."""
         target = self._add_input(like) if over is None else self._inputs[over]
         with self._graph.inserting_before(self._graph.output_node()):
             self._graph.call_function(torch.ops.aten.copy_.default, (target, self._outputs[output]))
@@ -69,7 +69,7 @@ class Graph:
         self._graph.output_node().args = ([node for node in self._outputs if node is not None],)
         self._module.recompile()
         is_cpu = all(example.is_cpu for example in self._examples)
-        return internals.compile_trace(self._module, self._examples, _OPTIONS | {"cpp_wrapper": is_cpu})
+        return internals.compile_trace(self._module, self._examples, _INDUCTOR_OPTIONS | {"cpp_wrapper": is_cpu})
 
     def _lift_outside_tensors(self) -> None:
         lifted: dict[int, torch.fx.Node] = {}
@@ -95,20 +95,25 @@ class Graph:
         return self._inputs[-1]
 
 
-class _NoReads(TorchFunctionMode):
-    """A tensor that the loss closes over is real, so torch would let it be read, and the value would stay."""
+class _ForbidValueReads(TorchFunctionMode):
+    """Raises when Python reads a tensor's value, as with `.item()`.
+
+    A tensor that the loss closes over is real, not fake, so torch would allow the read and bake the value in.
+    """
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         name = getattr(func, "__name__", "")
-        if name in _READS or (name in _MAKERS and any(map(_is_list_of_tensors, [*args, *(kwargs or {}).values()]))):
-            raise _read(name)
+        if name in _VALUE_READS or (
+            name in _TENSOR_FACTORIES and any(map(_is_list_of_tensors, [*args, *(kwargs or {}).values()]))
+        ):
+            raise _value_read_error(name)
         return func(*args, **(kwargs or {}))
 
 
-class _PlainLSTM(TorchFunctionMode):
-    """oneDNN's kernel keeps what its backward pass needs only in grad mode, and a trace runs outside that."""
+class _DisableOneDNNForLSTM(TorchFunctionMode):
+    """Runs LSTMs without oneDNN, whose kernel saves what backward needs only in grad mode, which a trace is outside."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -123,8 +128,8 @@ class _PlainLSTM(TorchFunctionMode):
             backend.enabled = was_enabled
 
 
-class _NoHiddenUse(internals.DispatchMode):
-    """The same for the reads that torch makes itself, as of an index or a size. And for writes to such a tensor."""
+class _ForbidHiddenReadsAndWrites(internals.DispatchMode):
+    """Raises when torch itself reads a value, as for an index or a size, and on in-place writes to a real tensor."""
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -133,7 +138,7 @@ class _NoHiddenUse(internals.DispatchMode):
         if not hasattr(func, "tags"):  # such as torch.cond
             return func(*args, **kwargs)
         if torch.Tag.data_dependent_output in func.tags:
-            raise _read(_IN_TORCH)
+            raise _value_read_error(_IN_TORCH)
         if any(type(t) in (Tensor, nn.Parameter) for t in tree.leaves(internals.written_arguments(func, args, kwargs))):
             raise UnsupportedLossError(
                 "That changes a tensor outside the state in place, and tracing would repeat the change. Make it a "
@@ -142,21 +147,24 @@ class _NoHiddenUse(internals.DispatchMode):
         return func(*args, **kwargs)
 
 
-class _Read(UnsupportedLossError):
+class _ValueReadError(UnsupportedLossError):
     pass
 
 
 def unwrapping(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
-    """The loss, asking for the autograd engine if a library reads a value under torch.func.
+    """Wrap `loss_fn` to fall back to the autograd engine if a library reads a tensor's value under torch.func.
 
-    transformers and `one_hot` skip their checks of values on a stand-in, but don't know one that torch.func wraps.
+    transformers and `one_hot` skip their value checks on a fake tensor, but don't recognise a fake tensor that
+    torch.func has wrapped.
     """
 
     def call(*args: Any) -> Any:
         try:
             return loss_fn(*args)
-        except _Read as error:
-            by_library = _IN_TORCH in str(error) or any(is_installed(own.filename) for own in _applied(error)[-1:])
+        except _ValueReadError as error:
+            by_library = _IN_TORCH in str(error) or any(
+                is_installed(frame.filename) for frame in _user_frames(error)[-1:]
+            )
             if by_library and internals.transform_level():
                 raise NeedsAutograd("reads a value") from error
             raise
@@ -164,8 +172,8 @@ def unwrapping(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _read(how: str) -> UnsupportedLossError:
-    return _Read(
+def _value_read_error(how: str) -> UnsupportedLossError:
+    return _ValueReadError(
         f"Python reads a tensor's value there ({how}), and a trace has no values. Choose with torch.where instead of "
         '`if`, index with a 1-d tensor, join with torch.stack, and return tensors as aux. Or use jit="auto".'
     )
@@ -175,13 +183,15 @@ def _is_list_of_tensors(data: Any) -> bool:
     return isinstance(data, list | tuple) and any(isinstance(x, Tensor) or _is_list_of_tensors(x) for x in data)
 
 
-def _applied(error: Exception) -> list[traceback.FrameSummary]:
+def _user_frames(error: Exception) -> list[traceback.FrameSummary]:
+    """The frames of the traceback that are in the user's code or a model library's."""
     frames = traceback.extract_tb(error.__traceback__)
-    return [frame for frame in frames if is_applied(frame.filename) and frame.filename != "<string>"]  # make_fx's own
+    # "<string>" is the code that make_fx generates.
+    return [frame for frame in frames if is_applied(frame.filename) and frame.filename != "<string>"]
 
 
-def _untraceable(error: Exception) -> RuntimeError:
-    frames = _applied(error)
+def _trace_error(error: Exception) -> RuntimeError:
+    frames = _user_frames(error)
     where = f" at {frames[-1].filename}:{frames[-1].lineno}: `{frames[-1].line}`" if frames else ""
     cause = str(error)
     if not isinstance(error, UnsupportedLossError):

@@ -1,4 +1,4 @@
-"""What a loss reads beside its arguments: globals, closures and attributes. A trace holds while they stay the same."""
+"""Guards on the globals, closures and attributes that a loss reads. A trace is valid while they stay the same."""
 
 import argparse
 import array
@@ -30,18 +30,20 @@ from .reads import Reads
 from .signature import GENERATORS, of_tensor
 
 _PLAIN = (int, float, complex, str, bytes, type(None), np.generic, slice, range, torch.dtype, torch.device)
-_BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+_BOUND_METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _RECORDS = (types.SimpleNamespace, argparse.Namespace)
 
 
 class Guards:
-    """All that can be reached now from some roots, by the names in `reads`.
+    """A snapshot of everything reachable from `roots` through the names in `reads`.
+
+    Each value is keyed by its access path, such as `model.config.dropout`.
 
     Args:
-        roots: By the name to report them under.
-        reads: From a rehearsal.
+        roots: The objects to start from, by the name that their paths begin with.
+        reads: The names that the warm-up run used.
         bound: The ids of the modules whose weights, buffers and mode come from the state.
-        ignored: Places not to look at.
+        ignored: The paths not to guard.
     """
 
     def __init__(
@@ -49,185 +51,197 @@ class Guards:
     ) -> None:
         self._roots, self._reads, self._bound, self._ignored = roots, reads, bound, ignored
         self.guarded_values: dict[str, object] = {}
-        """For each place, what a trace may depend on. For a tensor, that is not its values."""
+        """For each path, what a trace may depend on. For a tensor, that is its metadata and not its values."""
         self.tensors: dict[str, Tensor] = {}
         self.objects: dict[str, Any] = {}
-        """Those of other classes than Python's containers, in which there may be more than was found."""
+        """The objects other than Python's containers. They may hold more than the walk found."""
         self.streams: list[str] = []
-        """The places of the iterators and random generators."""
+        """The paths of the iterators and random generators."""
         self._views: list[Collection[Any]] = []
         self._getters: list[Callable[[], Any]] = []
         self._hooked: list[Tensor] = []
         self._undo: list[Callable[[], None]] = []
-        self._is_opaque = False
-        """Whether something can change without any object being replaced."""
+        self._needs_full_check = False
+        """Whether a value, such as an array, can change in place, which `is_current` would not see."""
 
-        pending, first = deque(roots.items()), dict[int, tuple[str, Any]]()
-        pending += [self._entry(name, own) for (_, name), own in reads.globals.items() if name in own]
-        flags = [(name, own) for (_, name), own in reads.flags.items() if isinstance(own.get(name, ...), _PLAIN)]
-        pending += [self._entry(*flag) for flag in flags]
+        pending, first_seen = deque(roots.items()), dict[int, tuple[str, Any]]()
+        pending += [
+            self._watch_global(name, namespace) for (_, name), namespace in reads.globals.items() if name in namespace
+        ]
+        flags = [
+            (name, namespace)
+            for (_, name), namespace in reads.flags.items()
+            if isinstance(namespace.get(name, ...), _PLAIN)
+        ]
+        pending += [self._watch_global(*flag) for flag in flags]
         while pending:
-            place, value = pending.popleft()
-            while place in self.guarded_values:  # the same name in another file
-                place += "'"
-            if place in ignored:
-                self.guarded_values[place] = None
+            path, value = pending.popleft()
+            while path in self.guarded_values:  # the same name in another file
+                path += "'"
+            if path in ignored:
+                self.guarded_values[path] = None
             elif isinstance(value, _PLAIN):
-                self.guarded_values[place] = type(value), repr(value)
-            elif first.setdefault(id(value), (place, value))[0] != place:
-                self.guarded_values[place] = first[id(value)][0]
+                self.guarded_values[path] = type(value), repr(value)
+            elif first_seen.setdefault(id(value), (path, value))[0] != path:
+                self.guarded_values[path] = first_seen[id(value)][0]
             else:
-                self.guarded_values[place] = type(value)
-                pending.extend(self._inside(place, value))
-        self._empty = [view for view in self._views if not view]  # such as most tables of hooks
+                self.guarded_values[path] = type(value)
+                pending.extend(self._visit(path, value))
+        self._empty_views = [view for view in self._views if not view]  # such as most hook dicts
         self._views = [view for view in self._views if view]
-        self._held = self._objects()
+        self._expected_objects = self._watched_objects()
 
     def again(self, ignored: Collection[str] = ()) -> "Guards":
+        """Take a new snapshot from the same roots, also leaving out the paths in `ignored`."""
         return Guards(self._roots, self._reads, self._bound, {*self._ignored, *ignored})
 
     def is_current(self) -> bool:
-        """A quick test that may err towards False: whether each place still holds the very same object."""
-        if self._is_opaque or any(self._empty):
+        """The fast check: whether every path still holds the identical object. False only calls for a full check."""
+        if self._needs_full_check or any(self._empty_views):
             return False
-        now = self._objects()
-        return len(now) == len(self._held) and all(map(operator.is_, now, self._held))
+        now = self._watched_objects()
+        return len(now) == len(self._expected_objects) and all(map(operator.is_, now, self._expected_objects))
 
     def changes(self, other: "Guards") -> list[str]:
-        """The outermost places that both have, with different facts."""
-        return [place for place, fact in self.guarded_values.items() if other.guarded_values.get(place, fact) != fact]
+        """The outermost paths that both snapshots have, with different guarded values."""
+        return [path for path, value in self.guarded_values.items() if other.guarded_values.get(path, value) != value]
 
     def replaced(self, other: "Guards") -> list[str]:
-        """The places at which `other` has a tensor that this one doesn't."""
-        return [place for place, tensor in other.tensors.items() if self.tensors.get(place) is not tensor]
+        """The paths at which `other` has a new tensor, or a different tensor object."""
+        return [path for path, tensor in other.tensors.items() if self.tensors.get(path) is not tensor]
 
     def successors(self, other: "Guards") -> list[str]:
-        """Likewise for any tensor or object."""
-        return self.replaced(other) + [at for at, own in other.objects.items() if self.objects.get(at) is not own]
+        """The paths at which `other` has a new or different tensor or object."""
+        return self.replaced(other) + [
+            path for path, value in other.objects.items() if self.objects.get(path) is not value
+        ]
 
     def restore(self) -> None:
-        """Put back what each place held."""
+        """Put back the object that each path held when the snapshot was taken."""
         for undo in self._undo:
             undo()
 
-    def _objects(self) -> list[Any]:
+    def _watched_objects(self) -> list[Any]:
         return [
             *chain.from_iterable(self._views),
             *map(operator.call, self._getters),
             *chain.from_iterable(map(internals.gradient_hooks, self._hooked)),
         ]
 
-    def _inside(self, place: str, value: Any) -> Iterator[tuple[str, Any]]:
+    def _visit(self, path: str, value: Any) -> Iterator[tuple[str, Any]]:
+        """Record the guard for `value`, and yield its children with their paths."""
         if isinstance(value, Tensor):
-            self.tensors[place] = plain = torch.func.debug_unwrap(value)  # a rehearsal may have left it wrapped
-            self.guarded_values[place] = of_tensor(plain)
-            yield from self._named(place, vars(value))
+            self.tensors[path] = plain = torch.func.debug_unwrap(value)  # the warm-up run may have left it wrapped
+            self.guarded_values[path] = of_tensor(plain)
+            yield from self._visit_attributes(path, vars(value))
         elif isinstance(value, np.ndarray | array.array | bytearray):
             data = np.asarray(value)
-            self.guarded_values[place] = data.shape, data.dtype, hashlib.blake2b(data.tobytes()).digest()
-            self._is_opaque = True
+            self.guarded_values[path] = data.shape, data.dtype, hashlib.blake2b(data.tobytes()).digest()
+            self._needs_full_check = True
         elif isinstance(value, (*GENERATORS, Iterator)) and not isinstance(value, io.IOBase):
-            self.streams.append(place)
+            self.streams.append(path)
         elif isinstance(value, types.FunctionType):
-            yield from self._inside_function(place, value)
+            yield from self._visit_function(path, value)
         elif isinstance(value, functools.partial):
-            yield from ((place, value.func), (f"{place}.args", value.args), (f"{place}.keywords", value.keywords))
-        elif isinstance(value, _BOUND):
-            yield f"{place}.__func__", getattr(value, "__func__", value.__name__)
-            yield f"{place}.__self__", value.__self__
+            yield from ((path, value.func), (f"{path}.args", value.args), (f"{path}.keywords", value.keywords))
+        elif isinstance(value, _BOUND_METHODS):
+            yield f"{path}.__func__", getattr(value, "__func__", value.__name__)
+            yield f"{path}.__self__", value.__self__
         elif isinstance(value, dict | types.MappingProxyType | list | tuple | deque | set | frozenset):
-            yield from self._inside_container(place, value)
+            yield from self._visit_container(path, value)
         elif isinstance(value, UserDict | UserList | ChainMap):
-            yield f"{place}.data", self._got(lambda: value.maps if isinstance(value, ChainMap) else value.data)
-            yield from self._inside_object(place, value)
+            yield f"{path}.data", self._watch(lambda: value.maps if isinstance(value, ChainMap) else value.data)
+            yield from self._visit_object(path, value)
         elif isinstance(value, type | types.ModuleType):
-            self.guarded_values[place] = value
+            self.guarded_values[path] = value
             if self._is_users(value):
-                yield from self._named(place, vars(value))
-                yield from ((f"{place}.__base__", base) for base in getattr(value, "__bases__", ()))
+                yield from self._visit_attributes(path, vars(value))
+                yield from ((f"{path}.__base__", base) for base in getattr(value, "__bases__", ()))
         elif isinstance(value, property | staticmethod | classmethod):
-            yield place, value.fget if isinstance(value, property) else value.__func__
+            yield path, value.fget if isinstance(value, property) else value.__func__
         elif isinstance(value, weakref.ref | contextvars.ContextVar):
-            yield f"{place}()", self._got(value if callable(value) else lambda: value.get(None))
+            yield f"{path}()", self._watch(value if callable(value) else lambda: value.get(None))
         elif isinstance(value, TrainState):
-            with suppress(RuntimeError):  # it is spent, so the loss has not read it, or will raise
+            with suppress(RuntimeError):  # a donated state: the loss either doesn't read it or will raise
                 for field in (field for field in FIELDS if field in self._reads.names):
-                    yield f"{place}.{field}", getattr(value, field)
+                    yield f"{path}.{field}", getattr(value, field)
         else:
-            yield from self._inside_object(place, value)
+            yield from self._visit_object(path, value)
 
-    def _inside_container(self, place: str, value: Any) -> Iterator[tuple[str, Any]]:
+    def _visit_container(self, path: str, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, Mapping):
-            self.guarded_values[place] = type(value), *value
+            self.guarded_values[path] = type(value), *value
             self._views += [value.keys(), value.values()]
-            yield from ((f"{place}[{key!r}]", item) for key, item in value.items())
+            yield from ((f"{path}[{key!r}]", item) for key, item in value.items())
         else:
-            self.guarded_values[place] = type(value), len(value)
+            self.guarded_values[path] = type(value), len(value)
             self._views.append(value)
-            yield from ((f"{place}[{k}]", item) for k, item in enumerate(value))
+            yield from ((f"{path}[{k}]", item) for k, item in enumerate(value))
         if isinstance(value, dict | list | deque):
             self._undo.append(functools.partial(_refill, value, dict(value) if isinstance(value, dict) else [*value]))
         if hasattr(value, "__dict__"):
-            yield from self._named(place, vars(value))
+            yield from self._visit_attributes(path, vars(value))
 
-    def _inside_function(self, place: str, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-        self.guarded_values[place] = code = self._got(
-            lambda: function.__code__
-        )  # which a notebook's autoreload replaces
-        yield f"{place}.__defaults__", self._got(lambda: function.__defaults__)
-        yield f"{place}.keywords", function.__kwdefaults__
-        yield from self._named(place, vars(function))
+    def _visit_function(self, path: str, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+        # A notebook's autoreload replaces the code object.
+        self.guarded_values[path] = code = self._watch(lambda: function.__code__)
+        yield f"{path}.__defaults__", self._watch(lambda: function.__defaults__)
+        yield f"{path}.keywords", function.__kwdefaults__
+        yield from self._visit_attributes(path, vars(function))
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             if name in self._reads.names or is_library(code.co_filename):
-                self._undo.append(functools.partial(setattr, cell, "cell_contents", _contents(cell)))
-                yield name, self._got(functools.partial(_contents, cell))
+                self._undo.append(functools.partial(setattr, cell, "cell_contents", _cell_value(cell)))
+                yield name, self._watch(functools.partial(_cell_value, cell))
 
-    def _inside_object(self, place: str, value: Any) -> Iterator[tuple[str, Any]]:
-        kind, self.objects[place] = type(value), value
-        own = vars(value) if hasattr(value, "__dict__") and not hasattr(value, "__slots__") else attributes(value)
-        self._is_opaque |= bool(own) and own is not getattr(value, "__dict__", None)
+    def _visit_object(self, path: str, value: Any) -> Iterator[tuple[str, Any]]:
+        kind, self.objects[path] = type(value), value
+        attrs = vars(value) if hasattr(value, "__dict__") and not hasattr(value, "__slots__") else attributes(value)
+        self._needs_full_check |= bool(attrs) and attrs is not getattr(value, "__dict__", None)
         is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names and not self._is_users(kind)
         is_sealed = is_standard and not isinstance(value, (*_RECORDS, UserDict, UserList, ChainMap))
-        if is_sealed or isinstance(value, enum.Enum) or not (own or hasattr(value, "__dict__")):
-            self.guarded_values[place] = kind, id(value)  # the code that reads it leaves no names
+        if is_sealed or isinstance(value, enum.Enum) or not (attrs or hasattr(value, "__dict__")):
+            self.guarded_values[path] = kind, id(value)  # guard by identity: no names are recorded for its readers
         if self._is_users(kind):
             yield kind.__name__, kind
         if isinstance(value, nn.Module):
-            yield from ((f"{place}.{name}", child) for name, child in internals.child_table(value).items())
+            yield from ((f"{path}.{name}", child) for name, child in internals.child_table(value).items())
         if id(value) in self._bound:
             for name, param in internals.parameter_table(value).items():
-                yield from self._on_parameter(f"{place}.{name}", param) if param is not None else ()
-        if kind.__module__.startswith("ftrain.schedules"):  # it may wrap one of the user's
-            yield from ((f"{place}.{name}", item) for name, item in own.items())
+                yield from self._visit_parameter(f"{path}.{name}", param) if param is not None else ()
+        if kind.__module__.startswith("ftrain.schedules"):  # a built-in schedule may wrap a user's function
+            yield from ((f"{path}.{name}", item) for name, item in attrs.items())
         else:
-            yield from self._named(
-                place, own, ("training", *internals.MODULE_TABLES) if id(value) in self._bound else ()
+            yield from self._visit_attributes(
+                path, attrs, ("training", *internals.MODULE_TABLES) if id(value) in self._bound else ()
             )
 
-    def _on_parameter(self, place: str, param: Tensor) -> Iterator[tuple[str, Any]]:
-        """Its values come from the state, but its hooks and attributes from the module."""
+    def _visit_parameter(self, path: str, param: Tensor) -> Iterator[tuple[str, Any]]:
+        """Guard a parameter's hooks and attributes, which come from the module. Its values come from the state."""
         self._hooked.append(param)
-        self.guarded_values[place] = len(hooks := internals.gradient_hooks(param))
-        yield from ((f"{place}.hooks[{k}]", hook) for k, hook in enumerate(hooks))
-        yield from self._named(place, vars(param))
+        self.guarded_values[path] = len(hooks := internals.gradient_hooks(param))
+        yield from ((f"{path}.hooks[{k}]", hook) for k, hook in enumerate(hooks))
+        yield from self._visit_attributes(path, vars(param))
 
-    def _named(self, place: str, namespace: Mapping[str, Any], but: Collection[str] = ()) -> Iterator[tuple[str, Any]]:
+    def _visit_attributes(
+        self, path: str, namespace: Mapping[str, Any], exclude: Collection[str] = ()
+    ) -> Iterator[tuple[str, Any]]:
         def may_be_read(name: str, value: Any) -> bool:
             is_setting = isinstance(value, (*_PLAIN, Tensor, tuple, enum.Enum)) and not name.startswith("_")
             return name in self._reads.names or (self._reads.computes_names and is_setting)
 
-        named = {name: value for name, value in namespace.items() if may_be_read(name, value) and name not in but}
-        self.guarded_values[place] = self.guarded_values[place], *named
+        named = {name: value for name, value in namespace.items() if may_be_read(name, value) and name not in exclude}
+        self.guarded_values[path] = self.guarded_values[path], *named
         self._views += [namespace.keys(), namespace.values()]
         if isinstance(namespace, dict):
             self._undo.append(functools.partial(namespace.update, named))
-        yield from ((f"{place}.{name}", value) for name, value in named.items())
+        yield from ((f"{path}.{name}", value) for name, value in named.items())
 
-    def _entry(self, name: str, namespace: dict[str, Any]) -> tuple[str, Any]:
+    def _watch_global(self, name: str, namespace: dict[str, Any]) -> tuple[str, Any]:
         self._undo.append(functools.partial(namespace.__setitem__, name, namespace[name]))
-        return name, self._got(functools.partial(namespace.get, name))
+        return name, self._watch(functools.partial(namespace.get, name))
 
-    def _got(self, getter: Callable[[], Any]) -> Any:
+    def _watch(self, getter: Callable[[], Any]) -> Any:
+        """Return `getter()`, and have `is_current` check that it keeps returning the same object."""
         self._getters.append(getter)
         return getter()
 
@@ -236,7 +250,7 @@ class Guards:
         return self._reads.is_users(getattr(module, "__dict__", {}))
 
 
-def _contents(cell: types.CellType) -> Any:
+def _cell_value(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:  # not assigned yet
@@ -244,7 +258,7 @@ def _contents(cell: types.CellType) -> Any:
 
 
 def _refill(container: Any, items: Any) -> None:
-    """It writes only what has changed, since a subclass may be read-only."""
+    """Restore `container` to `items`. Writes only if something has changed, since a subclass may be read-only."""
     if isinstance(container, dict):
         for key in container.keys() - items.keys():
             del container[key]

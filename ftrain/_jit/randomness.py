@@ -1,7 +1,8 @@
-"""Random numbers in a trace. The graph draws them all from one seeding, and records no seeding of its own.
+"""Random operators in a trace. The step seeds the RNG once for each call, and the graph records no seeding.
 
-Activation checkpointing and SAM rewind the generator, to draw the same numbers again. So that a trace can tell, the CPU
-generator's seed serves as a clock: each draw moves it on, and a draw at a time seen before takes the earlier result.
+Activation checkpointing and SAM restore the RNG state to draw the same numbers again. To detect that while tracing, the
+CPU generator's seed serves as a counter: each random operator advances the seed, and an operator that meets a seed seen
+before reuses the earlier result.
 """
 
 import random
@@ -18,27 +19,40 @@ from .._base import internals
 from .._base.generators import fold_in
 from .._grad.guard import UnsupportedLossError
 
-_BLIND = ("rand", "uniform", "exponential", "bernoulli_.float", "bernoulli.p", "normal_.", "normal.float_float")
-"""The beginnings of the names of the draws that look at no tensor's values."""
+_VALUE_INDEPENDENT = (
+    "rand",
+    "uniform",
+    "exponential",
+    "bernoulli_.float",
+    "bernoulli.p",
+    "normal_.",
+    "normal.float_float",
+)
+"""The name prefixes of the random operators whose results depend on no tensor's values."""
 
 
 class Draws(internals.DispatchMode):
-    """`same_weights` is whether a rewound generator meets the same values again, as it does except under SAM."""
+    """Records each random operator's result while tracing, and reuses the result after the RNG state is restored.
+
+    `same_weights` is whether the repeated operators get the same inputs again, as they do except under SAM.
+    """
 
     def __init__(self, same_weights: bool) -> None:
         super().__init__()
         self.same_weights, self.drawn = same_weights, dict[int, tuple[Any, Any]]()
-        self._times: set[int] | None = None
-        """Inside a loss, the times that ftrain's own seeding leads to."""
+        self._expected_seeds: set[int] | None = None
+        """Inside a loss, the seeds that follow from ftrain's seeding. Any other means that the loss has reseeded."""
 
     def watching(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap `loss_fn` to raise if it draws from a generator that it seeded, or from Python's or NumPy's."""
+
         def watched(*args: Any) -> Any:
-            self._times = {torch.initial_seed()}
+            self._expected_seeds = {torch.initial_seed()}
             try:
                 with no_host_draws("The loss"):
                     return loss_fn(*args)
             finally:
-                self._times = None
+                self._expected_seeds = None
 
         return watched
 
@@ -51,26 +65,30 @@ class Draws(internals.DispatchMode):
         named = internals.named_arguments(func, args, kwargs)
         if named.get("dropout_p") == 0 or named.get("train") is False or named.get("training") is False:
             return func(*args, **kwargs)
-        now = torch.initial_seed()
-        if named.get("generator") is not None or (self._times is not None and now not in self._times):
+        seed = torch.initial_seed()
+        if named.get("generator") is not None or (
+            self._expected_seeds is not None and seed not in self._expected_seeds
+        ):
             raise UnsupportedLossError(
                 "The loss seeds a generator, or uses one of its own, and a trace can't record that. Pass the numbers "
                 'in as a tensor, leave the seeding to the step, or use jit="auto".'
             )
-        torch.default_generator.manual_seed(later := fold_in(now))
-        if self._times is not None:
-            self._times.add(later)
-        what = func, [t.shape for t in args if isinstance(t, Tensor)]
-        if now not in self.drawn:
+        torch.default_generator.manual_seed(next_seed := fold_in(seed))
+        if self._expected_seeds is not None:
+            self._expected_seeds.add(next_seed)
+        signature = func, [t.shape for t in args if isinstance(t, Tensor)]
+        if seed not in self.drawn:
             result = func(*args, **kwargs)
-            self.drawn[now] = what, _copied(result)
+            self.drawn[seed] = signature, _copied(result)
             return result
-        return self._repeat(func, named, *self.drawn[now]) if what == self.drawn[now][0] else func(*args, **kwargs)
+        return (
+            self._repeat(func, named, *self.drawn[seed]) if signature == self.drawn[seed][0] else func(*args, **kwargs)
+        )
 
-    def _repeat(self, func: Any, named: Mapping[str, Any], what: Any, result: Any) -> Any:
+    def _repeat(self, func: Any, named: Mapping[str, Any], signature: Any, result: Any) -> Any:
         if func is torch.ops.aten.native_dropout.default:
             return named["input"] * result[1] * (0.0 if named["p"] == 1 else 1 / (1 - named["p"])), result[1].clone()
-        if not self.same_weights and not func.__name__.startswith(_BLIND):
+        if not self.same_weights and not func.__name__.startswith(_VALUE_INDEPENDENT):
             raise UnsupportedLossError(
                 f"sam evaluates the loss twice on the same random numbers, which a trace can't do for {func.__name__}. "
                 'Use jit="auto".'
@@ -80,9 +98,10 @@ class Draws(internals.DispatchMode):
 
 @contextmanager
 def no_host_draws(subject: str) -> Iterator[None]:
-    before = _host_generators()
+    """Raise if the wrapped code advances Python's or NumPy's global RNG. `subject` names the code in the error."""
+    before = _host_rng_state()
     yield
-    if _host_generators() != before:
+    if _host_rng_state() != before:
         raise UnsupportedLossError(
             f"{subject} draws from Python's or NumPy's generator, and with jit=True that one draw would serve every "
             'step. Draw with torch.rand and choose with torch.where, or use jit="auto".'
@@ -93,6 +112,6 @@ def _copied(result: Any) -> Any:
     return tree.map(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, result)
 
 
-def _host_generators() -> Any:
+def _host_rng_state() -> Any:
     state: Any = np.random.get_state(legacy=False)
     return random.getstate(), [leaf.tobytes() if isinstance(leaf, np.ndarray) else leaf for leaf in tree.leaves(state)]

@@ -1,4 +1,4 @@
-"""The names that the code of a rehearsal mentions. Whatever has none of them can't have mattered."""
+"""Records the names used by the code that runs in the warm-up run. Only values under those names need guards."""
 
 import dis
 import gc
@@ -19,63 +19,70 @@ from .._base.errors import is_library
 from .._base.interrupts import interruptible
 
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
-"""By name, since an environment may see the packages of the system, of the user, or of another environment."""
+"""Matched by folder name, since an environment may also see the system's, the user's or another one's packages."""
 _STANDARD = sysconfig.get_path("stdlib")
-_MODELLING = tuple(part.__path__[0] for part in (torch.nn, torch.distributions, torch.optim))
-"""The parts of torch whose objects a loss may close over."""
-_ENTROPY = {own.__code__ for own in (random.Random.__init__, random.SystemRandom.getrandbits)}
-"""What runs when a new generator is made. NumPy seeds its own through the second."""
-_WHOLESALE = {"vars", "asdict", "astuple", "attrgetter", "globals", "eval"}
+_TORCH_MODEL_DIRS = tuple(package.__path__[0] for package in (torch.nn, torch.distributions, torch.optim))
+"""The torch packages whose objects a loss may close over."""
+_NEW_GENERATOR_CODE = {method.__code__ for method in (random.Random.__init__, random.SystemRandom.getrandbits)}
+"""The code that runs when a random generator is created. NumPy seeds its generators through `getrandbits`."""
+_DYNAMIC_LOOKUPS = {"vars", "asdict", "astuple", "attrgetter", "globals", "eval"}
 
 
 class Reads:
+    """The names in the bytecode of every function called under `recording`, collected by a `sys.setprofile` hook."""
+
     def __init__(self) -> None:
         self.names: set[str] = set()
         self.globals: dict[tuple[int, str], dict[str, Any]] = {}
-        """The namespace of each global that the user's code loads, and of each module that it imports as it runs."""
+        """The namespace of each global that the user's code loads, and of each module that it imports at run time."""
         self.flags: dict[tuple[int, str], dict[str, Any]] = {}
-        """Likewise for a model library's code, whose globals count only where they are plain values."""
+        """The same for a model library's code, whose globals are guarded only if they are plain values."""
         self.computes_names = False
-        """Whether the user's code reaches attributes by names that it doesn't spell out."""
+        """Whether the user's code looks attributes up dynamically, as with `vars` or `getattr(obj, name)`."""
         self.generators: list[str] = []
-        """The lines at which it made a random generator."""
+        """The `file:line` of each call with which the user's code created a random generator."""
         self._packages: set[str] = set()
-        """Those of the losses, which are the user's even where they are installed."""
+        """The packages that define the losses. They count as the user's code even if they are installed."""
         self._seen: dict[int, types.CodeType] = {}
-        self._import: types.FrameType | None = None
-        """Under way. What a first import runs, such as all of torch's compiler, is no part of the loss."""
+        self._import_frame: types.FrameType | None = None
+        """The import in progress. Code that a first import runs, such as torch's compiler, is not part of the loss."""
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        before = sys.getprofile()
-        if before is not None and not callable(before):  # a profiler written in C can't be put back
-            before = None
-        collects = gc.isenabled()
-        gc.disable()  # the collector's callbacks and finalizers would pass for code of the loss
-        sys.setprofile(self._notice)
+        old_profiler = sys.getprofile()
+        if old_profiler is not None and not callable(old_profiler):  # a profiler written in C can't be restored
+            old_profiler = None
+        gc_was_enabled = gc.isenabled()
+        gc.disable()  # the collector's callbacks and finalizers would be recorded as part of the loss
+        sys.setprofile(self._on_profile_event)
         try:
             yield
         finally:
-            sys.setprofile(before)
-            if collects:
+            sys.setprofile(old_profiler)
+            if gc_was_enabled:
                 gc.enable()
 
     def is_users(self, namespace: dict[str, Any]) -> bool:
-        """Whether the module with these globals is the user's own."""
+        """Whether the module with these globals is the user's code, and not a library's."""
         package, file = _package(namespace), namespace.get("__file__") or ""
         if is_library(file) or (package in sys.stdlib_module_names and not (file and is_applied(file))):
             return False
         return package in self._packages or not is_installed(file)
 
-    def _notice(self, frame: types.FrameType, event: str, argument: Any) -> None:
-        if event == "return" and frame is self._import:
-            self._import = None
-        if event != "call" or self._import:
+    def _on_profile_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        if event == "return" and frame is self._import_frame:
+            self._import_frame = None
+        if event != "call" or self._import_frame:
             return
         code, caller = frame.f_code, frame.f_back
         if code.co_filename.startswith("<frozen importlib"):
-            self._import = frame
-        if code.co_filename == random.__file__ and code in _ENTROPY and caller and self.is_users(caller.f_globals):
+            self._import_frame = frame
+        if (
+            code.co_filename == random.__file__
+            and code in _NEW_GENERATOR_CODE
+            and caller
+            and self.is_users(caller.f_globals)
+        ):
             self.generators.append(f"{caller.f_code.co_filename}:{caller.f_lineno}")
         if id(code) in self._seen:
             return
@@ -84,19 +91,24 @@ class Reads:
             if caller and caller.f_code is interruptible.__code__:
                 self._packages.add(_package(frame.f_globals))
             self._note_globals(list(dis.get_instructions(code)), frame.f_globals)
-        elif not code.co_filename.startswith(_MODELLING):
+        elif not code.co_filename.startswith(_TORCH_MODEL_DIRS):
             return
         self.names.update(code.co_names, code.co_freevars, _strings(code.co_consts))
 
     def _note_globals(self, instructions: list[dis.Instruction], namespace: dict[str, Any]) -> None:
-        """`co_names` won't do: it has the attributes too, and `output.loss` says nothing of a global `loss`."""
+        """Record the globals that the bytecode uses, and whether it looks names up dynamically.
+
+        `co_names` isn't enough: it lists attributes too, and `output.loss` says nothing about a global `loss`.
+        """
         is_users = self.is_users(namespace)
-        for k, (operation, name) in enumerate((own.opname, own.argval) for own in instructions):
+        for k, (operation, name) in enumerate((op.opname, op.argval) for op in instructions):
             if operation in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"):
                 (self.globals if is_users else self.flags)[id(namespace), name] = namespace
-                if is_users and (name in _WHOLESALE or (name == "getattr" and not _is_literal(instructions[k + 1 :]))):
+                if is_users and (
+                    name in _DYNAMIC_LOOKUPS or (name == "getattr" and not _is_literal(instructions[k + 1 :]))
+                ):
                     self.computes_names = True
-            elif is_users and operation == "LOAD_ATTR" and name in ("__dict__", *_WHOLESALE - {"eval"}):
+            elif is_users and operation == "LOAD_ATTR" and name in ("__dict__", *_DYNAMIC_LOOKUPS - {"eval"}):
                 self.computes_names = True
             elif is_users and operation == "IMPORT_NAME":
                 level, package = instructions[k - 2].argval, namespace.get("__package__")
@@ -128,8 +140,8 @@ def _strings(constants: Any) -> Iterator[str]:
 
 
 def _is_literal(rest: list[dis.Instruction]) -> bool:
-    """Whether the arguments that this code begins with are like `config.model, "name"`, with or without a default."""
-    operations = " ".join(own.opname for own in rest[:12])
+    """Whether the bytecode after a `getattr` passes a literal name, as in `getattr(config.model, "name", None)`."""
+    operations = " ".join(op.opname for op in rest[:12])
     return bool(
         re.match(r"LOAD_(FAST|FAST_BORROW|DEREF|GLOBAL)( LOAD_ATTR)* LOAD_CONST( LOAD_\w+)* (PRE)?CALL", operations)
     )

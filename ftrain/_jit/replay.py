@@ -13,10 +13,12 @@ from .._base.errors import first_line, warn
 
 Function: TypeAlias = Callable[..., Sequence[Tensor]]
 
-MOST = 4
-"""The sets of addresses to keep a graph for. A donated state has one, and pure ones take turns among a few."""
-_WAITING = re.compile(r"_?(linalg_(?!vector_norm|cross)|cholesky|lu_|triangular_solve|geqrf|ormqr|ctc_|cudnn_ctc|hist)")
-"""The operators that check their results on the host, or copy from it."""
+MAX_GRAPHS = 4
+"""How many sets of input addresses get a CUDA graph. A donated state has one set, and pure steps cycle among a few."""
+_SYNCING_OPS = re.compile(
+    r"_?(linalg_(?!vector_norm|cross)|cholesky|lu_|triangular_solve|geqrf|ormqr|ctc_|cudnn_ctc|hist)"
+)
+"""The operators that check their results on the host, or copy from the host."""
 
 
 class _Recording(NamedTuple):
@@ -25,48 +27,54 @@ class _Recording(NamedTuple):
 
 
 class Replay:
-    """A graph is tied to the addresses of its tensors, and its next launch overwrites its results.
+    """Calls `function` through CUDA graphs where possible.
 
-    So the small inputs are copied to fixed places and the results are copied out. The inputs that are `in_place`, the
-    packed buffers and the frozen weights, are too large for that: there is a graph for each set of their addresses,
-    recorded when that set comes up a second time. Any other call runs the function itself.
+    A CUDA graph is tied to its tensors' addresses, and each replay overwrites the last one's outputs. So small inputs
+    are copied into static buffers, and outputs are copied out. The inputs listed in `in_place` (the flat buffers and
+    the frozen weights) are too large to copy. Each set of their addresses gets a graph, which is captured the second
+    time that the set occurs. Other calls run `function` directly.
     """
 
     def __init__(self, function: Function, in_place: Sequence[int], device: torch.device) -> None:
         self.function, self.in_place, self.device = function, set(in_place), device
-        self._fixed: dict[int, Tensor] = {}
+        self._static_inputs: dict[int, Tensor] = {}
         self._seen: list[tuple[int, ...]] = []
         self._recordings: dict[tuple[int, ...], _Recording] = {}
-        self._left = MOST
-        self._place: Any = None
+        self._captures_left = MAX_GRAPHS
+        self._stream_and_pool: Any = None
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         addresses = tuple(inputs[k].data_ptr() for k in self.in_place)
-        if addresses not in self._recordings and addresses in self._seen and self._left:
-            self._fixed = self._fixed or {k: _twin(t) for k, t in enumerate(inputs) if k not in self.in_place}
+        if addresses not in self._recordings and addresses in self._seen and self._captures_left:
+            self._static_inputs = self._static_inputs or {
+                k: _empty_like_strided(t) for k, t in enumerate(inputs) if k not in self.in_place
+            }
             try:
-                self._recordings[addresses] = self._record([self._fixed.get(k, t) for k, t in enumerate(inputs)])
-                self._left -= 1
+                self._recordings[addresses] = self._record(
+                    [self._static_inputs.get(k, t) for k, t in enumerate(inputs)]
+                )
+                self._captures_left -= 1
             except Exception as error:
-                self._left = 0
+                self._captures_left = 0
                 warn(f"The step could not be recorded as a CUDA graph ({first_line(error)}), so it runs without one.")
         if (recording := self._recordings.get(addresses)) is None:
-            self._seen = [*self._seen[-2 * MOST :], addresses]
+            self._seen = [*self._seen[-2 * MAX_GRAPHS :], addresses]
             return self.function(*inputs)
-        _copy(list(self._fixed.values()), [inputs[k] for k in self._fixed])
+        _copy(list(self._static_inputs.values()), [inputs[k] for k in self._static_inputs])
         recording.launch()
         results = [torch.empty_like(output) for output in recording.outputs]
         _copy(results, recording.outputs)
         return results
 
     def _record(self, inputs: Sequence[Tensor]) -> _Recording:
-        """Recording runs nothing. One launch is over before the next begins, so the graphs share their memory.
+        """Capture a CUDA graph, which runs no kernels. Replays never overlap, so all the graphs share a memory pool.
 
-        `torch.cuda.graph` would also wait for the device and empty the allocator, which moves the next states.
+        `torch.cuda.graph` would also synchronize and empty the allocator's cache, which changes the addresses of later
+        states.
         """
         with torch.cuda.device(self.device):
-            self._place = self._place or (torch.cuda.Stream(), torch.cuda.graph_pool_handle())
-            graph, (stream, pool) = torch.cuda.CUDAGraph(), self._place
+            self._stream_and_pool = self._stream_and_pool or (torch.cuda.Stream(), torch.cuda.graph_pool_handle())
+            graph, (stream, pool) = torch.cuda.CUDAGraph(), self._stream_and_pool
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 graph.capture_begin(pool, capture_error_mode="thread_local")
@@ -79,20 +87,20 @@ class Replay:
 
 
 def can_replay(inputs: Sequence[Tensor]) -> bool:
-    """Whether they are all on one GPU, and no two elements of one share an address, so that it can be copied to."""
+    """Whether all `inputs` are on one GPU and none is expanded, since an expanded tensor can't be copied into."""
     is_expanded = any(size > 1 and not stride for t in inputs for size, stride in zip(t.shape, t.stride()))
     return inputs[0].is_cuda and len({tensor.device for tensor in inputs}) == 1 and not is_expanded
 
 
 def is_recordable(graph: torch.fx.Graph) -> bool:
-    """Whether all its work is on one device, and none of it waits.
+    """Whether `graph` can be captured as a CUDA graph: it runs on one device, with no host sync.
 
-    A replay repeats only the GPU's part, so a number that was drawn or computed on the CPU would stay as recorded.
+    A replay repeats only the GPU's kernels, so a number drawn or computed on the CPU would keep its captured value.
     """
     devices = set()
     for node in graph.nodes:
         name, tags = getattr(node.target, "__name__", ""), getattr(node.target, "tags", ())
-        if _WAITING.match(name) or torch.Tag.cudagraph_unsafe in tags:
+        if _SYNCING_OPS.match(name) or torch.Tag.cudagraph_unsafe in tags:
             return False
         is_literal = node.op == "get_attr" or name.startswith("lift_fresh")
         values = [value for value in tree.leaves(node.meta.get("val")) if isinstance(value, Tensor)]
@@ -101,11 +109,11 @@ def is_recordable(graph: torch.fx.Graph) -> bool:
     return len(devices) <= 1
 
 
-def _twin(tensor: Tensor) -> Tensor:
+def _empty_like_strided(tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, tensor.stride())
 
 
 def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """In one launch for each dtype."""
+    """Copy `sources` into `targets`, with one kernel launch for each dtype."""
     for dtype in {target.dtype for target in targets}:
         internals.copy_all(*zip(*(pair for pair in zip(targets, sources) if pair[0].dtype == dtype)))
