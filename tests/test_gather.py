@@ -37,7 +37,7 @@ def test_rows_hold_each_gradient_at_its_leafs_place(run, dtype, kept, monkeypatc
     leaves = {i: Leaf(tuple(t.shape), t.stride(), dtype, dtype, False) for i, t in enumerate(m() for m in makers)}
     group = FlatGroup(leaves, ("p",), torch.device("cpu"))
     for forms in (*([form] for form in FORMS), FORMS):
-        given = [makers[i]() * (1 + 2j if dtype.is_complex else 1) for i in group.numbers]
+        given = [makers[i]() * (1 + 2j if dtype.is_complex else 1) for i in group.leaf_ids]
         grads = [forms[k % len(forms)](grad) for k, grad in enumerate(given)]
         expected = torch.zeros(group.shape)
         for view, grad in zip(group.views(expected), grads):

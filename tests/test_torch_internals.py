@@ -11,7 +11,7 @@ from ftrain._base import internals
 
 
 def test_no_other_file_uses_a_private_torch_api():
-    private = re.compile(r"\btorch(\.\w+)*\._(?!_)|\._(parameters|modules|backward_hooks)\b")
+    private = re.compile(r"\btorch(\.\w+)*\._(?!_)|\w\._(parameters|modules|backward_hooks)\b")
     users = [path.name for path in Path(ftrain.__file__).parent.rglob("*.py") if private.search(path.read_text())]
     assert users == ["internals.py"]
 

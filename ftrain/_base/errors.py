@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import torch
 
-_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (os.path.dirname(__file__), torch.__file__))
 
 
 def listing(names: Iterable[object], most: int = 5) -> str:

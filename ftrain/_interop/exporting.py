@@ -17,7 +17,7 @@ from .._state.train_state import TrainState, check_state
 from ..optim._optimizers.torch_state import Capture
 from . import foreign, native, scalers, schedulers
 from .bind import write_back
-from .groups import FlatGroup, Optimizers, Slots, read_groups
+from .groups import Optimizers, ParamGroup, Slots, read_groups
 from .scalers import Scalers
 
 
@@ -73,7 +73,7 @@ def export_torch(state: TrainState, optimizer: Optimizers, scaler: Scalers = Non
             load()
 
 
-def _sources(group: FlatGroup, layout: Layout) -> dict[str, list[str]]:
+def _sources(group: ParamGroup, layout: Layout) -> dict[str, list[str]]:
     """The paths of the group's trained leaves, in the model's order, keyed by the partition that has their slots."""
     found: dict[str, list[str]] = {}
     for i, names in layout.partitions_of.items():
@@ -89,7 +89,7 @@ def _sources(group: FlatGroup, layout: Layout) -> dict[str, list[str]]:
 
 def _prepare_loads(
     optimizer: Optimizer,
-    groups: Sequence[FlatGroup],
+    groups: Sequence[ParamGroup],
     sources: Mapping[str, Mapping[str, list[str]]],
     opt_state: Mapping[str, Slots],
     packed: PackedState,
@@ -127,7 +127,7 @@ def _load_entries(optimizer: Optimizer, entries: Mapping[Tensor, dict[str, Any]]
 
 
 def _warn_of_unexported(
-    groups: Sequence[FlatGroup], sources: Mapping[str, Mapping[str, list[str]]], opt_state: Mapping[str, Slots]
+    groups: Sequence[ParamGroup], sources: Mapping[str, Mapping[str, list[str]]], opt_state: Mapping[str, Slots]
 ) -> None:
     exported = {
         (name, path) for by_partition in sources.values() for name, paths in by_partition.items() for path in paths

@@ -13,12 +13,12 @@ from .._base.errors import listing, unknown
 from .._base.paths import Plain
 from .._optim_core.fused_chain import COUNT, STEP, in_rule, in_state
 from ..optim._optimizers.torch_state import EXTRA, Capture
-from .groups import LABEL_KEYS, OTHER_STAGES, SCHEDULER_KEYS, FlatGroup, Slots
+from .groups import LABEL_KEYS, OTHER_STAGES, SCHEDULER_KEYS, ParamGroup, Slots
 
 _SETTINGS = (bool, int, float, str, types.NoneType, torch.dtype, types.FunctionType, types.BuiltinFunctionType)
 
 
-def spec_of(group: FlatGroup, hyper: Mapping[str, Any]) -> optim.from_torch:
+def spec_of(group: ParamGroup, hyper: Mapping[str, Any]) -> optim.from_torch:
     """Build the `optim.from_torch` spec for a parameter group.
 
     Constructor arguments that the group lacks are taken from the optimizer's attributes. `read` carries over the rest.
@@ -39,7 +39,7 @@ def spec_of(group: FlatGroup, hyper: Mapping[str, Any]) -> optim.from_torch:
         raise _unsupported_error(group, f"it can't be built again from {listing(arguments, 12)} ({error})") from error
 
 
-def read(group: FlatGroup, paths: list[str], slots: Slots, spec: optim.from_torch, overridden: list[str]) -> None:
+def read(group: ParamGroup, paths: list[str], slots: Slots, spec: optim.from_torch, overridden: list[str]) -> None:
     """Replace fresh `slots` with all the live optimizer's state that a new instance, built from `spec`, would lack."""
     live = Capture(group.optimizer, group.params)
     rebuilt, fresh = spec._build({path: group.params[path].detach() for path in paths})
@@ -69,7 +69,7 @@ def read(group: FlatGroup, paths: list[str], slots: Slots, spec: optim.from_torc
         slots[STEP][path].fill_(int(steps.value if isinstance(steps, Plain) else steps))
 
 
-def entries(group: FlatGroup, partition: str, paths: list[str], slots: Slots) -> dict[str, Any]:
+def entries(group: ParamGroup, partition: str, paths: list[str], slots: Slots) -> dict[str, Any]:
     """The slots in the form that `Capture.restore` takes. Leaves outside `paths` keep the optimizer's state."""
     _check_groups_independent(group)
     if list(slots[STEP]) != paths:
@@ -87,7 +87,7 @@ def entries(group: FlatGroup, partition: str, paths: list[str], slots: Slots) ->
     return found
 
 
-def _check_groups_independent(group: FlatGroup) -> None:
+def _check_groups_independent(group: ParamGroup) -> None:
     """Reject a third-party optimizer with several parameter groups, since each would get a separate instance.
 
     torch's classes treat groups independently. Another class may pool statistics over them, as Prodigy does.
@@ -99,7 +99,7 @@ def _check_groups_independent(group: FlatGroup) -> None:
         )
 
 
-def _check_order(group: FlatGroup, paths: list[str], slots: Mapping[str, Any]) -> None:
+def _check_order(group: ParamGroup, paths: list[str], slots: Mapping[str, Any]) -> None:
     """Reject an optimizer that could differ when a step gives it only the trainable leaves, in the model's order."""
     trained = set(paths)
     if [path for path in group.params if path in trained] != paths:
@@ -121,7 +121,7 @@ def _constructor_arguments(cls: type) -> list[str]:
     return names
 
 
-def _unsupported_error(group: FlatGroup, cause: str) -> ValueError:
+def _unsupported_error(group: ParamGroup, cause: str) -> ValueError:
     return ValueError(
         f"{group} has no rule in ftrain, and its state can't pass through optim.from_torch: {cause}. Start it anew, "
         f"with optim.from_torch({type(group.optimizer).__name__}, ...) or in torch, from the weights alone."

@@ -23,8 +23,8 @@ OTHER_STAGES = "To drop the slots of other stages, export step.init(state) of a 
 
 
 @dataclass(frozen=True, eq=False)
-class FlatGroup:
-    """One entry of a torch optimizer's `param_groups`. It is unrelated to the `FlatGroup` of a packed state."""
+class ParamGroup:
+    """One entry of a torch optimizer's `param_groups`. It is unrelated to the `ParamGroup` of a packed state."""
 
     name: str
     """The name of the group's partition."""
@@ -40,13 +40,13 @@ class FlatGroup:
         return type(self.optimizer).__name__ + (f" {self.name!r}" if self.name != DEFAULT else "")
 
 
-def read_groups(optimizers: Optimizers, paths: Mapping[int, str]) -> list[FlatGroup]:
+def read_groups(optimizers: Optimizers, paths: Mapping[int, str]) -> list[ParamGroup]:
     """The optimizers' non-empty parameter groups. `paths` maps the `id` of each of the model's tensors to its path."""
     groups = []
     for owner, optimizer in _by_name(optimizers).items():
         for k, settings in enumerate(optimizer.param_groups):
             label = "" if len(optimizer.param_groups) == 1 else str(settings.get("name", k))
-            group = FlatGroup(join(owner, label) or DEFAULT, owner, optimizer, settings, {})
+            group = ParamGroup(join(owner, label) or DEFAULT, owner, optimizer, settings, {})
             for position, param in enumerate(settings["params"]):
                 if id(param) not in paths:
                     raise ValueError(

@@ -21,7 +21,7 @@ from .._state.train_state import TrainState
 from .._step.api import make_train_step
 from ..optim import Spec
 from . import foreign, native, scalers, schedulers
-from .groups import FlatGroup, Optimizers, Slots, read_groups
+from .groups import Optimizers, ParamGroup, Slots, read_groups
 from .scalers import Scalers
 
 
@@ -107,7 +107,7 @@ def _dummy_loss(*args: Any) -> None:
     """A dummy loss for `init`: a state depends on the keys of the losses, but not on the functions."""
 
 
-def _trained(groups: Sequence[FlatGroup]) -> list[FlatGroup]:
+def _trained(groups: Sequence[ParamGroup]) -> list[ParamGroup]:
     """Drop the groups that are entirely frozen. Raises an error if that leaves an optimizer with none."""
     kept = [group for group in groups if any(param.requires_grad for param in group.params.values())]
     for group in groups:
@@ -121,7 +121,7 @@ def _trained(groups: Sequence[FlatGroup]) -> list[FlatGroup]:
     return kept
 
 
-def _overrides(groups: Sequence[FlatGroup], hyper: Mapping[str, Any] | None) -> dict[str, dict[str, Any]]:
+def _overrides(groups: Sequence[ParamGroup], hyper: Mapping[str, Any] | None) -> dict[str, dict[str, Any]]:
     """Resolve `hyper` for each partition. A partition's entry beats its optimizer's, which beats a global one."""
     hyper = {} if hyper is None else hyper
     if not isinstance(hyper, Mapping):
@@ -134,7 +134,7 @@ def _overrides(groups: Sequence[FlatGroup], hyper: Mapping[str, Any] | None) -> 
     return {group.name: {**shared, **specific.get(group.owner, {}), **specific.get(group.name, {})} for group in groups}
 
 
-def _check_no_hooks(group: FlatGroup) -> None:
+def _check_no_hooks(group: ParamGroup) -> None:
     hooks = internals.step_hooks(group.optimizer)
     patched = vars(group.optimizer).get("step")
     if patched is not None and "initial_lr" not in group.settings:  # a scheduler wraps it, only to watch
@@ -146,7 +146,7 @@ def _check_no_hooks(group: FlatGroup) -> None:
         )
 
 
-def _composed(groups: Sequence[FlatGroup], specs: Mapping[str, Spec], leaves: Mapping[str, Tensor]) -> Spec:
+def _composed(groups: Sequence[ParamGroup], specs: Mapping[str, Spec], leaves: Mapping[str, Tensor]) -> Spec:
     """Combine the groups' specs with `optim.partition`, and freeze the leaves that are in no group.
 
     A frozen parameter stays in its group's selector, so that it trains once unfrozen. A plain tensor without
@@ -171,11 +171,11 @@ def _composed(groups: Sequence[FlatGroup], specs: Mapping[str, Spec], leaves: Ma
     return optim.partition(partitions, overlap=len(set(listed)) < len(listed))
 
 
-def _highest_step(groups: Sequence[FlatGroup], opt_state: Mapping[str, Slots]) -> int:
+def _highest_step(groups: Sequence[ParamGroup], opt_state: Mapping[str, Slots]) -> int:
     return max(int(step) for group in groups for step in opt_state[group.name][STEP].values())
 
 
-def _check_counted(group: FlatGroup, hyper: Mapping[str, Any], count: int | None) -> None:
+def _check_counted(group: ParamGroup, hyper: Mapping[str, Any], count: int | None) -> None:
     values = [item for value in hyper.values() for item in (value if isinstance(value, tuple | list) else [value])]
     if count is None and any(map(callable, values)) and not _keeps_count(group):
         raise ValueError(
@@ -184,7 +184,7 @@ def _check_counted(group: FlatGroup, hyper: Mapping[str, Any], count: int | None
         )
 
 
-def _keeps_count(group: FlatGroup) -> bool:
+def _keeps_count(group: ParamGroup) -> bool:
     if native.takes(group):
         return native.counts(group)
     entries = [entry for entry in group.optimizer.state.values() if isinstance(entry, Mapping)]

@@ -13,7 +13,7 @@ from .._base.tensors import real
 from .._optim_core.fused_chain import COUNT, STEP
 from .._optim_core.leafwise import like
 from ..optim import Rule
-from .groups import LABEL_KEYS, OTHER_STAGES, SCHEDULER_KEYS, FlatGroup, Slots
+from .groups import LABEL_KEYS, OTHER_STAGES, SCHEDULER_KEYS, ParamGroup, Slots
 
 RULES: dict[type, Any] = {
     torch.optim.Adadelta: optim.adadelta,
@@ -38,22 +38,22 @@ _EAGER = (torch.optim.Adagrad,)
 """Optimizers whose constructor creates the state. Some versions of their `step` rely on that."""
 
 
-def takes(group: FlatGroup) -> bool:
+def takes(group: ParamGroup) -> bool:
     """Whether ftrain has a rule for the optimizer's exact class. A subclass doesn't count: it may step differently."""
     return type(group.optimizer) in RULES
 
 
-def stands_for(group: FlatGroup, kind: str) -> bool:
+def stands_for(group: ParamGroup, kind: str) -> bool:
     """Whether the optimizer can resume from the state of the rule named `kind`."""
     return takes(group) and (kind == _rule(group).__name__ or {kind, _rule(group).__name__} == {"adam", "adamw"})
 
 
-def counts(group: FlatGroup) -> bool:
+def counts(group: ParamGroup) -> bool:
     """Whether the optimizer's state says how many updates there have been."""
     return not isinstance(group.optimizer, _COUNTLESS)
 
 
-def spec_of(group: FlatGroup, hyper: Mapping[str, Any]) -> Rule:
+def spec_of(group: ParamGroup, hyper: Mapping[str, Any]) -> Rule:
     settings = _arguments(group)
     rule = _rule(group)
     accepted = _accepted(rule)
@@ -67,7 +67,7 @@ def spec_of(group: FlatGroup, hyper: Mapping[str, Any]) -> Rule:
     return rule(**settings | dict(hyper))
 
 
-def read(group: FlatGroup, paths: list[str], slots: Slots) -> None:
+def read(group: ParamGroup, paths: list[str], slots: Slots) -> None:
     """Overwrite fresh slots with the optimizer's state for these leaves."""
     for path in paths:
         entry = {key: v for key, v in group.optimizer.state.get(group.params[path], {}).items() if v is not None}
@@ -91,7 +91,9 @@ def read(group: FlatGroup, paths: list[str], slots: Slots) -> None:
             real(target).copy_(real(value))
 
 
-def entries(group: FlatGroup, partition: str, weights: Mapping[str, Tensor], slots: Slots) -> dict[str, dict[str, Any]]:
+def entries(
+    group: ParamGroup, partition: str, weights: Mapping[str, Tensor], slots: Slots
+) -> dict[str, dict[str, Any]]:
     """Copy a partition's slots into the form of `optimizer.state`, by path. Empty before a leaf's first update."""
     rule = _rule(group)
     accepted = group.optimizer.defaults.keys() & _accepted(rule)
@@ -118,7 +120,7 @@ def entries(group: FlatGroup, partition: str, weights: Mapping[str, Tensor], slo
     return found
 
 
-def _rule(group: FlatGroup) -> Any:
+def _rule(group: ParamGroup) -> Any:
     rule = RULES[type(group.optimizer)]
     return optim.adam if rule is optim.adamw and not group.settings.get("decoupled_weight_decay", True) else rule
 
@@ -127,7 +129,7 @@ def _accepted(rule: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(rule) if field.init]
 
 
-def _arguments(group: FlatGroup) -> dict[str, Any]:
+def _arguments(group: ParamGroup) -> dict[str, Any]:
     """The group's hyperparameters, with tensors as numbers: a scheduler's in-place write must not reach the spec."""
 
     def plain(value: Any) -> Any:

@@ -10,10 +10,10 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from .._base.errors import listing, warn
 from .._optim_core.resolved import DEFAULT
-from .groups import SCHEDULER_KEYS, FlatGroup
+from .groups import SCHEDULER_KEYS, ParamGroup
 
 
-def attached(groups: Sequence[FlatGroup]) -> dict[str, list[LRScheduler]]:
+def attached(groups: Sequence[ParamGroup]) -> dict[str, list[LRScheduler]]:
     """Find each group's live schedulers, through the garbage collector.
 
     An optimizer has no reference to its schedulers, and ReduceLROnPlateau adds no key to its groups.
@@ -25,7 +25,7 @@ def attached(groups: Sequence[FlatGroup]) -> dict[str, list[LRScheduler]]:
     return {g.name: [obj for obj in alive if getattr(obj, "optimizer", None) is g.optimizer] for g in groups}
 
 
-def check_replaced(group: FlatGroup, schedulers: Sequence[LRScheduler], hyper: Mapping[str, Any]) -> None:
+def check_replaced(group: ParamGroup, schedulers: Sequence[LRScheduler], hyper: Mapping[str, Any]) -> None:
     """Raise an error if a scheduler has been setting a hyperparameter that `hyper` doesn't override."""
     driven = ["lr"] if schedulers or SCHEDULER_KEYS & group.settings.keys() else []
     driven += ["betas" if "betas" in group.settings else "momentum"] if "max_momentum" in group.settings else []
@@ -40,7 +40,7 @@ def check_replaced(group: FlatGroup, schedulers: Sequence[LRScheduler], hyper: M
         )
 
 
-def check_continues(group: FlatGroup, hyper: Mapping[str, Any], count: int) -> None:
+def check_continues(group: ParamGroup, hyper: Mapping[str, Any], count: int) -> None:
     """Warn if the learning rate jumps on import, which means that the schedule or count isn't the scheduler's."""
     if callable(schedule := hyper.get("lr")) and SCHEDULER_KEYS & group.settings.keys():
         new, old = float(schedule(torch.tensor(count, device="cpu"))), float(group.settings["lr"])
@@ -52,7 +52,7 @@ def check_continues(group: FlatGroup, hyper: Mapping[str, Any], count: int) -> N
             )
 
 
-def check_caught_up(group: FlatGroup, schedulers: Sequence[LRScheduler], count: int) -> None:
+def check_caught_up(group: ParamGroup, schedulers: Sequence[LRScheduler], count: int) -> None:
     """Warn if no scheduler is at `count`. One is enough: the children of a composite scheduler lag behind it."""
     counted = [scheduler for scheduler in schedulers if not isinstance(scheduler, ReduceLROnPlateau)]
     counts = [scheduler.last_epoch for scheduler in counted if hasattr(scheduler, "last_epoch")]

@@ -213,7 +213,7 @@ def test_a_mesh_is_refused_with_remedies_that_work(tmp_path):
         with pytest.raises(ValueError, match=r"diagnose\(local_step, local_step.init\(state\), batch\)"):
             diagnose(step, state, x)
         assert diagnose(local, local.init(state), x).grad_norm == 4
-        sharded = make_train_step(dot, optim.adam(), mesh=step._options.mesh, shard="params")
+        sharded = make_train_step(dot, optim.adam(), mesh=step._config.mesh, shard="params")
         state = sharded.init(params)
         with pytest.raises(ValueError, match=r"ftrain\.save"):
             diagnose(sharded, state, x)

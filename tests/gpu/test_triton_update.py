@@ -59,7 +59,7 @@ def launches(monkeypatch):
     names, launch = [], triton_update.TritonUpdate._launch
 
     def record(job, name, *arguments, **variant):
-        names.extend([name] * (job.group.parts != ("check",)))
+        names.extend([name] * (job.group.partitions != ("check",)))
         launch(job, name, *arguments, **variant)
 
     monkeypatch.setattr(triton_update.TritonUpdate, "_launch", record)
