@@ -13,6 +13,7 @@ from ._base.paths import Index, Plain
 from ._base.precision import Policy
 from ._base.zero import Zero
 from ._grad.microbatches import Microbatches
+from ._grad.objective import LossSpec
 from ._grad.per_example import ClipPerExample
 from ._modules.edits import Reading
 from ._modules.model import Model, Site, Watched
@@ -22,7 +23,7 @@ from ._state.flat_group import Leaf
 from ._state.loss_scale import DynamicScale, StaticScale
 from ._state.sharding import ShardSpec
 from ._step.api import TrainStep, make_train_step
-from ._step.config import LossSpec, StepConfig
+from ._step.config import StepConfig
 
 
 def publish(*packages: types.ModuleType) -> None:

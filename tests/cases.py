@@ -12,7 +12,6 @@ from torch.testing import assert_close
 
 import ftrain
 from ftrain import make_train_step, optim, tree
-from ftrain._update.reference import ReferenceUpdate
 
 NAN, INF = float("nan"), float("inf")
 PRECISIONS = ["fp32", "bf16", "fp16"]
@@ -51,7 +50,8 @@ def step_on(path, *args, **options):
 
 def on_reference(step):
     """The step, on the reference backend. This raises if the attribute is renamed, where an assignment would not."""
-    pytest.MonkeyPatch().setattr(step, "_engine", lambda contents: ReferenceUpdate)
+    step._planners.clear()  # a plan keeps its backend
+    pytest.MonkeyPatch().setattr(step, "_backend", None)
     return step
 
 

@@ -42,6 +42,6 @@ def test_rows_hold_each_gradient_at_its_leafs_place(run, dtype, kept, monkeypatc
         expected = torch.zeros(group.shape)
         for view, grad in zip(group.views(expected), grads):
             view.copy_(0 if grad is None else grad)
-        rows = gather.Rows(group, grads)
+        rows = gather.GradientRows(group, grads)
         assert_identical(rows[0], expected)
         rows.release()

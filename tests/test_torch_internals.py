@@ -1,6 +1,7 @@
 """Each private torch API that ftrain uses still does what ftrain takes it to do."""
 
 import re
+from collections import OrderedDict
 from pathlib import Path
 
 import torch
@@ -8,6 +9,8 @@ from torch import nn
 
 import ftrain
 from ftrain._base import internals
+
+from .cases import run_python
 
 
 def test_no_other_file_uses_a_private_torch_api():
@@ -56,9 +59,9 @@ def test_transform_levels():
 
 
 def test_saved_tensor_hook():
-    assert internals.saved_tensor_hook() is None
+    assert internals.saved_tensor_hooks() is None
     with torch.autograd.graph.saved_tensors_hooks(abs, print):
-        assert internals.saved_tensor_hook() is abs
+        assert internals.saved_tensor_hooks() == (abs, print)
 
 
 def test_concatenate_and_copy_all():
@@ -187,3 +190,53 @@ def test_writes_and_accumulation_hooks():
 def test_compiling_imports_the_compiler():
     torch.compile(torch.sin, backend="eager")
     assert internals.has_imported_compiler()
+
+
+def test_a_dicts_version_changes_with_it_and_is_its_own():
+    for table in ({}, OrderedDict()):
+        versions = [internals.dict_version(table), internals.dict_version(table), internals.dict_version({})]
+        table["a"] = 1
+        versions.append(internals.dict_version(table))
+        table["a"] = 2
+        versions.append(internals.dict_version(table))
+        assert (versions[0] == versions[1], len(set(versions))) == (True, 4)
+
+
+def test_make_parameter_and_has_hooks():
+    tensor = torch.ones(2)
+    parameter = internals.make_parameter(tensor, True)
+    assert (type(parameter), parameter.is_leaf, parameter.data_ptr()) == (nn.Parameter, True, tensor.data_ptr())
+    assert (parameter.requires_grad, tensor.requires_grad, internals.has_hooks(parameter)) == (True, False, False)
+    parameter.register_hook(abs)
+    assert internals.has_hooks(parameter)
+
+
+def test_run_backward_keeps_the_function_modes_on():
+    x, unused, seen = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True), []
+    x.register_hook(lambda grad: seen.append(len(internals.function_modes())))
+    assert type((2 * x).grad_fn.next_functions[0][0]) is internals.AccumulateGrad
+    with torch.device("cpu"):  # a function mode
+        assert internals.run_backward(2 * x, torch.tensor(3.0), (x, unused)) == (6, None)
+        assert x.grad is None
+        internals.run_backward(2 * x, torch.tensor(3.0), None)
+    assert (x.grad, seen) == (6, [1, 1])
+
+
+def test_the_stack_of_function_modes_can_be_replaced():
+    with torch.device("meta"):
+        modes = internals.function_modes()
+        internals.set_function_modes([])
+        outside = torch.ones(1)
+        internals.set_function_modes(modes)
+        assert (outside.is_meta, torch.ones(1).is_meta) == (False, True)
+    assert internals.is_mode_switch(torch.overrides._pop_mode_temporarily().gen)
+    assert not internals.is_mode_switch(k for k in ())
+
+
+def test_a_small_step_does_not_import_the_compiler():
+    run_python("""
+        import sys, torch, ftrain
+        step = ftrain.make_train_step(lambda m: m(torch.ones(2)).sum(), ftrain.optim.adamw())
+        step(step.init(torch.nn.Linear(2, 2)))
+        assert "torch._dynamo" not in sys.modules
+    """)

@@ -87,7 +87,7 @@ def test_each_path_runs_its_own_backend(path):
     """Otherwise the comparisons below could compare a backend with itself."""
     with (
         mock.patch.object(
-            reference.ReferenceUpdate, "_advance", autospec=True, side_effect=lambda *a: a[-1]
+            reference.ReferenceUpdate, "_update_leaf", autospec=True, side_effect=lambda *a: a[-1]
         ) as by_leaf,
         mock.patch.object(packed, "compiled", wraps=packed.compiled) as compiled,
     ):

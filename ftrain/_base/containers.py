@@ -5,7 +5,7 @@ import dataclasses
 import enum
 import types
 from collections import UserDict, UserList, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -72,3 +72,10 @@ def attributes(node: Any) -> dict[str, Any]:
         if isinstance(member, types.MemberDescriptorType) and hasattr(node, name)
     ]
     return {name: getattr(node, name) for name in slots} | dict(getattr(node, "__dict__", {}))
+
+
+def map_arguments(function: Callable[[Tensor], Tensor], args: Sequence[Any]) -> Sequence[Any]:
+    """`map_tensors` over a call's arguments, with a shortcut for the usual case of distinct tensors."""
+    if set(map(type, args)) <= {Tensor} and len(set(map(id, args))) == len(args):
+        return list(map(function, args))
+    return map_tensors(function, tuple(args))

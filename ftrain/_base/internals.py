@@ -1,8 +1,10 @@
 """Every private torch API that ftrain relies on. Each has a test in `tests/test_torch_internals.py`."""
 
+import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -22,10 +24,12 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
 
 
 def buffer_table(module: nn.Module) -> dict[str, Any]:
+    """The module's live table of buffers, without its children's."""
     return module._buffers
 
 
 def child_table(module: nn.Module) -> dict[str, Any]:
+    """The module's live table of submodules."""
     return module._modules
 
 
@@ -39,8 +43,13 @@ def has_accumulation_hooks(tensor: Tensor) -> bool:
     return bool(tensor._post_accumulate_grad_hooks)
 
 
+def has_hooks(tensor: Tensor) -> bool:
+    """Whether the tensor has a hook of either kind."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def has_imported_compiler() -> bool:
-    """If not, nothing has been compiled."""
+    """Whether dynamo has been imported. If not, nothing has been compiled."""
     return "torch._dynamo" in sys.modules
 
 
@@ -72,6 +81,14 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """For a mode that never runs under `torch.compile`. Any other imports dynamo, which takes a second."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 class Wrapper(Tensor):
@@ -129,10 +146,49 @@ def outside_transforms() -> AbstractContextManager[Any]:
     return torch._C._DisableFuncTorch()
 
 
-def saved_tensor_hook() -> object:
-    """The innermost hook that packs the tensors saved for the backward pass, or None."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks and hooks[0]
+saved_tensor_hooks: Callable[[], tuple[Any, Any] | None] = partial(
+    torch._C._autograd._top_saved_tensors_default_hooks, True
+)
+"""The innermost pair of hooks that pack and unpack the tensors saved for the backward pass, or None."""
+
+dict_version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version
+"""A number that changes whenever the dict does, and that no other dict has."""
+
+make_parameter: Callable[[Tensor, bool], nn.Parameter] = partial(Tensor._make_subclass, nn.Parameter)
+"""`nn.Parameter(tensor, requires_grad)` for a plain tensor, without the constructor's Python."""
+
+
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
+AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+"""The class of the autograd nodes that stand for leaves."""
+
+
+def run_backward(loss: Tensor, cotangent: Tensor, inputs: tuple[Tensor, ...] | None) -> tuple[Tensor | None, ...]:
+    """`torch.autograd.grad(loss, inputs, cotangent, allow_unused=True)`, or with None, `loss.backward(cotangent)`.
+
+    The public functions would turn the function modes off, and a recomputation needs those of the forward pass.
+    """
+    return torch.autograd.graph._engine_run_backward(
+        (loss,), (cotangent,), False, False, inputs or (), allow_unreachable=True, accumulate_grad=inputs is None
+    )
+
+
+def function_modes() -> list[Any]:
+    """The active `TorchFunctionMode`s, outermost first."""
+    return [torch._C._get_function_stack_at(k) for k in range(torch._C._len_torch_function_stack())]
+
+
+def set_function_modes(modes: Sequence[Any]) -> None:
+    while torch._C._len_torch_function_stack():
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def is_mode_switch(generator: Any) -> bool:
+    """Whether `generator` is the context that takes a function mode off the stack while the mode handles a call."""
+    return getattr(generator, "gi_code", None) is inspect.unwrap(torch.overrides._pop_mode_temporarily).__code__
 
 
 def concatenate(tensors: Sequence[Tensor]) -> Tensor:
@@ -175,7 +231,7 @@ def named_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any
 
 
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """Those that the operator writes to."""
+    """The arguments that the operator writes to."""
     if not operator._schema.is_mutable:
         return []
     named = named_arguments(operator, args, kwargs)
@@ -183,7 +239,7 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, A
 
 
 def trace(function: Callable[..., Any], examples: Sequence[Tensor]) -> torch.fx.GraphModule:
-    """The operators that `function` calls on tensors like `examples`. It gets stand-ins, which have no values."""
+    """The operators that `function` calls on tensors like `examples`. `function` gets fake tensors."""
     from torch._dynamo import config
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -221,7 +277,7 @@ def _blank(like: Tensor) -> Tensor:
 def register_pytree(
     cls: type, flatten: Callable[[Any], tuple[dict[str, Any], Any]], unflatten: Callable[[dict[str, Any], Any], Any]
 ) -> None:
-    """Make `cls` a node for torch.func. See `_paths.register_node` for the arguments."""
+    """Make `cls` a node for torch.func. See `paths.register_node` for the arguments."""
     pytree = torch.utils._pytree
 
     def positional(node: Any) -> tuple[list[Any], Any]:

@@ -1,19 +1,25 @@
-"""Holds Ctrl-C back while the step is between two whole states, or is putting something back."""
+"""Defers Ctrl-C while a step is writing a state or restoring something, and allows it during the loss."""
 
 import _signal as signal  # type: ignore[import-not-found]  # the public wrappers take 25 times as long
+import contextlib
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+from . import internals
 
-class _Shield(threading.local):
-    """Python handles signals in the main thread alone, so only that thread's shield is ever raised."""
+
+class _Deferral(threading.local):
+    """The SIGINT handler during a step. Python handles signals in the main thread alone, so only that one defers."""
 
     handler: Callable[[int, FrameType | None], Any] | None = None
     holding = False
     pending = False
+    raised: BaseException | None = None
+    """What the user's handler raised inside the current `interruptible` call."""
 
     def receive(self, number: int, frame: FrameType | None) -> None:
         self.pending = True
@@ -23,49 +29,76 @@ class _Shield(threading.local):
     def deliver(self, handler: Callable[[int, FrameType | None], Any] | None, frame: FrameType | None = None) -> None:
         if self.pending and handler:
             self.pending = False
-            handler(signal.SIGINT, frame)
+            try:
+                handler(signal.SIGINT, frame)
+            except BaseException as error:
+                self.raised = error
+                raise
 
 
-_shield = _Shield()
+_deferral = _Deferral()
 
 
 @contextmanager
 def defer_sigint() -> Iterator[None]:
     """Deliver a Ctrl-C at the end of the block, or at the next `interruptible` block inside it."""
     handler = signal.getsignal(signal.SIGINT)
-    if _shield.handler or not callable(handler) or threading.current_thread() is not threading.main_thread():
+    if _deferral.handler or not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
         return
     try:
-        _shield.handler, _shield.holding = handler, True
-        signal.signal(signal.SIGINT, _shield.receive)
+        _deferral.handler, _deferral.holding = handler, True
+        signal.signal(signal.SIGINT, _deferral.receive)
         yield
     finally:
         try:
             signal.signal(signal.SIGINT, handler)
         finally:
-            _shield.handler = None
-        _shield.deliver(handler)
+            _deferral.handler = _deferral.raised = None
+        if _deferral.pending:
+            _deferral.pending = False
+            handler(signal.SIGINT, None)
 
 
 @contextmanager
 def uninterruptible() -> Iterator[None]:
-    """Hold a Ctrl-C back again, for a block inside an `interruptible` call."""
-    holding, _shield.holding = _shield.holding, True
+    """Defer Ctrl-C again, for a block inside an `interruptible` call."""
+    holding, _deferral.holding = _deferral.holding, True
     try:
         yield
     finally:
-        _shield.holding = holding
+        _deferral.holding = holding
     if not holding:
-        _shield.deliver(_shield.handler)
+        _deferral.deliver(_deferral.handler)
 
 
 def interruptible(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call something that may take long and is safe to abandon: the loss, its backward pass, a compiler."""
-    holding = _shield.holding
+    """Call something that may take long and is safe to abandon, such as the loss, with Ctrl-C allowed."""
+    holding, modes = _deferral.holding, internals.function_modes()
     try:
-        _shield.holding = False
-        _shield.deliver(_shield.handler)
-        return function(*args, **kwargs)
-    finally:
-        _shield.holding = holding
+        try:
+            _deferral.holding = False
+            _deferral.deliver(_deferral.handler)
+            return function(*args, **kwargs)
+        finally:
+            _deferral.holding = holding
+    except BaseException as error:
+        if (interrupt := _deferral.raised) is None:
+            raise
+        _restore_modes(interrupt, modes)
+        if error is not interrupt and type(error) in (RuntimeError, SystemError, TypeError):
+            raise interrupt from None  # torch's C++ has turned the interrupt into an error of its own
+        raise
+
+
+def _restore_modes(interrupt: BaseException, modes: list[Any]) -> None:
+    """Repair the stack of function modes, which torch pops and pushes in Python around every call that a mode handles.
+
+    An interrupt there can skip the push, or leave it to a suspended generator, which would push when it is collected.
+    """
+    for frame, _ in traceback.walk_tb(interrupt.__traceback__):
+        if frame.f_code.co_filename == contextlib.__file__:
+            generator: Any = getattr(frame.f_locals.get("self"), "gen", None)
+            if internals.is_mode_switch(generator):
+                generator.close()
+    internals.set_function_modes(modes)

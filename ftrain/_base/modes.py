@@ -2,25 +2,58 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 
 from . import internals
 
+NO_CONTEXT = nullcontext()
+
+_tracing = ContextVar("inside a trace", default=False)
+in_autograd_loss = ContextVar("inside a loss that the autograd engine differentiates", default=False)
+
+is_tracing = _tracing.get
+
+
+def is_transformed() -> bool:
+    """Whether this call runs inside a torch.func transform, or inside the loss of an outer step, as in MAML."""
+    return in_autograd_loss.get() or internals.transform_level() > 0
+
+
+def is_differentiating() -> bool:
+    """Whether a derivative may be taken through this call, by `grad`, `jvp` or an outer step."""
+    return in_autograd_loss.get() or (internals.transform_level() > 0 and internals.has_grad_transform())
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    """Mark a block as traced: no tensor's value may be read in it, and no tensor that it makes may be cached."""
+    token = _tracing.set(True)
+    try:
+        yield
+    finally:
+        _tracing.reset(token)
+
 
 @contextmanager
 def step_modes() -> Iterator[None]:
-    """Leave the caller's inference mode and autocast, and record no graph unless a transform needs one."""
+    """Leave the caller's inference mode and autocast, and record no graph unless an outer derivative needs one."""
+    has_modes = torch.is_inference_mode_enabled() or any(map(torch.is_autocast_enabled, _autocast_device_types()))
+    with _without_callers_modes() if has_modes else NO_CONTEXT, torch.set_grad_enabled(is_differentiating()):
+        yield
+
+
+@contextmanager
+def _without_callers_modes() -> Iterator[None]:
     with ExitStack() as stack:
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
-        for device_type in _autocast_device_types():
-            if torch.is_autocast_enabled(device_type):
-                stack.enter_context(torch.autocast(device_type, enabled=False))
-        with torch.set_grad_enabled(is_differentiating()):
-            yield
+        for device_type in filter(torch.is_autocast_enabled, _autocast_device_types()):
+            stack.enter_context(torch.autocast(device_type, enabled=False))
+        yield
 
 
 @functools.cache
@@ -29,24 +62,8 @@ def _autocast_device_types() -> tuple[str, ...]:
     return ("cpu", accelerator.type) if accelerator else ("cpu",)
 
 
-_tracing = ContextVar("inside the trace of a whole step", default=False)
-
-
-is_tracing = _tracing.get
-
-
-@contextmanager
-def tracing() -> Iterator[None]:
-    """In here tensors have no values and no memory, and none may be cached."""
-    token = _tracing.set(True)
-    try:
-        yield
-    finally:
-        _tracing.reset(token)
-
-
 def check_not_capturing() -> None:
-    """Refuse before any kernel is recorded: a cached constant made during a capture would never be filled."""
+    """Refuse a step inside the caller's CUDA graph capture, where a cached constant would never be filled."""
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "A step can't run inside torch.cuda.graph. It gives its counts, loss scale and buffers in new tensors, and "
@@ -55,23 +72,12 @@ def check_not_capturing() -> None:
         )
 
 
-_inside: ContextVar[bool] = ContextVar("inside a loss under autograd", default=False)
-
-
 @contextmanager
-def loss_under_autograd() -> Iterator[None]:
-    token = _inside.set(True)
+def without_onednn() -> Iterator[None]:
+    """For an LSTM beneath `no_grad`, where oneDNN's kernel would not keep what its backward pass needs."""
+    backend: Any = torch.backends.mkldnn
+    was_enabled, backend.enabled = backend.enabled, False
     try:
         yield
     finally:
-        _inside.reset(token)
-
-
-def is_transformed() -> bool:
-    """Whether this call runs inside a torch.func transform, or inside the loss of an outer step, as in MAML."""
-    return _inside.get() or internals.transform_level() > 0
-
-
-def is_differentiating() -> bool:
-    """Whether a derivative may be taken through this call, by `grad`, `jvp` or an outer step."""
-    return _inside.get() or internals.has_grad_transform()
+        backend.enabled = was_enabled

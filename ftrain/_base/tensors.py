@@ -1,4 +1,4 @@
-"""Tensors as the step needs them: free of the caller's modes, and found wherever they are nested."""
+"""Small operations on single tensors: aliases, cached constants, and transfers that don't wait."""
 
 import functools
 
@@ -6,15 +6,18 @@ import torch
 from torch import Tensor, nn
 
 from . import internals
-from .modes import is_tracing, is_transformed
+from .modes import in_autograd_loss, is_tracing, is_transformed
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 CPU = torch.device("cpu")
 
 
 def alias(tensor: Tensor) -> Tensor:
-    """The same memory as a new, ordinary tensor: no graph, no inference mode. A transform's tensor stays tracked."""
-    if internals.level_of(tensor) > 0:
+    """A new tensor over the same memory, with no graph and no inference mode.
+
+    A tensor that an enclosing transform or an outer step is tracking is returned as it is, so that it stays tracked.
+    """
+    if internals.level_of(tensor) > 0 or (in_autograd_loss.get() and tensor.requires_grad):
         return tensor
     if not tensor.is_inference():
         return tensor.detach()
@@ -41,7 +44,7 @@ def is_readable(tensor: Tensor) -> bool:
 
 def widest(device: torch.device) -> torch.dtype:
     """The dtype for the arithmetic of hyperparameters: `1 - 0.9999` is off by 1.7e-4 in float32."""
-    return torch.float32 if device.type == "mps" else torch.float64
+    return torch.float64 if device == CPU or device.type != "mps" else torch.float32
 
 
 def constant(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -50,7 +53,7 @@ def constant(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def constants(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Likewise a vector, which is transferred once."""
+    """A shared constant vector, which is transferred to its device once."""
     return torch.tensor(values, dtype=dtype, device=device) if is_tracing() else _constants(values, dtype, device)
 
 

@@ -10,7 +10,8 @@ from .._base.precision import check_weight
 from .._state.flat_buffer import FlatBuffer
 from .._state.flat_group import FlatGroup
 from .._state.loss_scale import ScaleState
-from .._state.packed import WEIGHTS, PackedState
+from .._state.packed import PackedState
+from .._state.slots import WEIGHTS
 from .container import Reader, dtype_name, named_dtype
 from .match import Entry, Match, is_external, loss_key
 from .pieces import chunks

@@ -14,7 +14,8 @@ from .._base.paths import Index, by_path, join
 from .._base.selectors import Selector, check_selector, select
 from .._base.tensors import real
 from .._distributed.process_groups import ProcessGroups
-from .._state.packed import HALF, WEIGHTS, PackedState
+from .._state.packed import PackedState
+from .._state.slots import HALF, WEIGHTS
 from .container import Reader
 from .description import buffer_names, slots_of
 from .match import Match

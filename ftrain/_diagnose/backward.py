@@ -1,5 +1,6 @@
 """Traces a non-finite gradient back to the torch call whose derivative first produced it."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,6 +11,7 @@ from torch.autograd.function import BackwardCFunction
 
 from .. import tree
 from .._base import internals
+from .._base.graph import nodes_beneath
 from .._modules.model import Model
 from .callsite import Call, Watch, flaw, tensors_in
 from .report import Fault
@@ -22,13 +24,13 @@ class BackwardWatch(Watch):
         super().__init__(model)
         self.node_ids: dict[Any, int] = {}
         """An id for each autograd node. Cleared after the forward pass, so that only the graph keeps nodes alive."""
-        self.count = 0
+        self.counter = itertools.count()
         self.leaves: dict[int, Tensor] = {}
         self.origins: dict[int, Fault] = {}
         """By node id, the origin of the non-finite gradient that the node received."""
 
     def begin(self, params: Any, args: tuple[Any, ...]) -> None:
-        leaves = [*map(self.model.own, self.model.owners), *tree.leaves(params)]
+        leaves = [*map(self.model.parameter, self.model.owners), *tree.leaves(params)]
         self.node_ids, self.leaves = {}, {id(leaf): leaf for leaf in leaves}
 
     def end(self, loss: Any) -> None:
@@ -50,21 +52,16 @@ class BackwardWatch(Watch):
 
     def _hook(self, last: Any, call: Call) -> None:
         """Hook `last` and every new node behind it, since one call may create several nodes."""
-        pending = [last] if self._is_new(last) else []
-        while pending:
-            node = pending.pop()
+        nodes = list(nodes_beneath([last], self.node_ids))
+        self.node_ids.update(zip(nodes, self.counter))
+        for node in nodes:
             children = [child for child, _ in node.next_functions]
-            pending += [child for child in children if child is not None and self._is_new(child)]
             is_leaf = [id(getattr(child, "variable", None)) in self.leaves for child in children]
             targets = [(self.node_ids.get(child), flag) for child, flag in zip(children, is_leaf)]
             is_custom = isinstance(node, BackwardCFunction)  # unseen by the mode, so `call` only consumes its output
             blamed = replace(call, operation=node.name().removesuffix("Backward"), line=None) if is_custom else call
             if children:
                 node.register_hook(partial(self._after, self.node_ids[node], targets, blamed))
-
-    def _is_new(self, node: Any) -> bool:
-        self.count += 1
-        return self.node_ids.setdefault(node, self.count) == self.count
 
     def _after(
         self,

@@ -7,34 +7,18 @@ import torch
 from torch import Tensor
 
 from .._base import internals
+from .._base.generators import TorchGenerators
 from .._base.tensors import HALF_DTYPES
 
 _FILLS = {"bernoulli_", "normal_", "uniform_", "exponential_", "cauchy_", "log_normal_"}
 _FACTORIES = {"rand", "randn", "rand_like", "randn_like"}
 
 
-class Generators:
-    """torch's own, on the CPU and on some devices."""
-
-    def __init__(self, devices: Iterable[torch.device]) -> None:
-        others = [device for device in set(devices) if device.type not in ("cpu", "meta")]
-        self.owners: list[tuple[Any, Any]] = [(torch, ()), *((torch.get_device_module(d), (d,)) for d in others)]
-
-    def get(self) -> list[Tensor]:
-        with internals.outside_transforms():
-            return [module.get_rng_state(*where) for module, where in self.owners]
-
-    def set(self, states: Sequence[Tensor]) -> None:
-        with internals.outside_transforms():
-            for (module, where), state in zip(self.owners, states):
-                module.set_rng_state(state, *where)
-
-
 class OneStream:
     """With `jit=True` a step is seeded once, and each loss and microbatch goes on where the one before stopped."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
-        self.generators = Generators(devices)
+        self.generators = TorchGenerators(set(devices))
         self.starts: dict[int, list[Tensor]] = {}
         """By the seed that an eager step gives that loss and microbatch."""
         self.latest: tuple[int, list[Tensor]] | None = None
@@ -42,11 +26,11 @@ class OneStream:
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
             if (seed := torch.initial_seed()) not in self.starts:
-                self.starts[seed] = self.latest[1] if self.latest else self.generators.get()
-            self.generators.set(self.starts[seed])
+                self.starts[seed] = self.latest[1] if self.latest else self.generators.get_state()
+            self.generators.set_state(self.starts[seed])
             result = function(*args)
             if seed == next(reversed(self.starts)) and (not self.latest or self.latest[0] != seed):
-                self.latest = (seed, self.generators.get())
+                self.latest = (seed, self.generators.get_state())
             return result
 
         return call
@@ -61,7 +45,7 @@ class HalfDraws(internals.DispatchMode):
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         super().__init__()
-        self.generators, self.dtypes, self.is_recording = Generators(devices), dict[int, torch.dtype](), True
+        self.generators, self.dtypes, self.is_recording = TorchGenerators(set(devices)), dict[int, torch.dtype](), True
 
     def recording(self) -> Self:
         self.is_recording = True
@@ -77,7 +61,7 @@ class HalfDraws(internals.DispatchMode):
         kwargs, name = kwargs or {}, func.__name__.partition(".")[0]
         if name not in _FILLS and name not in _FACTORIES and name != "native_dropout":
             return func(*args, **kwargs)
-        states = [own.get_state()] if (own := kwargs.get("generator")) is not None else self.generators.get()
+        states = [given.get_state()] if (given := kwargs.get("generator")) is not None else self.generators.get_state()
         key = hash((name, *(state.numpy().tobytes() for state in states)))
         dtype = kwargs.get("dtype") or (args[0].dtype if isinstance(args[0], Tensor) else torch.get_default_dtype())
         if self.is_recording and dtype in HALF_DTYPES:

@@ -11,6 +11,7 @@ from .._base.modes import is_transformed, step_modes
 from .._optim_core.controls import Active, read_active
 from .._state.train_state import TrainState, check_state
 from .._step.api import TrainStep
+from .._step.checks import warn_of_ignored_edits
 from .draws import OneStream
 from .forward import nonfinite_inputs
 from .measure import are_finite, measure
@@ -34,9 +35,10 @@ def diagnose(step: TrainStep, state: TrainState, *args: Any, active: Active = No
     """
     _check(step, state)
     with defer_sigint(), step_modes():
-        packed, config = step._open(state), step._config
+        (packed, _), config = step._open(state), step._config
+        warn_of_ignored_edits(packed)
         on = [name for name, flag in read_active(config.resolved, active).items() if flag is None or flag]
-        stream = OneStream(packed.devices) if step._whole and not step._whole.failure else None
+        stream = OneStream(packed.devices) if step._compiled and not step._compiled.failure else None
         reports = Diagnoses()
         for loss in config.losses:
             wrt = packed.layout.union([name for name in loss.partitions if name in on])

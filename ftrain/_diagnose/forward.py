@@ -14,7 +14,7 @@ from .. import tree
 from .._base import internals
 from .._base.containers import OPAQUE, attributes
 from .._base.tensors import address
-from .._grad.guard import edits_first_argument
+from .._grad.in_place import edits_first_argument
 from .._grad.microbatches import Microbatches
 from .._modules.model import Model, all_buffers
 from .callsite import Call, Watch, extremes, flaw, name_of, tensors_in
@@ -44,7 +44,7 @@ class ForwardWatch(Watch):
 
     def begin(self, params: Any, args: tuple[Any, ...]) -> None:
         named = [*_named("args", args), *all_buffers(self.model.sites)]
-        named += [(self.model.index.paths[i], self.model.own(i)) for i in self.model.owners]
+        named += [(self.model.index.paths[i], self.model.parameter(i)) for i in self.model.owners]
         named += [(path or "params", leaf) for path, leaf in zip(self.model.entry_paths, tree.leaves(params))]
         self.names, self.origins = {id(leaf): (leaf, name) for name, leaf in named if isinstance(leaf, Tensor)}, {}
 

@@ -1,6 +1,6 @@
 """One loss on one batch, evaluated as the step would, and in the other ways that a diagnosis needs."""
 
-import copy
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from .._base import internals
 from .._base.containers import map_tensors
 from .._base.tensors import HALF_DTYPES
-from .._grad.objective import LossOutput, Objective
+from .._grad.forward import LossOutput
+from .._grad.objective import LossSpec, Objective
 from .._grad.snapshot import snapshot
+from .._grad.sources import LossGrads
 from .._state.packed import PackedState
-from .._step.config import LossSpec, StepConfig
-from .._step.sources import LossGrads
+from .._step.config import StepConfig
 from .backward import BackwardWatch
 from .callsite import Watch
 from .draws import HalfDraws, OneStream
@@ -37,10 +38,13 @@ class Passes:
         args: Sequence[Any],
         stream: OneStream | None,
     ) -> None:
+        objective = replace(
+            objective, _plans=weakref.WeakKeyDictionary()
+        )  # a watch's calls must not count as the loss's
         if config.per_example:  # its noise would hide every underflow
-            config = replace(config, per_example=replace(config.per_example, noise_multiplier=0.0))
+            objective.per_example = replace(config.per_example, noise_multiplier=0.0)
         self.config, self.loss, self.packed, self.wrt, self.args = config, loss, packed, wrt, args
-        self.objective, self.stream, self.draws = copy.copy(objective), stream, HalfDraws(packed.devices)
+        self.objective, self.stream, self.draws = objective, stream, HalfDraws(packed.devices)
         self.scale: float = packed.scales[loss.key].scale.item()
 
     def as_the_step(self, scale: float | None = None) -> LossOutput:
@@ -73,15 +77,15 @@ class Passes:
         if is_widened:
             # The policy stays, since it mends calls that mix dtypes, as with a half tensor that the loss closes over.
             function, model = _without_autocast(function, packed.devices), packed.layout.model
-            is_special = {i for i in model.owners if type(model.own(i)) is not nn.Parameter}
+            is_special = {i for i in model.owners if type(model.parameter(i)) is not nn.Parameter}
             weights = [weight if i in is_special else _wide(weight) for i, weight in enumerate(weights)]
-            packed = replace(packed, buffers={path: _wide(own) for path, own in packed.buffers.items()})
+            packed = replace(packed, buffers={path: _wide(buffer) for path, buffer in packed.buffers.items()})
             args = map_tensors(_wide, tuple(args))
         self.objective.loss_fn = self.stream.around(function) if self.stream else function
-        source, restore = LossGrads(self.config, {key: self.objective}, args, packed), snapshot(self.args)
+        source, restore = LossGrads({key: self.objective}, args, {}), snapshot(self.args)
         try:
             with self.draws.repeating() if is_widened else nullcontext():
-                return source.evaluate_at(packed, self.loss, self.wrt, weights, args)
+                return source.evaluate_at(packed, key, self.wrt, weights, args)
         finally:
             restore()
 

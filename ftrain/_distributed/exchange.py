@@ -15,8 +15,9 @@ from .._base.errors import listing
 from .._base.tensors import as_bytes, is_readable, to_device_async
 from .._state.flat_buffer import FlatBuffer
 from .._state.flat_group import FlatGroup
-from .._state.packed import HALF, PackedState
+from .._state.packed import PackedState
 from .._state.pool import Pool
+from .._state.slots import HALF
 from .blocks import Blocks
 from .buckets import BUCKET_SIZE, Bucket, assign_buckets, shard_dim
 from .placing import Shard, is_plain

@@ -10,11 +10,11 @@ from torch import Tensor
 from .. import tree
 from .._base.errors import listing, warn
 from .._base.tensors import CPU, alias, as_bytes
-from .._optim_core.leaf_factors import resolve_leaf_factors
 from .._optim_core.resolved import ResolvedSpec
 from .._state.layout import Layout
 from .._state.packed import PackedState
 from .._state.sharding import ShardSpec, is_dtensor, to_local
+from .._update.polyak import polyak_sources
 from .process_groups import ProcessGroups
 
 Shard: TypeAlias = Literal["optimizer", "params"] | None
@@ -40,7 +40,7 @@ def placed(layout: Layout, resolved: ResolvedSpec, tensors: Sequence[Any], mesh:
         )
     shard_specs, process_groups = dict(given), ProcessGroups(mesh, list(given.values()))
     if shard and process_groups.data:
-        sources = resolve_leaf_factors(resolved, layout.model.index, tensors, layout.members).sources
+        sources = polyak_sources(resolved, layout.model.index, tensors, layout.members)
         whole = {i for name in needs_whole for i in layout.members[name]} | given.keys()
         whole |= {i for pair in sources.items() if whole.intersection(pair) for i in pair}
         for name, rule in needs_whole.items():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import tree
 from .._base import internals
-from .._grad.guard import UnsupportedLossError
+from .._grad.errors import UnsupportedLossError
 
 
 class Remote(internals.Wrapper):

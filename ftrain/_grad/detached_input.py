@@ -8,10 +8,11 @@ from torch.autograd.graph import get_gradient_edge
 
 from .. import tree
 from .._base import internals
+from .._base.graph import nodes_beneath
 
 
 def misses_a_path(outputs: Any, inputs: Any, copies: Sequence[tuple[Tensor, Tensor]]) -> bool:
-    """For a call of `torch.autograd.grad`. `copies` has each argument that requires grad, after the loss's copy."""
+    """Whether `torch.autograd.grad(outputs, inputs)` would miss a term. `copies` is `Inputs.detached`."""
     reached = _beneath(_node(tensor) for tensor in _recorded(outputs))
     originals = {id(copy): original for copy, original in copies}
     for tensor in _recorded(inputs):
@@ -19,7 +20,7 @@ def misses_a_path(outputs: Any, inputs: Any, copies: Sequence[tuple[Tensor, Tens
         if id(tensor) in originals and target in reached:
             return True
         used = [original for copy, original in copies if copy is not tensor and _is_in(copy, reached)]
-        nodes = [_node(own) for own in used if own is tensor or _node(own) is not target]
+        nodes = [_node(other) for other in used if other is tensor or _node(other) is not target]
         if target in _beneath(nodes):
             return True
     return False
@@ -42,10 +43,4 @@ def _node(tensor: Tensor) -> Any:
 
 
 def _beneath(starts: Iterable[Any]) -> set[Any]:
-    pending = [node for node in starts if node is not None]
-    seen = set(pending)
-    while pending:
-        children = {child for child, _ in pending.pop().next_functions if child is not None} - seen
-        seen |= children
-        pending += children
-    return seen
+    return set(nodes_beneath(starts))

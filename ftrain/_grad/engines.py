@@ -1,143 +1,158 @@
-"""The two ways to differentiate a forward pass. Each gives the scaled gradients of the leaves that were reached."""
+"""The two ways to differentiate a forward pass. Each returns the loss, `aux`, and the reached leaves' gradients."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+import math
+from collections.abc import Collection, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import torch
-from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import get_gradient_edge
+from torch import Tensor
 
+from .._base import internals
 from .._base.errors import listing
+from .._base.graph import leaves_beneath
 from .._base.interrupts import interruptible
-from .._base.modes import is_differentiating, is_transformed, loss_under_autograd
+from .._base.modes import in_autograd_loss
+from .._base.profiling import phase
 from .._base.tensors import alias, to_device_async
+from .autograd_guard import AutogradGuard
+from .errors import UnsupportedLossError, original_was_used
 from .forward import Forward
-from .guard import UnsupportedLossError
+from .func_guard import FuncGuard
+from .leaves import ConstantCache
+from .untracked import UntrackedGraphs
+from .weight_check import WeightCheck
+
+Differentiated: TypeAlias = tuple[Tensor | None, Any, dict[int, Tensor]]
 
 
 class Sink(Protocol):
     """Takes some gradients as the backward pass finishes them, so that they are never all in memory."""
 
     def begin_backward(self, expected: Collection[int]) -> Collection[int]:
-        """Which of the leaves that may get a gradient it takes."""
+        """Given the leaves that may get a gradient, return those whose gradients the sink takes."""
 
     def take(self, i: int, grad: Tensor) -> None: ...
 
 
-def by_func(forward: Forward, weights: Sequence[Tensor], wrt: Sequence[int], scale: Tensor) -> dict[int, Tensor]:
+def by_func(
+    forward: Forward, weights: Sequence[Tensor], wrt: Sequence[int], scale: Tensor, can_fall_back: bool
+) -> Differentiated:
     """`torch.func.vjp`. Unlike `torch.func.grad`, it can free the graph as it goes, and can run outside autocast."""
-    reached = set()
+    reached, results = set[int](), list[Any]()
+    untracked = UntrackedGraphs(forward.originals()) if forward.is_eager else None
 
     def notice(i: int, grad: Tensor | None) -> None:
         if grad is not None:
             reached.add(i)
 
     def function(*leaves: Tensor) -> Tensor:
-        for i, leaf in zip(wrt, leaves):
-            leaf.register_hook(partial(notice, i))  # vjp gives an unreached leaf zeros, like any other
-        loss = forward(weights, dict(zip(wrt, leaves)))
-        return scale.new_zeros(()) if loss is None else loss
+        with phase("bind"):
+            for i, leaf in zip(wrt, leaves):
+                leaf.register_hook(partial(notice, i))  # vjp gives an unreached leaf zeros, like any other
+            inputs = forward.bind(weights, dict(zip(wrt, leaves)), for_autograd=False)
+        if untracked:
+            untracked.tracked = leaves[0]
+        guard = FuncGuard(forward.weights, forward.model.index.paths, inputs, forward.upcast, can_fall_back, untracked)
+        loss, aux = forward.call(guard)
+        results.extend([loss is not None, aux])
+        return scale.new_zeros(()) if loss is None else guard.checked_tensor(loss)
 
-    is_nested = is_transformed()
-    with torch.enable_grad():
-        loss, pull_back, *_ = torch.func.vjp(function, *(alias(weights[i]) for i in wrt))
-    if forward.loss is None:
-        return {}
-    keep = is_nested and is_differentiating()
-    if not keep and (plain := torch.func.debug_unwrap(loss)).grad_fn:  # it closes over something that requires grad
-        _refuse_own_parameters(forward, _explore(plain)[0])
-    grads = interruptible(
-        pull_back, to_device_async(scale, loss.device).to(loss.dtype), retain_graph=keep, create_graph=keep
-    )
-    return {i: grad for i, grad in zip(wrt, grads) if i in reached}
+    primals = [untracked.mark_primal(alias(weights[i])) if untracked else alias(weights[i]) for i in wrt]
+    try:
+        with torch.set_grad_enabled(untracked is None):
+            loss, pull_back, *_ = torch.func.vjp(function, *primals)
+    finally:
+        if untracked:
+            untracked.unmark()
+    has_loss, aux = results
+    if not has_loss:
+        return None, aux, {}
+    keep = forward.keeps_graph
+    if not keep and not untracked and (plain := torch.func.debug_unwrap(loss)).grad_fn:
+        forward.refuse_originals(leaves_beneath(plain)[0])
+    with phase("backward"):
+        cotangent = to_device_async(scale, loss.device).to(loss.dtype)
+        grads = interruptible(pull_back, cotangent, retain_graph=keep, create_graph=keep)
+    if untracked and untracked.used:
+        raise original_was_used(dict.fromkeys(untracked.used))
+    return loss, aux, {i: grad for i, grad in zip(wrt, grads) if i in reached}
 
 
 def by_autograd(
-    forward: Forward, weights: Sequence[Tensor], wrt: Sequence[int], scale: Tensor, sink: Sink | None = None
-) -> dict[int, Tensor]:
-    """Plain autograd, on leaves that nobody else has."""
-    leaves = {
-        i: nn.Parameter(alias(weights[i])) if i in forward.own else alias(weights[i]).requires_grad_() for i in wrt
-    }
-    with torch.enable_grad(), loss_under_autograd():
-        loss = forward(weights, dict(leaves))
-    if spoiled := [forward.model.index.paths[i] for i, leaf in leaves.items() if leaf.grad is not None]:
-        raise UnsupportedLossError(
-            f"loss_fn called backward(), which left gradients on {listing(spoiled)}. A step differentiates only the "
-            "loss that is returned: add the term to it, or use torch.autograd.grad for an inner derivative."
-        )
-    if loss is None or not loss.requires_grad:
-        return {}
-    found, has_custom_backward = _explore(loss)
-    _refuse_own_parameters(forward, found)
-    inputs = {
-        i: leaf for i, leaf in leaves.items() if leaf.requires_grad and (has_custom_backward or id(leaf) in found)
-    }
-    # Given edges instead of tensors, autograd keeps function modes on, so a recomputation repeats the forward pass.
-    start, cotangent = [get_gradient_edge(loss)], [to_device_async(scale, loss.device).to(loss.dtype)]
-    if sink:
-        for i in sink.begin_backward(inputs):
-            inputs[i].register_post_accumulate_grad_hook(partial(_on_grad_ready, sink, i))
-    if has_custom_backward or sink:
-        # A reentrant checkpoint hides its leaves from autograd.grad. Only backward() reaches them.
-        private = {id(leaf) for leaf in inputs.values()}
-        foreign = {key: leaf for key, leaf in (found | forward.guard.unrecorded).items() if key not in private}
-        watching = nullcontext() if sink else forward.guard  # a sink refills the weights' memory itself
-        with _preserve_grads(foreign), forward.widening(), watching, forward.guard.recomputation():
-            interruptible(torch.autograd.backward, start, cotangent)
-            _refuse_own_parameters(forward, {key: leaf for key, leaf in foreign.items() if leaf.grad is not None})
-        grads = [leaf.grad for leaf in inputs.values()]
-    else:
-        edges = list(map(get_gradient_edge, inputs.values()))
-        with forward.widening():
-            grads = interruptible(torch.autograd.grad, start, edges, cotangent, allow_unused=True) if edges else []
-    return {i: grad for i, grad in zip(inputs, grads) if grad is not None}
+    forward: Forward,
+    weights: Sequence[Tensor],
+    wrt: Sequence[int],
+    scale: Tensor,
+    sink: Sink | None,
+    cache: ConstantCache | None,
+) -> Differentiated:
+    """Plain autograd, on leaves that nobody else has.
+
+    The weights are protected by the guard or, where the first pass has shown that to be cheaper, by a snapshot.
+    """
+    plan, paths = forward.plan, forward.model.index.paths
+    with phase("bind"):
+        leaves = forward.leaves.for_autograd(weights, wrt)
+        inputs = forward.bind(weights, leaves, for_autograd=True, cache=cache)
+        guard = AutogradGuard(forward.weights, paths, inputs, forward.upcast)
+        is_guarded = plan.needs_guard is not False or not forward.is_eager or bool(inputs.borrowed or inputs.detached)
+        is_first = plan.needs_guard is None and forward.is_eager  # compiled code may write unseen by the guard
+        has_snapshot = not is_guarded or (is_first and plan.snapshot_cost < math.inf)
+        check = WeightCheck(forward.packed, forward.weights, has_snapshot, forward.is_eager and sink is None)
+
+    with check:
+        token = in_autograd_loss.set(True)
+        try:
+            with torch.enable_grad():
+                loss, aux = forward.call(guard if is_guarded else None)
+        finally:
+            in_autograd_loss.reset(token)
+        if spoiled := [paths[i] for i, leaf in leaves.items() if leaf.grad is not None]:
+            raise UnsupportedLossError(
+                f"loss_fn called backward(), which left gradients on {listing(spoiled)}. A step differentiates only "
+                "the loss that is returned: add the term to it, or use torch.autograd.grad for an inner derivative."
+            )
+        forward_calls, grads = guard.calls, dict[int, Tensor]()
+        if loss is not None and loss.requires_grad:
+            if not is_guarded:
+                guard.were_modules_changed, guard.looks_at_all = forward.binding.changed, True
+            with phase("backward"):
+                grads, has_custom_backward = _backward(forward, guard, loss, scale, leaves, sink)
+            if has_custom_backward or guard.calls > forward_calls:  # Python code ran in the backward pass
+                plan.needs_guard = True
+            elif is_first:
+                plan.needs_guard = plan.snapshot_cost > forward_calls
+        guard.check_arrays()
+        check.trusts_versions = not guard.saw_reshape_in_place
+    return loss, aux, grads
 
 
-def _on_grad_ready(sink: Sink, i: int, leaf: Tensor) -> None:
+def _backward(
+    forward: Forward, guard: AutogradGuard, loss: Tensor, scale: Tensor, leaves: dict[int, Tensor], sink: Sink | None
+) -> tuple[dict[int, Tensor], bool]:
+    """The gradients of `leaves`, and whether part of the backward pass is a custom `autograd.Function`."""
+    found, has_custom_backward = leaves_beneath(loss)
+    forward.refuse_originals(found)
+    wrt = {i: leaf for i, leaf in leaves.items() if (has_custom_backward or id(leaf) in found) and leaf.requires_grad}
+    cotangent = to_device_async(scale, loss.device).to(loss.dtype)
+    guard.in_backward, guard.protects_weights = True, sink is None  # a sink refills the weights' memory itself
+    grads: Sequence[Tensor | None] = ()
+    if has_custom_backward or sink:  # a reentrant checkpoint hides its leaves from autograd.grad
+        for i in sink.begin_backward(wrt) if sink else ():
+            wrt[i].register_post_accumulate_grad_hook(partial(_on_grad_ready, sink, i))
+        with guard.preserve_grads(found.values()) as reached:
+            with guard, guard.forbid_swapped_weights():
+                interruptible(internals.run_backward, loss, cotangent, None)
+            forward.refuse_originals(reached())
+        grads = [leaf.grad for leaf in wrt.values()]
+    elif wrt:
+        with guard:
+            grads = interruptible(internals.run_backward, loss, cotangent, tuple(wrt.values()))
+    return {i: grad for i, grad in zip(wrt, grads) if grad is not None}, has_custom_backward
+
+
+def _on_grad_ready(sink: Any, i: int, leaf: Tensor) -> None:
     grad, leaf.grad = leaf.grad, None
     if grad is not None:
         sink.take(i, grad.to_dense())
-
-
-@contextmanager
-def _preserve_grads(foreign: dict[int, Tensor]) -> Iterator[None]:
-    """Leaves the `.grad` of the user's own tensors as it was."""
-    before = {key: leaf.grad for key, leaf in foreign.items()}
-    try:
-        for leaf in foreign.values():
-            leaf.grad = None
-        yield
-    finally:
-        for key, leaf in foreign.items():
-            leaf.grad = before[key]
-
-
-def _explore(loss: Tensor) -> tuple[dict[int, Tensor], bool]:
-    """The leaves of a graph by id, and whether part of its backward pass is written in Python."""
-    pending: list[Any] = [loss.grad_fn] if loss.grad_fn else []
-    seen, leaves, has_custom_backward = set(pending), {} if pending else {id(loss): loss}, False
-    while pending:
-        node = pending.pop()
-        if isinstance(node, BackwardCFunction):
-            has_custom_backward = True
-        elif hasattr(node, "variable"):
-            leaves[id(node.variable)] = node.variable
-        for child, _ in node.next_functions:
-            if child is not None and child not in seen:
-                seen.add(child)
-                pending.append(child)
-    return leaves, has_custom_backward
-
-
-def _refuse_own_parameters(forward: Forward, leaves: dict[int, Tensor]) -> None:
-    originals = dict(forward.model.original_tensors) | forward.own
-    if stale := [forward.model.index.paths[i] for i in sorted(originals) if id(originals[i]) in leaves]:
-        raise UnsupportedLossError(
-            f"The loss uses the original {listing(stale)} through a reference taken before the step, such as a global "
-            "or a list of parameters. That holds the first weights, and its gradient would be lost. Read it from the "
-            "params that loss_fn is given, or detach() it if the first weights are what you mean."
-        )

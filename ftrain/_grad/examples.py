@@ -11,13 +11,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._base.containers import map_tensors
 from .._base.errors import first_line, listing
-from .._base.generators import fold_in
 from .._base.tensors import alias
 from .._state.layout import LossKey
 from .._state.packed import PackedState
-from .guard import UnsupportedLossError
-from .objective import LossOutput, Objective
-from .per_member_rng import per_member_rng
+from .._state.streams import Stream
+from .errors import UnsupportedLossError
+from .forward import LossOutput
+from .objective import Objective
 from .rows import Rows, columns, cut, with_columns
 from .snapshot import snapshot
 
@@ -48,7 +48,7 @@ class Examples:
     keeps_buffers: bool
 
     def chunks(self, rows: Rows, size: int | None) -> Iterator[Chunk]:
-        """Of at most `size` examples each."""
+        """Evaluate the examples, at most `size` at a time."""
         _refuse_batch_norm(self.packed)
         for batch, numbers in rows.pieces(size):
             yield from self._chunk(batch, len(numbers), rows.shared, numbers.start)
@@ -92,24 +92,13 @@ class Examples:
         with sdpa_kernel(SDPBackend.MATH) if self.packed.scalar_device.type == "cpu" else nullcontext():
             losses, grads, found = torch.func.vmap(one, randomness="different")(*tensors)
         by_row = zip(*(alias(tensor).unbind() for tensor in found))
-        aux = [_filled(shape, iter(own)) for own in by_row] if found else [shape] * rows
+        aux = [_filled(shape, iter(row)) for row in by_row] if found else [shape] * rows
         return Chunk(aux, alias(losses[0]) if losses else None, grads)
 
     def _evaluate(self, args: Sequence[Any], first: int, is_mapped: bool = False) -> LossOutput:
-        packed = self.packed
-        parts = (packed.seed, packed.calls, self.key, "example", first)
-        with per_member_rng(*parts):
-            return self.objective.evaluate(
-                packed,
-                self.weights,
-                packed.buffers,
-                args,
-                self.wrt,
-                self.scale,
-                fold_in(*parts),
-                keeps_buffers=self.keeps_buffers,
-                can_retry=is_mapped,
-            )
+        stream = Stream.of(self.packed, self.key, "example", first)
+        arguments = self.packed, self.weights, self.packed.buffers, args, self.wrt, self.scale, stream
+        return self.objective.evaluate(*arguments, keeps_buffers=self.keeps_buffers, can_retry=is_mapped)
 
 
 def _tensors_in(aux: Any) -> list[Tensor]:

@@ -4,7 +4,6 @@ A skip sends zeros back into the graph of its gradients. Zero times NaN is NaN, 
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from .._base import internals
 from .._base.containers import map_tensors
 from .._base.modes import is_tracing
 from .._base.tensors import to_device_async
-from .objective import LossOutput
+from .forward import LossOutput
 
 
 def stop_gradient_if_nonfinite(
@@ -23,25 +22,26 @@ def stop_gradient_if_nonfinite(
     args: Sequence[Any],
     toggles: Mapping[int, Tensor],
 ) -> LossOutput:
-    """`evaluate(weights, args)`, as a constant if the step will skip it. `toggles` are those of the leaves with one."""
-    evaluation = evaluate(weights, args)
-    loss, grads = evaluation.loss, evaluation.grads
+    """`evaluate(weights, args)`, detached if the step will skip. `toggles` are the leaves' tensor toggles, by id."""
+    output = evaluate(weights, args)
+    loss, grads = output.loss, output.grads
     if loss is None or not grads or _are_plainly_finite([loss, *grads.values()]):
-        return evaluation
-    is_sound = loss.isfinite()
+        return output
+    applies = loss.isfinite()
     for i, grad in grads.items():
         is_finite = to_device_async(grad.isfinite().all(), loss.device)
-        is_sound = is_sound & (is_finite | ~to_device_async(toggles[i], loss.device) if i in toggles else is_finite)
-    if _can_look(is_sound) and not internals.vmaps_over(is_sound):
+        applies = applies & (is_finite | ~to_device_async(toggles[i], loss.device) if i in toggles else is_finite)
+    if _can_look(applies) and not internals.vmaps_over(applies):
         constants = {i: grad.detach() for i, grad in grads.items()}
-        return evaluation if is_sound else replace(evaluation, loss=loss.detach(), grads=constants)
+        return output if applies else output._replace(loss=loss.detach(), grads=constants)
 
     def gated(tensor: Tensor) -> Tensor:
-        if internals.level_of(tensor) < 0 or not (tensor.is_floating_point() or tensor.is_complex()):
+        is_tracked = internals.level_of(tensor) > 0 or tensor.requires_grad
+        if not is_tracked or not (tensor.is_floating_point() or tensor.is_complex()):
             return tensor
-        return torch.where(to_device_async(is_sound, tensor.device), tensor, tensor.detach())
+        return torch.where(to_device_async(applies, tensor.device), tensor, tensor.detach())
 
-    del evaluation, loss, grads
+    del output, loss, grads
     return evaluate(list(map(gated, weights)), map_tensors(gated, tuple(args)))
 
 
@@ -51,8 +51,10 @@ def _can_look(tensor: Tensor) -> bool:
 
 
 def _are_plainly_finite(tensors: Sequence[Tensor]) -> bool:
-    """For every member of every vmap. False if the host can't tell."""
+    """Whether the tensors are finite for every member of every vmap. False if the host can't tell."""
     if not all(map(_can_look, tensors)):
         return False
     with internals.outside_transforms():
-        return bool(torch.stack([torch.func.debug_unwrap(tensor).sum() for tensor in tensors]).sum().isfinite())
+        return bool(
+            torch.stack([torch.func.debug_unwrap(tensor).detach().sum() for tensor in tensors]).sum().isfinite()
+        )

@@ -3,17 +3,16 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._base.generators import fold_in, fork_rng
+from .._base.numbers import is_number
 from .._base.tensors import real, to_device_async
+from .._state.streams import Stream
 from .examples import Examples
-from .objective import LossOutput
-from .per_member_rng import per_member_rng
+from .forward import LossOutput
 from .rows import Rows, check_chunk_size
 
 
@@ -76,7 +75,7 @@ def clipped_mean(
             sums[i] = sums.get(i, 0.0) + noise * to_device_async(deviation, noise.device)
     return LossOutput(
         torch.cat(losses).mean() if losses else None,
-        aux if any(own is not None for own in aux) else None,
+        aux if any(each is not None for each in aux) else None,
         {i: total / count for i, total in sums.items()},
         packed.buffers,
     )
@@ -102,10 +101,9 @@ def _clipped_sums(
 
 
 def _noise(examples: Examples) -> dict[int, Tensor]:
-    """Standard normal in each real value, so in both parts of a complex one."""
+    """Standard normal noise for each leaf. A complex value gets that in both its real and its imaginary part."""
     packed, noise = examples.packed, {}
-    parts = (packed.seed, packed.calls, examples.key, "noise")
-    with fork_rng(fold_in(*parts), set(packed.devices)), per_member_rng(*parts):
+    with Stream.of(packed, examples.key, "noise").forked(set(packed.devices)):
         for i in examples.wrt:
             leaf = packed.layout.leaves[i]
             try:
@@ -123,6 +121,5 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def _check_number(value: Any, name: str, *, may_be_zero: bool = False) -> None:
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if not is_number or not 0 <= float(value) < math.inf or not (value or may_be_zero):
+    if not is_number(value) or not 0 <= float(value) < math.inf or not (value or may_be_zero):
         raise ValueError(f"{name} must be a finite number, {'at least' if may_be_zero else 'above'} 0, not {value!r}.")

@@ -1,21 +1,22 @@
 """Lets a model that was written for float32 weights under autocast run on half-precision weights."""
 
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
-from torch.overrides import TorchFunctionMode
 
 from .. import tree
 from .._base import internals
 from .._base.containers import map_tensors
+from .._base.graph import nodes_beneath
 from .._base.tensors import HALF_DTYPES, address
-from .guard import edits_first_argument
+from .in_place import edits_first_argument
 
 _EMBEDDINGS = ("embedding", "embedding_bag")
 _SAVING_TABLE = ("gather", "take", "take_along_dim")
@@ -29,9 +30,12 @@ _FLOATS = (*HALF_DTYPES, torch.float32, torch.float64)
 _SHALLOW = 16
 """A tensor whose whole graph has no more nodes is taken for a table made from weights, as by `cat` or `normalize`."""
 
+UPCAST_NAMES = frozenset({*_LOOK_UPS, *_PENALTIES, *_SILENTLY_NAN, "mul", "__mul__", "group_norm"})
+"""The functions that `Upcast.call` must see. Any other needs only `retry_in_wider_dtype`, if it fails."""
 
-class UpcastMode(TorchFunctionMode):
-    """Runs three kinds of call in a wider dtype.
+
+class Upcast:
+    """Runs three kinds of call in a wider dtype. The guard applies it.
 
     - A look-up in a table. A much-used row's gradient would be summed in half precision, and stall: at 256 in bf16.
     - A power or a sum of a weight itself, as in a penalty, which would overflow.
@@ -40,16 +44,9 @@ class UpcastMode(TorchFunctionMode):
     """
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
-        super().__init__()
         self.weights = weights
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
-            return func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
+    def call(self, func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if name in _LOOK_UPS and (dtype := self._half_table(func, name, args, kwargs)):
             return _call_in(torch.float32, func, args, {**kwargs, **_dense(kwargs)}).to(dtype)
         if name in _SILENTLY_NAN and args and args[0].dtype in HALF_DTYPES:
@@ -58,39 +55,10 @@ class UpcastMode(TorchFunctionMode):
             return _call_in(torch.float32, func, args, kwargs)
         if name == "group_norm" and internals.transform_level() > 1 and args[0].is_cpu and args[0].dtype in HALF_DTYPES:
             return _call_in(torch.float32, func, args, kwargs).to(args[0].dtype)  # vmap's backward can't mix dtypes
-        if func is torch.autograd.backward or func is torch.autograd.grad:
-            return self._differentiate(func, args, kwargs)
         try:
             return func(*args, **kwargs)
         except (RuntimeError, TypeError) as error:
-            dtypes = {t.dtype for t in tree.leaves((args, dict(kwargs))) if isinstance(t, Tensor)} & set(_FLOATS)
-            widest = torch.float64 if torch.float64 in dtypes else torch.float32
-            may_help = len(dtypes) > 1 or (dtypes - {widest} and re.search("Half|BFloat16", str(error)))
-            if not may_help or isinstance(error, torch.OutOfMemoryError) or kwargs.get("out") is not None:
-                raise
-            try:
-                if edits_first_argument(name, kwargs):
-                    return _call_in(args[0].dtype, func, args, kwargs)
-                return _call_in(widest, func, args, kwargs)
-            except (RuntimeError, TypeError):
-                raise error from None
-
-    def _differentiate(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """An inner backward pass may recompute a checkpointed block, so it needs this mode too.
-
-        A mode is off while it handles a call. Given edges instead of tensors, autograd doesn't come back to it.
-        """
-        tensors = [t for t in tree.leaves((args, kwargs.get("inputs"))) if isinstance(t, Tensor)]
-        if kwargs.get("inputs") or kwargs.get("is_grads_batched") or not all(map(_is_recorded, tensors)):
-            return func(*args, **kwargs)
-        edges = [[get_gradient_edge(t) if isinstance(t, Tensor) else t for t in group] for group in args]
-        is_filled = kwargs.get("materialize_grads")
-        with self:
-            grads = func(*edges, **{**kwargs, "materialize_grads": False} if is_filled else kwargs)
-        if not is_filled:
-            return grads
-        pairs, create_graph = zip(grads, args[1]), kwargs["create_graph"]
-        return tuple(torch.zeros_like(x, requires_grad=create_graph) if grad is None else grad for grad, x in pairs)
+            return retry_in_wider_dtype(error, func, name, args, kwargs)
 
     @cached_property
     def _addresses(self) -> set[int]:
@@ -100,8 +68,10 @@ class UpcastMode(TorchFunctionMode):
         operands = args[: 1 if name in _PENALTIES else 2]
         if not operands or kwargs.get("dtype") or kwargs.get("out") is not None:
             return False
-        is_half = all(isinstance(t, Tensor) and t.dtype in HALF_DTYPES and t.requires_grad for t in operands)
-        return is_half and all(address(tensor) in self._addresses for tensor in operands)
+        for operand in operands:
+            if not isinstance(operand, Tensor) or operand.dtype not in HALF_DTYPES or not operand.requires_grad:
+                return False
+        return self._addresses.issuperset(map(address, operands))
 
     def _half_table(self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.dtype | None:
         position = int(name in _EMBEDDINGS and func is not torch.embedding)
@@ -116,18 +86,24 @@ class UpcastMode(TorchFunctionMode):
         return table.dtype if is_table or (name not in _SAVING_TABLE and _is_shallow(table)) else None
 
 
-def _is_recorded(tensor: Tensor) -> bool:
-    """Whether plain autograd tracks it, rather than a transform."""
-    return tensor.requires_grad and not tensor.is_nested and internals.level_of(tensor) == -1
+def retry_in_wider_dtype(
+    error: Exception, func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Repeat a call that raised `error` with its floating tensors in one wider dtype, or raise `error` again."""
+    dtypes = {t.dtype for t in tree.leaves((args, dict(kwargs))) if isinstance(t, Tensor)} & set(_FLOATS)
+    widest = torch.float64 if torch.float64 in dtypes else torch.float32
+    may_help = len(dtypes) > 1 or (dtypes - {widest} and re.search("Half|BFloat16", str(error)))
+    try:
+        if may_help and not isinstance(error, torch.OutOfMemoryError) and kwargs.get("out") is None:
+            with suppress(RuntimeError, TypeError):
+                return _call_in(args[0].dtype if edits_first_argument(name, kwargs) else widest, func, args, kwargs)
+        raise error
+    finally:
+        del error  # its traceback holds this frame
 
 
 def _is_shallow(tensor: Tensor) -> bool:
-    nodes: list[Any] = [tensor.grad_fn] if tensor.grad_fn else []
-    for node in nodes:
-        nodes += [child for child, _ in node.next_functions if child is not None]
-        if len(nodes) > _SHALLOW:
-            return False
-    return True
+    return len(list(itertools.islice(nodes_beneath([tensor.grad_fn]), _SHALLOW + 1))) <= _SHALLOW
 
 
 def _dense(kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from .._base.interrupts import defer_sigint
 from .._base.modes import is_transformed, step_modes
 from .._base.tensors import address
 from .._distributed.gathering import as_given
-from .._modules.binding import Binding, buffer_tables, is_bound
+from .._modules.binding import Binding, buffer_tables, check_buffers_are_known, check_modules, is_bound
 from .._modules.model import RELEASED, Model
 from .._state.averages import averaged_weights
 from .._state.packed import PackedState
@@ -39,7 +39,7 @@ def bind(state: TrainState, *, train: bool = False, averaged: bool = False) -> I
             model = packed.layout.model
             weights = [_copy_for_bind(packed, i, weight) for i, weight in enumerate(_weights(packed, averaged, "bind"))]
             buffers = {path: buffer.clone() for path, buffer in packed.buffers.items()}
-            params = stack.enter_context(Binding(model, weights, buffers, internals.copy_on_write).applied())
+            params = stack.enter_context(Binding(model)).bind(weights, buffers, internals.copy_on_write)
         for entry in model.entries:
             if isinstance(entry, nn.Module):
                 entry.train(train)
@@ -58,9 +58,9 @@ def write_back(state: TrainState, *, averaged: bool = False) -> Any:
         model, weights = packed.layout.model, _weights(packed, averaged, "write_back")
         _check_not_bound(model, "write_back")
         tables = buffer_tables(model, packed.buffers)
-        model.check_buffers(tables)
+        check_buffers_are_known(model, packed.buffers)
         for i in model.owners:
-            param, weight = model.own(i), weights[i]
+            param, weight = model.parameter(i), weights[i]
             if is_dtensor(param):
                 assign(param, weight)
             elif (
@@ -87,7 +87,7 @@ def release(state: TrainState) -> None:
     model = packed.layout.model
     _check_not_bound(model, "release")
     for i in (packed.layout.partitions_of.keys() | packed.layout.shard_specs.keys()) & model.owners.keys():
-        if is_dtensor(param := model.own(i)):
+        if is_dtensor(param := model.parameter(i)):
             continue
         with torch.inference_mode(param.is_inference()):
             param.data, param.grad = param.new_empty(0), None
@@ -106,7 +106,7 @@ def _weights(packed: PackedState, averaged: bool, caller: str) -> list[Tensor]:
 def _checked_packed(state: TrainState, caller: str) -> PackedState:
     check_state(state, caller)
     packed = state._current()
-    packed.layout.model.check_unchanged(packed.devices)
+    check_modules(packed.layout.model, packed.devices)
     return packed
 
 
@@ -115,7 +115,7 @@ def _copy_for_bind(packed: PackedState, i: int, weight: Tensor) -> Tensor:
     copy = internals.copy_on_write(weight) if i in packed.frozen else weight.to(layout.leaves[i].given, copy=True)
     if i not in layout.model.owners or is_transformed():
         return copy
-    original = layout.model.own(i)
+    original = layout.model.parameter(i)
     param = nn.Parameter(copy, original.requires_grad)
     vars(param).update({name: value for name, value in vars(original).items() if name != RELEASED})
     return param

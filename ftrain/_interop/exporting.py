@@ -53,7 +53,7 @@ def export_torch(state: TrainState, optimizer: Optimizers, scaler: Scalers = Non
             )
         model.check_unchanged(packed.devices)
         plain = {i: tensor for i, tensor in model.original_tensors.items() if i not in model.owners}
-        originals = plain | {i: model.own(i) for i in model.owners}
+        originals = plain | {i: model.parameter(i) for i in model.owners}
         groups = read_groups(optimizer, {id(tensor): layout.paths[i] for i, tensor in originals.items()})
         sources, opt_state = {group.name: _sources(group, layout) for group in groups}, state.opt_state
 

@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from .. import tree
 from .._base import internals
 from .._base.errors import first_line
-from .._base.modes import tracing
-from .._grad.guard import NeedsAutograd, UnsupportedLossError
+from .._base.modes import tracing, without_onednn
+from .._grad.errors import NeedsAutograd, UnsupportedLossError
 from .reads import is_applied, is_installed
 from .replay import is_recordable
 from .signature import is_plain
@@ -120,12 +120,8 @@ class _DisableOneDNNForLSTM(TorchFunctionMode):
     ) -> Any:
         if func is not torch.lstm:
             return func(*args, **(kwargs or {}))
-        backend: Any = torch.backends.mkldnn
-        was_enabled, backend.enabled = backend.enabled, False
-        try:
+        with without_onednn():
             return func(*args, **(kwargs or {}))
-        finally:
-            backend.enabled = was_enabled
 
 
 class _ForbidHiddenReadsAndWrites(internals.DispatchMode):

@@ -17,7 +17,7 @@ from torch import Tensor
 from .. import tree
 from .._base import internals
 from .._base.generators import fold_in
-from .._grad.guard import UnsupportedLossError
+from .._grad.errors import UnsupportedLossError
 
 _VALUE_INDEPENDENT = (
     "rand",

@@ -1,4 +1,4 @@
-"""One compiled step: from a state's contents and some arguments to the next contents and a report."""
+"""One compiled step: from a packed state and some arguments to the next state and a report."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -14,27 +14,29 @@ from .._base.generators import fork_rng
 from .._base.interrupts import interruptible
 from .._state.flat_buffer import FlatBuffer
 from .._state.flat_group import FlatGroup
-from .._state.packed import HALF, WEIGHTS, Key, PackedState
+from .._state.packed import PackedState, half_copy
+from .._state.slots import HALF, WEIGHTS, Key
+from .._update.operands import allocate
 from .graph import Graph
 from .randomness import Draws, no_host_draws
 from .replay import Function, Replay, can_replay
 from .signature import Signature, of_tensor
 
-Play: TypeAlias = Callable[[PackedState, Any], tuple[PackedState, Any, Any]]
-"""From contents and arguments to the next contents, a pytree of tensors, and anything else that may hold tensors."""
+Traced: TypeAlias = Callable[[PackedState, Any], tuple[PackedState, Any, Any]]
+"""From a state and arguments to the next state, a pytree of tensors, and anything else that may hold tensors."""
 
 _FIELDS = ("frozen", "scalars", "unpacked_slots", "counts", "buffers", "scales")
 
 
-class Inputs:
+class TraceInputs:
     """The tensors of one call, in order: the packed buffers, the state's others, the arguments'."""
 
     def __init__(self, packed: PackedState, arguments: Any, donate: bool) -> None:
         self.packed, self.arguments, self.signature = packed, arguments, Signature(arguments)
         self.flat_buffers = {
-            (group, key): _ready(own, key, donate)
-            for group, own in packed.flat_buffers.items()
-            for key in _keys(group, own)
+            (group, key): _ready(by_key, key, donate)
+            for group, by_key in packed.flat_buffers.items()
+            for key in _keys(group, by_key)
         }
         self.others, self.structure = tree.flatten([getattr(packed, field) for field in _FIELDS])
         if not packed.calls or not all(map(Tensor.is_contiguous, self.others)):
@@ -49,31 +51,31 @@ class Inputs:
         self.key = self.structure, self.signature.key, shapes, strides, devices, default
 
     def rebuilt(self, tensors: Sequence[Tensor]) -> tuple[PackedState, Any]:
-        """The contents and the arguments, with other tensors."""
+        """The state and the arguments, with `tensors` in place of their own."""
         stream, flat_buffers = iter(tensors), {group: dict[Key, FlatBuffer]() for group in self.packed.flat_buffers}
         for group, key in self.flat_buffers:
             flat_buffers[group][key] = FlatBuffer(group, next(stream))
         fields = self.structure.unflatten([next(stream) for _ in self.others])
-        stand_ins = {id(tensor): next(stream) for tensor in self.signature.tensors}
-        arguments = map_tensors(lambda tensor: stand_ins.get(id(tensor), tensor), self.arguments, objects=True)
+        fakes = {id(tensor): next(stream) for tensor in self.signature.tensors}
+        arguments = map_tensors(lambda tensor: fakes.get(id(tensor), tensor), self.arguments, objects=True)
         return replace(self.packed, flat_buffers=flat_buffers, **dict(zip(_FIELDS, fields))), arguments
 
 
 class Trace:
     """Holds no tensor of any state. `outside` are the tensors that the loss reads from elsewhere."""
 
-    def __init__(self, play: Play, inputs: Inputs, draws: Draws, donate: bool) -> None:
+    def __init__(self, function_to_trace: Traced, inputs: TraceInputs, draws: Draws, donate: bool) -> None:
         self.donate = donate
 
         def function(tensors: Sequence[Tensor]) -> list[Tensor]:
             old, arguments = inputs.rebuilt(tensors)
             with draws, no_host_draws("A schedule, a rule or batch_weight"):
-                new, report, self._aux = play(old, arguments)
+                new, report, self._aux = function_to_trace(old, arguments)
             changed = {
-                (group, key): _ready(own, key, False).flat
-                for group, own in new.flat_buffers.items()
-                for key in _keys(group, own)
-                if own.get(key) is not old.flat_buffers[group][key]
+                (group, key): _ready(by_key, key, False).flat
+                for group, by_key in new.flat_buffers.items()
+                for key in _keys(group, by_key)
+                if by_key.get(key) is not old.flat_buffers[group][key]
             }
             self._written = list(changed)
             leaves, self._structure = tree.flatten(([getattr(new, field) for field in _FIELDS[1:]], report))
@@ -86,12 +88,12 @@ class Trace:
         self._graph = interruptible(Graph, function, inputs.tensors)
         self.outside, self.draws = self._graph.outside, bool(draws.drawn)
         self.outside_key = list(map(of_tensor, self.outside))
-        places = list(inputs.flat_buffers)
-        for k, place in enumerate(self._written):
-            like: Any = inputs.flat_buffers[place].flat
-            self._graph.write(k, over=places.index(place) if donate else None, like=like)
+        positions = list(inputs.flat_buffers)
+        for k, position in enumerate(self._written):
+            like: Any = inputs.flat_buffers[position].flat
+            self._graph.write(k, over=positions.index(position) if donate else None, like=like)
 
-    def compile(self, inputs: Inputs) -> None:
+    def compile(self, inputs: TraceInputs) -> None:
         self._function: Function = interruptible(self._graph.compile)
         is_recordable = self._graph.is_recordable
         del self._graph
@@ -101,22 +103,22 @@ class Trace:
             self._function = Replay(self._function, in_place, tensors[0].device)
         self.outside = []
 
-    def run(self, inputs: Inputs, outside: list[Tensor], seed: Callable[[], int]) -> tuple[PackedState, Any, Any]:
+    def run(self, inputs: TraceInputs, outside: list[Tensor], seed: Callable[[], int]) -> tuple[PackedState, Any, Any]:
         packed = inputs.packed
-        flat_buffers = {group: dict(own) for group, own in packed.flat_buffers.items()}
+        flat_buffers = {group: dict(by_key) for group, by_key in packed.flat_buffers.items()}
         targets = []
         for group, key in self._written:
             flat_buffer = inputs.flat_buffers[group, key]
             if not self.donate:
-                dtype: Any = group.half if key == HALF else group.dtype
-                targets.append(group.pool.empty(group.shape, dtype, group.device, keep=len(flat_buffers[group]) + 1))
-            flat_buffers[group][key] = flat_buffer.overwritten() if self.donate else FlatBuffer(group, targets[-1])
+                flat_buffer = allocate(group, key, len(flat_buffers[group]))
+                targets.append(flat_buffer.flat)
+            flat_buffers[group][key] = flat_buffer.overwritten()
         with fork_rng(seed(), set(packed.devices)) if self.draws else nullcontext():
             results = self._function(*inputs.tensors, *outside, *targets)
         (scalars, unpacked_slots, counts, buffers, scales), report = self._structure.unflatten(results[: self._count])
         found = dict(zip(map(id, self._in_aux), results[self._count :]))
         aux = map_tensors(lambda tensor: found[id(tensor)], self._aux, objects=True) if found else self._aux
-        aux = _own_containers(aux) if aux else aux
+        aux = _fresh_containers(aux) if aux else aux
         new = packed.replace(
             flat_buffers=flat_buffers,
             scalars=scalars,
@@ -128,11 +130,11 @@ class Trace:
         return new, report, aux
 
 
-def _own_containers(value: Any) -> Any:
-    """So that an edit of one step's aux doesn't show in the next one's."""
+def _fresh_containers(value: Any) -> Any:
+    """Copy the containers, so that an edit of one step's aux doesn't show in the next step's."""
     if type(value) is dict:
-        return {key: _own_containers(item) for key, item in value.items()}
-    return type(value)(map(_own_containers, value)) if type(value) in (list, tuple) else value
+        return {key: _fresh_containers(item) for key, item in value.items()}
+    return type(value)(map(_fresh_containers, value)) if type(value) in (list, tuple) else value
 
 
 def _keys(group: FlatGroup, flat_buffers: dict[Key, FlatBuffer]) -> list[Key]:
@@ -140,13 +142,8 @@ def _keys(group: FlatGroup, flat_buffers: dict[Key, FlatBuffer]) -> list[Key]:
 
 
 def _ready(flat_buffers: dict[Key, FlatBuffer], key: Key, donate: bool) -> FlatBuffer:
-    """Packed, and if it is to be overwritten, in memory that nothing else reads."""
+    """The buffer under `key`, packed. If it is to be overwritten, it is in memory that nothing else reads."""
     if key not in flat_buffers:
-        weights: Any = _ready(flat_buffers, WEIGHTS, False)
-        return FlatBuffer(weights.group, weights.flat.to(weights.group.half))
+        return half_copy(flat_buffers[WEIGHTS].packed())
     flat_buffer = flat_buffers[key]
-    return (
-        flat_buffer.copy()
-        if flat_buffer.flat is None or (donate and (flat_buffer.shared or flat_buffer.exposed))
-        else flat_buffer
-    )
+    return flat_buffer.copy() if donate and flat_buffer.exposed else flat_buffer.packed(writable=donate)

@@ -1,6 +1,7 @@
 """What `init` was given: the tree, the modules in it, and where each leaf stands."""
 
 import copy
+import dataclasses
 import re
 import weakref
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -70,16 +71,30 @@ class Model:
     """The plain tensors that were given and that require grad."""
     reading: Reading
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The fields alone, without the cached properties."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @cached_property
+    def caches(self) -> dict[str, Any]:
+        """Where `binding.py` keeps what it has prepared for these modules."""
+        return {}
+
     @cached_property
     def entry_paths(self) -> list[str]:
         return dotted_paths(self.treespec)
+
+    @cached_property
+    def norm_paths(self) -> set[str]:
+        """The paths of the normalization layers."""
+        return {site.path for site in self.sites if site.is_norm}
 
     @cached_property
     def owners(self) -> dict[int, tuple[Site, str]]:
         """For each leaf that is a module's parameter, the first site that has it, and its name there."""
         return {i: (site, name) for site in reversed(self.sites) for name, i in site.params.items() if i is not None}
 
-    def own(self, i: int) -> nn.Parameter:
+    def parameter(self, i: int) -> nn.Parameter:
         """The module's own parameter for a leaf."""
         site, name = self.owners[i]
         return internals.parameter_table(site.module)[name]
@@ -133,28 +148,23 @@ class Model:
                         "or move the module before init."
                     )
                 if numbers.setdefault(id(param), i) != i:
-                    raise _changed(site, name, "tied to another weight")
+                    raise changed_after_init(site, name, "tied to another weight")
                 if firsts.setdefault(i, param) is not param:
-                    raise _changed(site, name, f"untied from {self.index.paths[i]!r}")
+                    raise changed_after_init(site, name, f"untied from {self.index.paths[i]!r}")
                 if param.shape != self.shapes[i] and not getattr(param, RELEASED, False):
-                    raise _changed(site, name, f"resized from {tuple(self.shapes[i])} to {tuple(param.shape)}")
+                    raise changed_after_init(
+                        site, name, f"resized from {tuple(self.shapes[i])} to {tuple(param.shape)}"
+                    )
 
     def warn_of_toggles(self, trained: Container[int]) -> None:
         """Of a `requires_grad` that was changed after `init`, and now disagrees with which leaves are `trained`."""
-        params = {i: self.own(i) for i in self.owners}
+        params = {i: self.parameter(i) for i in self.owners}
         toggled = [i for i in sorted(self.reading.toggled(params)) if params[i].requires_grad != (i in trained)]
         if paths := [self.index.paths[i] for i in toggled if self.reading.is_latest(self.owners[i][0].module)]:
             warn(
                 f"requires_grad of {listing(paths)} was changed after init, which a step ignores. Call "
                 "step.init(state) to freeze or unfreeze, or pass active= to switch a partition off for one step."
             )
-
-    def check_buffers(self, tables: Mapping[str, Mapping[str, Tensor]]) -> None:
-        """Refuse a buffer that the user has added, and of which a state with these `buffer_tables` knows nothing."""
-        for site in self.sites:
-            for name in internals.buffer_table(site.module):
-                if name not in site.buffer_names and name not in tables[site.path]:
-                    raise _changed(site, name, "registered as a buffer")
 
     def emptied(self) -> "Model":
         """A copy whose modules hold no weights or buffers, since a state has them all."""
@@ -246,7 +256,7 @@ def _not_a_leaf(path: str, value: Any) -> TypeError:
     return TypeError(f"{subject} is {describe(value)}, not a tensor or an nn.Module. {remedy}")
 
 
-def _changed(site: Site, name: str, how: str) -> RuntimeError:
+def changed_after_init(site: Site, name: str, how: str) -> RuntimeError:
     return RuntimeError(f"The module's {join(site.path, name)!r} was {how} after init. {CARRY_OVER}")
 
 

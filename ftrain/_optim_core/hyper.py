@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
@@ -12,8 +12,10 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from .._base.errors import describe
+from .._base.numbers import is_number
 from .._base.tensors import alias, constant, is_readable, to_device_async, widest
 from ..schedules import reduce_on_plateau
+from ..schedules._schedule import Schedule
 
 Hyper: TypeAlias = float | Tensor | Callable[[Tensor], float | Tensor]
 """A number, a 0-d tensor, or a schedule from the count of applied updates to either."""
@@ -43,7 +45,7 @@ class Declared(NamedTuple):
     value: Any
     bounds: Range
     length: int | None
-    """If it is a tuple."""
+    """The number of items, if the hyperparameter is a tuple."""
 
 
 def hyperparameter(
@@ -80,7 +82,7 @@ def declared_fields(spec: Any) -> dict[str, Declared]:
 
 
 def check_hyper(declared: Declared, value: Any) -> None:
-    """Refuse what can't be this hyperparameter, as far as that shows without running or waiting for anything."""
+    """Refuse a value of the wrong type or out of range. Schedules and tensors on a GPU are checked by `evaluate`."""
     if declared.length and (not isinstance(value, tuple | list) or len(value) != declared.length):
         raise ValueError(f"{declared.label} must be a tuple of {declared.length}, not {value!r}.")
     for item in value if declared.length else [value]:
@@ -88,34 +90,38 @@ def check_hyper(declared: Declared, value: Any) -> None:
             _check_value(item, declared.bounds, declared.label)
 
 
-def evaluate(
-    hyperparameters: Mapping[str, Declared], overrides: Mapping[str, Any], count: Tensor, doubts: list[Tensor]
-) -> dict[str, Tensor | tuple[Tensor, ...]]:
-    """The values at `count`, as wide 0-d tensors on its device.
+def evaluate(declared: Declared, value: Any, count: Tensor, range_flags: list[Tensor]) -> Tensor | tuple[Tensor, ...]:
+    """A hyperparameter's `value` at `count`, as a 0-d tensor of the widest dtype on the count's device, or a tuple.
 
-    A value that can't be read without waiting adds to `doubts` a flag that is true if it is in range.
+    A value out of range raises an error. If the host can't read the value, a flag that is true when it is in range is
+    appended to `range_flags` instead.
     """
     device = count.device
     wide = widest(device)
 
-    def one(declared: Declared, value: Any) -> Tensor:
-        if callable(value):
-            value = value(count.clone())
-            _check_value(value, declared.bounds, f"The schedule for {declared.label}")
-        elif isinstance(value, Tensor):
-            _check_value(value, declared.bounds, declared.label)
-        if not isinstance(value, Tensor):
-            return constant(float(value), wide, device)
-        tensor = to_device_async(alias(value).reshape(()).to(wide), device)
-        if not is_readable(value):
-            doubts.append(declared.bounds.holds(tensor))
+    def one(item: Any) -> Tensor:
+        if callable(item):
+            item = item(count.clone())
+            _check_value(item, declared.bounds, f"The schedule for {declared.label}")
+        elif isinstance(item, Tensor):
+            _check_value(item, declared.bounds, declared.label)
+        if not isinstance(item, Tensor):
+            return constant(float(item), wide, device)
+        tensor = to_device_async(alias(item).reshape(()).to(wide), device)
+        if not is_readable(item):
+            range_flags.append(declared.bounds.holds(tensor))
         return tensor
 
-    values: dict[str, Tensor | tuple[Tensor, ...]] = {}
-    for name, declared in hyperparameters.items():
-        value = overrides.get(name, declared.value)
-        values[name] = tuple(one(declared, item) for item in value) if declared.length else one(declared, value)
-    return values
+    return tuple(map(one, value)) if declared.length else one(value)
+
+
+def is_builtin(value: Any) -> bool:
+    """Whether a hyperparameter depends on the count alone: it is made of numbers and of ftrain's own schedules."""
+    if isinstance(value, tuple | list):
+        return all(map(is_builtin, value))
+    if isinstance(value, Schedule):
+        return type(value).__module__.startswith("ftrain.") and all(map(is_builtin, vars(value).values()))
+    return not callable(value) and not isinstance(value, Tensor)
 
 
 def is_off(value: Hyper | None) -> bool:
@@ -128,14 +134,14 @@ def _check_value(value: Any, bounds: Range, label: str) -> None:
         if not is_readable(value):
             return
         value = value.item()
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if not is_number(value):
         raise TypeError(f"{label} must be a number, a 0-d tensor or a schedule giving one, not {_mistaken(value)}.")
     if not bounds.holds(value):
         raise ValueError(f"{label} must be {bounds}, not {value}.")
 
 
 def _mistaken(value: Any) -> str:
-    """What was given for a schedule, with the remedy if it is one of the usual things."""
+    """Describe a value that is no hyperparameter, with the remedy for the usual mistakes."""
     if isinstance(value, type):
         return f"the class {value.__name__}. Call it: {value.__name__}(...)"
     if isinstance(value, LRScheduler):

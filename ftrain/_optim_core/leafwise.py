@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from .._base.tensors import real, to_device_async, widest
-from .controls import HyperValues
 from .fused_chain import STEP, in_rule, in_state
+from .hyper_values import HyperValues
 from .resolved import Partition
 
 Leaves: TypeAlias = dict[int, Tensor]

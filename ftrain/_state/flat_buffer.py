@@ -1,4 +1,4 @@
-"""One slot of one group, and who else can see its memory."""
+"""`FlatBuffer`: the weights, or one slot, of a group of leaves."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,13 +13,13 @@ from .flat_group import FlatGroup
 
 
 class FlatBuffer:
-    """A tensor for each leaf of a group: packed in `flat`, or loose.
+    """A tensor for each leaf of a group: packed side by side in `flat`, or, where `flat` is None, separate.
 
-    States behave as if each had its own copy of everything. Two flags let them skip the copies that nobody could tell:
+    States behave as if each had a copy of everything. Two flags let them skip the copies that nobody could notice:
 
-    - `shared`: another state has this column too, so it is copied before it is lent or overwritten.
-    - `exposed`: the user holds its tensors and may edit them, so it is copied before another state gets it, and nothing
-      computed from it is kept.
+    - `shared`: another state has this buffer too, so it is copied before it is exposed or overwritten.
+    - `exposed`: the user holds views of it and may edit them, so it is copied before another state gets it, and
+      nothing computed from it is cached.
     """
 
     def __init__(self, group: FlatGroup, data: Tensor | Sequence[Tensor], *, exposed: bool = False) -> None:
@@ -35,19 +35,28 @@ class FlatBuffer:
         with internals.outside_transforms():
             return self.group.views(self.flat)
 
-    @cached_property
-    def chunks(self) -> tuple[Tensor, ...]:
+    @property
+    def chunks(self) -> Sequence[Tensor]:
         assert self.flat is not None
-        return self.flat.split(self.group.chunk_rows)
+        return self.flat.split(self.group.chunk_rows) if len(self.group.chunks) > 1 else (self.flat,)
+
+    @property
+    def is_writable(self) -> bool:
+        """Whether a donated update may overwrite this buffer."""
+        return self.flat is not None and not self.shared
+
+    def packed(self, *, writable: bool = False) -> "FlatBuffer":
+        """This buffer if it has a `flat`, which no other state shares if it must be `writable`. Otherwise a copy."""
+        return self.copy() if self.flat is None or (writable and self.shared) else self
 
     def copy(self) -> "FlatBuffer":
-        """A column that nobody else has. Outside a transform, it is packed."""
+        """A buffer that nobody else has. Outside a transform, it is packed."""
         if is_transformed():
             return FlatBuffer(self.group, [leaf.clone() for leaf in self.leaves])
         return FlatBuffer(self.group, self.group.pack(self.leaves) if self.flat is None else self.flat.clone())
 
     def overwritten(self) -> "FlatBuffer":
-        """The same memory, for the state that it is donated to. What was lent of it no longer counts."""
+        """The same memory, for the state that it is donated to. Views of the spent state no longer count as exposed."""
         if not self.exposed:
             return self
         assert self.flat is not None
@@ -58,13 +67,13 @@ class FlatBuffer:
         self.exposed = True
         if self.flat is None or self.flat.is_meta:
             return self.leaves
-        self._views = [(tensor, _place(tensor)) for tensor in map(_with_own_storage, self.leaves)]
+        self._views = [(tensor, _geometry(tensor)) for tensor in map(_with_own_storage, self.leaves)]
         return [tensor for tensor, _ in self._views]
 
     def are_views(self, tensors: Sequence[Any]) -> bool:
-        """Whether these are the tensors that were lent, still over this column's memory."""
+        """Whether `tensors` are the views that were exposed, and are still over this buffer's memory."""
         return bool(self._views) and all(
-            tensor is exposed and _place(exposed) == place for tensor, (exposed, place) in zip(tensors, self._views)
+            tensor is view and _geometry(view) == geometry for tensor, (view, geometry) in zip(tensors, self._views)
         )
 
 
@@ -74,5 +83,5 @@ def _with_own_storage(view: Tensor) -> Tensor:
     return torch.empty(0, dtype=view.dtype, device=view.device).set_(storage, 0, view.shape, view.stride())
 
 
-def _place(tensor: Tensor) -> Any:
+def _geometry(tensor: Tensor) -> Any:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

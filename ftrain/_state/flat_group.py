@@ -14,6 +14,7 @@ from .._base.modes import is_tracing
 from .._base.tensors import CPU, real, to_device_async
 from .pool import Pool
 from .sharding import ShardSpec
+from .slots import HALF, Key, SlotSpec
 
 BLOCK = 128
 """The values in a row. Each leaf is padded to whole rows, so that a row has one leaf's flags and counts."""
@@ -63,13 +64,14 @@ class FlatGroup:
         kind = "cpu" if device.type == "cpu" else "other"
         self.leaf_ids = tuple(sorted(leaves, key=lambda i: (leaves[i].size >= ALONE[kind], leaves[i].shape)))
         self.leaves = [leaves[i] for i in self.leaf_ids]
-        self.partitions, self.device = partitions, device
+        self.partitions, self.device, self.device_type = partitions, device, device.type
         self.half, self.is_complex = self.leaves[0].half, self.leaves[0].dtype.is_complex
         self.dtype = self.leaves[0].dtype.to_real()
         self.leaf_rows = [-(-leaf.size // BLOCK) for leaf in self.leaves]
         self.offsets = [BLOCK * row for row in accumulate(self.leaf_rows, initial=0)]
         self.shape = (sum(self.leaf_rows), BLOCK)
         self.pool = Pool()
+        self._spec, self._half_spec = SlotSpec(self.dtype), SlotSpec(self.half or self.dtype)
 
         self.chunks: list[range] = []
         """Runs of leaves, by their positions in the group."""
@@ -87,6 +89,10 @@ class FlatGroup:
         positions = torch.arange(len(self.leaves), dtype=torch.int32, device=CPU)
         table = positions.repeat_interleave(torch.tensor(self.leaf_rows, device=CPU))
         return to_device_async(table, self.device).split(self.chunk_rows)
+
+    def slot_spec(self, key: Key) -> SlotSpec:
+        """How the flat buffer under `key` is stored."""
+        return self._half_spec if key == HALF else self._spec
 
     def views(self, flat: Tensor, count: int | None = None) -> list[Tensor]:
         """The leaves inside a buffer, or the first `count` of them."""

@@ -17,8 +17,9 @@ from .flat_buffer import FlatBuffer
 from .flat_group import FlatGroup
 from .layout import Layout
 from .loss_scale import ScaleState
-from .packed import HALF, WEIGHTS, Key, PackedState
+from .packed import PackedState
 from .sharding import full_tensor
+from .slots import HALF, WEIGHTS, Key
 
 FIELDS = ("params", "buffers", "opt_state", "loss_scale", "scale_counters", "step", "seed")
 """Here `params` and `buffers` are flat dicts by path."""

@@ -16,7 +16,8 @@ from .._display.short_repr import clipped, dtype_name, read, shape_name, short_r
 from .._display.tables import Table, number
 from .._optim_core.fused_chain import COUNT, STEP
 from .layout import Layout
-from .packed import HALF, PackedState
+from .packed import PackedState
+from .slots import HALF
 
 PARTITIONS = 10
 LINES = 20

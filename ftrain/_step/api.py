@@ -1,46 +1,44 @@
-"""`make_train_step`, and the order of things in a step."""
+"""`make_train_step` and `TrainStep`: each call is checked here, given its plan, and handed to `run_step`."""
 
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import torch
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._base.interrupts import defer_sigint
 from .._base.modes import check_not_capturing, is_transformed, step_modes
 from .._base.precision import Policy, as_policy
 from .._base.tensors import constant
+from .._distributed.comm import Comm, propagate_errors
 from .._distributed.placing import Shard
 from .._grad.objective import Autodiff, Objective
 from .._grad.per_example import ClipPerExample
-from .._optim_core.controls import Active, Overrides, read_active, read_hyper
-from .._optim_core.leaf_factors import LeafFactors, resolve_leaf_factors
-from .._state.flat_group import BLOCK
+from .._grad.sources import ExternalGrads, LossGrads, Source
+from .._jit.step import CompiledStep
+from .._modules.binding import check_modules
+from .._optim_core.controls import Active, Controls, Overrides, read_active, read_hyper
 from .._state.layout import Layout
 from .._state.loss_scale import DynamicScale, as_loss_scale
 from .._state.packed import PackedState
 from .._state.train_state import TrainState, check_state
-from .._update.backend import Backend
 from .._update.packed import PackedBackend
-from .._update.reference import ReferenceUpdate
 from ..optim import Spec
 from ..optim._spec import resolve_spec
-from .company import DistributedStep, together
+from .checks import check_transformable, warn_of_ignored_edits
+from .compiled import run_compiled
 from .config import StepConfig, read_losses
 from .donation import Donation
 from .grad import of_batch, of_examples
 from .init import first_state
 from .layout import as_given, converted, refit
-from .run import Controls, play_losses
+from .plan import Mode, Planner
+from .run import run_step
 from .skips import SkipWatch
-from .sources import ExternalGrads, LossGrads, Source
 from .summary import Summary
-from .whole import CompiledStep
-
-MakeSource: TypeAlias = Callable[[PackedState], Source]
 
 
 def make_train_step(
@@ -73,7 +71,8 @@ def make_train_step(
         jit: True compiles the whole step, `"update"` the update alone, and False nothing. `"auto"` compiles the update
             for a model that is large enough.
         donate: Whether the step may overwrite the state that it is given, which is faster and takes less memory.
-        autodiff: `"func"` for torch.func, `"autograd"`, or `"auto"`: torch.func, and autograd for what it can't do.
+        autodiff: `"func"` for torch.func, `"autograd"`, or `"auto"`: autograd for an eager step over modules,
+            and otherwise torch.func where that can run the loss.
         mesh: The ranks that train together, each on a batch of its own.
         shard: What they share out among them: None, `"optimizer"` for the master weights and slots, or `"params"` for
             the weights that the loss sees too.
@@ -109,15 +108,17 @@ class TrainStep:
 
     def __init__(self, config: StepConfig) -> None:
         self._config = config
-        self._objectives = {
-            loss.key: Objective(loss.function, config.autodiff, config.policy) for loss in config.losses
-        }
+        options = config.autodiff, config.policy, config.batch_weight, config.per_example, config.jit is True
+        self._objectives = {loss.key: Objective(loss, loss.function, *options) for loss in config.losses}
         self._watches = {loss.key: SkipWatch(str(loss)) for loss in config.losses}
-        self._packed = PackedBackend("update" if config.jit is True else config.jit, config.donate)
-        self._whole = CompiledStep(config, self._objectives) if config.jit is True else None
-        self._fits: weakref.WeakKeyDictionary[Layout, tuple[Layout | None, LeafFactors]] = weakref.WeakKeyDictionary()
-        """For each layout seen: the one to convert it to, if any, and what the spec says of its leaves."""
-        self._companies: weakref.WeakKeyDictionary[Layout, DistributedStep] = weakref.WeakKeyDictionary()
+        self._backend: PackedBackend | None = PackedBackend(
+            "update" if config.jit is True else config.jit, config.donate
+        )
+        """Tests set None here, for the reference backend."""
+        self._compiled = CompiledStep(config.resolved, self._objectives, config.donate) if config.jit is True else None
+        self._planners: weakref.WeakKeyDictionary[Layout, Planner] = weakref.WeakKeyDictionary()
+        self._conversions: weakref.WeakKeyDictionary[Layout, Layout] = weakref.WeakKeyDictionary()
+        """For a layout from a step with another precision, the layout that this step converts its states to."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the call of `make_train_step`, which names nothing private."""
@@ -130,10 +131,10 @@ class TrainStep:
         return partial(make_train_step, **options), (*config.arguments, config.policy)
 
     def __repr__(self) -> str:
-        return str(Summary(self._config, self._objectives, self._packed, self._whole))
+        return str(Summary(self._config, self._objectives, self._backend, self._compiled))
 
     def _repr_html_(self) -> str:
-        return Summary(self._config, self._objectives, self._packed, self._whole).html()
+        return Summary(self._config, self._objectives, self._backend, self._compiled).html()
 
     @step_modes()
     def init(self, params: Any, *, seed: int | None = None) -> TrainState:
@@ -145,7 +146,9 @@ class TrainStep:
             seed: Decides the random numbers of every step. The default is `torch.initial_seed()`.
         """
         state = first_state(self._config, params, seed)
-        self._remember(state._unspent(), state._layout)
+        self._planners[state._layout] = Planner(self._config, self._backend, state._layout, as_given(state._unspent()))
+        for objective in self._objectives.values():
+            objective.has_modules = bool(state._layout.model.sites) and not is_transformed()
         return state
 
     def __call__(
@@ -160,8 +163,7 @@ class TrainStep:
                 bool or a 0-d bool tensor. The default is all.
             hyper: Overrides for this call, such as `{"lr": x}` or `{"gen": {"lr": x}}`.
         """
-        source = partial(LossGrads, self._config, self._objectives, args, active=active)
-        return self._advance("step", state, source, active, hyper)
+        return self._step("step", state, partial(self._loss_grads, args), active, hyper)
 
     def update(
         self, state: TrainState, grads: Any, *, scale: Any = 1.0, active: Active = None, hyper: Overrides = None
@@ -171,7 +173,7 @@ class TrainStep:
         `grads` is shaped like `state.params`, and a leaf of it may be None or a `Zero`. With a dict of losses, `scale`
         may be a dict too. A dynamic loss scale moves as in a whole step.
         """
-        return self._advance("step.update", state, partial(ExternalGrads, self._config, grads, scale), active, hyper)
+        return self._step("step.update", state, partial(self._external_grads, grads, scale), active, hyper)
 
     def grad(self, state: TrainState, *args: Any) -> Any:
         """The unscaled gradients that a step would compute, shaped like `state.params`.
@@ -180,8 +182,7 @@ class TrainStep:
         loss, and every loss is taken at the state's weights.
         """
         with defer_sigint(), step_modes():
-            make_source = partial(LossGrads, self._config, self._objectives, args)
-            packed, source, _ = self._begin("step.grad", state, make_source, None, None)
+            packed, source, *_ = self._begin("step.grad", state, partial(self._loss_grads, args), None, None)
             assert isinstance(source, LossGrads)
             return of_batch(self._config, packed, source)
 
@@ -191,77 +192,81 @@ class TrainStep:
         `loss_fn` gets batches of one row, and `args` whole. `chunk_size` rows are in memory at a time.
         """
         with defer_sigint(), step_modes():
-            packed = self._open(state)
+            packed, _ = self._open(state)
             if packed.layout.shard_specs:
                 raise ValueError("per_example_grad needs whole weights, and this state's are spread over the ranks.")
-            return of_examples(self._config, self._objectives, packed, (batch, *args), chunk_size)
+            return of_examples(self._config, packed, self._loss_grads((batch, *args), packed, {}), chunk_size)
 
-    def _advance(
-        self, call: str, state: TrainState, make_source: MakeSource, active: Active, hyper: Overrides
+    def _step(
+        self, call: str, state: TrainState, make_source: "_MakeSource", active: Active, hyper: Overrides
     ) -> tuple[TrainState, Any]:
-        handover = Donation(state, self._config.donate and not is_transformed())
+        mode: Mode = "transformed" if is_transformed() else "eager"
+        donation = Donation(state, self._config.donate and mode == "eager")
         try:
             with defer_sigint(), step_modes():
-                return self._run(handover, *self._begin(call, state, make_source, active, hyper))
+                packed, source, controls, planner, comm = self._begin(call, state, make_source, active, hyper)
+                donation.begin(packed)
+                infos = None
+                if self._compiled and mode == "eager" and isinstance(source, LossGrads):
+                    infos = run_compiled(self._compiled, planner, packed, source.args, controls, donation.commit)
+                if infos is None:
+                    _, infos = run_step(
+                        planner.plan(packed, controls, mode), packed, source, controls, comm, donation.commit
+                    )
+                for key, info in infos.items() if mode == "eager" else ():
+                    self._watches[key].observe(info)
+                new = donation.finish()
+                comm.finish(donation.packed)
+                return new, infos.get(None, infos)
         except BaseException as error:
-            handover.rescue(error)
+            donation.restore_on_error(error)
             raise
 
     def _begin(
-        self, call: str, state: TrainState, make_source: MakeSource, active: Active, hyper: Overrides
-    ) -> tuple[PackedState, Source, Controls]:
-        """Everything is checked, here and on the other ranks, before anything is written."""
+        self, call: str, state: TrainState, make_source: "_MakeSource", active: Active, hyper: Overrides
+    ) -> tuple[PackedState, Source, Controls, Planner, Comm]:
+        """Check everything, here and on the other ranks, before anything is written."""
         check_state(state, "A step")
-        config, is_alone = self._config, self._config.mesh is None and not state._layout.shard_specs
-        with nullcontext() if is_alone else together(config, state._layout):
-            packed = self._open(state)
-            toggles, overrides = read_active(config.resolved, active), read_hyper(config.resolved, hyper)
-            source, controls = make_source(packed), Controls(toggles, overrides, self._fits[packed.layout][1])
-            if is_alone:
-                return packed, source, controls
-            if (company := self._companies.get(packed.layout)) is None:
-                company = self._companies[packed.layout] = DistributedStep(config, self._objectives, packed)
-            source = company.source(source, packed)
-        return packed, source, company.agree(call, packed, controls)
+        config = self._config
+        with propagate_errors(config.mesh, state._layout):
+            packed, planner = self._open(state)
+            controls = Controls(read_active(config.resolved, active), read_hyper(config.resolved, hyper))
+            source, comm = make_source(packed, controls.toggles), planner.comm(packed, self._objectives)
+            source = comm.reduce_grads(source, packed)
+        return packed, source, controls, planner, comm.check_in_sync(call, packed, controls)
 
-    def _run(
-        self, handover: Donation, packed: PackedState, source: Source, controls: Controls
-    ) -> tuple[TrainState, Any]:
-        handover.begin(packed)
-        infos = None
-        if self._whole and isinstance(source, LossGrads) and not is_transformed():
-            infos = self._whole.play(packed, source.args, controls, handover.write)
-        if infos is None:
-            _, infos = play_losses(self._config, packed, source, controls, self._engine(packed), handover.write)
-        for key, info in infos.items():
-            self._watches[key].observe(info)
-        state = handover.finish()
-        if controls.pool:
-            self._companies[packed.layout].exchange.know(handover.packed)
-        return state, infos.get(None, infos)
-
-    def _open(self, state: TrainState) -> PackedState:
-        """A state's contents, laid out for this step."""
+    def _open(self, state: TrainState) -> tuple[PackedState, Planner]:
+        """The state's values with the user's edits, laid out for this step, and the planner for that layout."""
         check_state(state, "A step")
         check_not_capturing()
-        packed = state._current()
+        config, packed = self._config, state._current()
         layout = packed.layout
-        layout.model.check_unchanged(packed.devices)
-        if layout not in self._fits:
-            self._remember(packed, refit(self._config, packed))
-        if other := self._fits[layout][0]:
-            packed = converted(self._config, state, other)
-        if packed.layout.dynamic:
-            return packed
-        scale = constant(self._config.loss_scale.init_scale, torch.float32, packed.scalar_device)
-        return packed.replace(scales={key: own._replace(scale=scale) for key, own in packed.scales.items()})
+        check_modules(layout.model, packed.devices)
+        if (planner := self._planners.get(layout)) is None:
+            fitted = self._conversions.get(layout) or refit(config, packed)
+            if (planner := self._planners.get(fitted)) is None:
+                planner = self._planners[fitted] = Planner(config, self._backend, fitted, as_given(packed))
+            if fitted is not layout:
+                self._conversions[layout], packed = fitted, converted(config, state, fitted)
+        if not packed.layout.dynamic:
+            scale = constant(config.loss_scale.init_scale, torch.float32, packed.scalar_device)
+            if any(each.scale is not scale for each in packed.scales.values()):
+                packed = packed.replace(scales={key: each._replace(scale=scale) for key, each in packed.scales.items()})
+        return packed, planner
 
-    def _remember(self, packed: PackedState, fitted: Layout) -> None:
-        leaf_factors = resolve_leaf_factors(self._config.resolved, fitted.model.index, as_given(packed), fitted.members)
-        self._fits[packed.layout] = (fitted, leaf_factors)
-        self._fits[fitted] = (None, leaf_factors)
-
-    def _engine(self, packed: PackedState) -> Backend:
+    def _loss_grads(self, args: Sequence[Any], packed: PackedState, toggles: Mapping[str, Tensor | None]) -> LossGrads:
         if is_transformed():
-            return ReferenceUpdate
-        return partial(self._packed.job, values=BLOCK * sum(group.shape[0] for group in packed.flat_buffers))
+            check_transformable(self._config, runs_loss=True)
+        else:
+            warn_of_ignored_edits(packed)
+        return LossGrads(self._objectives, args, toggles)
+
+    def _external_grads(self, grads: Any, scale: Any, packed: PackedState, toggles: object) -> ExternalGrads:
+        if any(partition.sam for partition in self._config.resolved.partitions):
+            raise TypeError("sam evaluates the loss a second time, so it needs a whole step, not an update alone.")
+        if is_transformed():
+            check_transformable(self._config, runs_loss=False)
+        return ExternalGrads.read(packed, grads, scale)
+
+
+_MakeSource: TypeAlias = Callable[[PackedState, Mapping[str, Tensor | None]], Source]

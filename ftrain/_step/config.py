@@ -9,22 +9,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from .._base.errors import describe, listing, unknown
 from .._base.precision import Policy
 from .._distributed.placing import Shard
-from .._grad.objective import Autodiff
+from .._grad.objective import Autodiff, LossSpec
 from .._grad.per_example import ClipPerExample
 from .._optim_core.resolved import ResolvedSpec
-from .._state.layout import LossKey
 from .._state.loss_scale import LossScale
-
-
-@dataclass(frozen=True)
-class LossSpec:
-    key: LossKey
-    function: Callable[..., Any]
-    partitions: tuple[str, ...]
-    """The partitions that it trains."""
-
-    def __str__(self) -> str:
-        return "The loss" if self.key is None else f"The loss {self.key!r}"
 
 
 @dataclass(frozen=True)
@@ -80,6 +68,14 @@ class StepConfig:
                     f"{subject} runs a torch.optim optimizer, which reads values on the host, so jit=True can't trace "
                     'it. Use an optimizer of ftrain\'s own, or jit="auto".'
                 )
+
+    @property
+    def agreed_options(self) -> dict[str, Any]:
+        """The options that every rank must share, keyed by the words to report a difference in."""
+        return {
+            "the precision": repr((self.policy.compute, self.loss_scale)),
+            "the options": (self.shard, self.unused, self.batch_weight is not None),
+        }
 
     def _check_mesh(self) -> None:
         if self.mesh is None:

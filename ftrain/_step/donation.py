@@ -1,4 +1,4 @@
-"""Passes a state's contents on to the next state, so that the user always has a whole one."""
+"""`Donation`: passes a state's memory on to the next state, so that the user always has a whole one."""
 
 from collections.abc import Callable
 
@@ -8,10 +8,10 @@ from .._state.train_state import TrainState
 
 
 class Donation:
-    """One call of the step.
+    """For one call of the step. Without `donate` it only builds the next state.
 
-    A donated state is spent from its first write on. If the call fails after that, or a Ctrl-C that was held back is
-    delivered, the user has no new state. So the old one is filled again, with the contents of the last whole update.
+    A donated state is spent from the first write on. If the call fails after that, or a deferred Ctrl-C is delivered,
+    the user gets no new state. So the old one is filled again, with the result of the last complete update.
     """
 
     def __init__(self, state: TrainState, donate: bool) -> None:
@@ -22,28 +22,30 @@ class Donation:
     def begin(self, packed: PackedState) -> None:
         self._first = self.packed = packed
 
-    def write(self, update: Callable[[], PackedState]) -> PackedState:
+    def commit(self, write: Callable[[], PackedState]) -> PackedState:
+        """Call a function that may overwrite the donated state, and return the state that it gives."""
         if self.donate:
+            if not self._is_spent:
+                self.state._hold(self.state._layout, None)
             self._is_spent, self._is_whole = True, False
-            self.state._hold(self.state._layout, None)
-        self.packed = update()
+        self.packed = write()
         self._is_whole = True
         return self.packed
 
     def finish(self) -> TrainState:
-        self.write(self._close)
-        new = TrainState._of(self.packed)
+        new = TrainState._of(self.commit(self._close))
         if self.donate:
             self.state._set_successor(new)
         return new
 
-    def rescue(self, error: BaseException) -> None:
+    def restore_on_error(self, error: BaseException) -> None:
         if self._is_spent and self._is_whole:
             with step_modes():
                 self.state._hold(self.packed.layout, self._close())
             error.add_note("The donated state is usable: it now holds the updates that this step completed.")
 
     def _close(self) -> PackedState:
+        """Count the call, once, and make the state safe to return."""
         if first := self._first:
             self.packed = self.packed.replace(calls=first.calls + 1).safe_to_return(first, spent=self.donate)
             self._first = None

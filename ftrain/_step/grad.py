@@ -1,6 +1,6 @@
 """Gradients for the user: those that a step would compute, and each example's."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -9,12 +9,11 @@ from .._base.errors import listing
 from .._base.tensors import to_device_async
 from .._base.zero import Zero
 from .._grad.examples import Chunk, Examples
-from .._grad.objective import Objective
 from .._grad.rows import Rows, check_chunk_size
-from .._state.layout import Layout, LossKey
+from .._grad.sources import LossGrads, warn_of_no_gradient
+from .._state.layout import Layout
 from .._state.packed import PackedState
 from .config import StepConfig
-from .sources import LossGrads, warn_of_no_gradient
 
 
 def of_batch(config: StepConfig, packed: PackedState, source: LossGrads) -> Any:
@@ -22,30 +21,24 @@ def of_batch(config: StepConfig, packed: PackedState, source: LossGrads) -> Any:
     _check_one_loss_a_leaf(config, layout)
     grads: list[Any] = [Zero()] * len(layout.leaves)
     for loss in config.losses:
-        scale = source.scale(packed, loss)
+        scale = source.scale(packed, loss.key)
         for i, grad in source.evaluate_at(
-            packed, loss, layout.union(loss.partitions), weights, source.args
+            packed, loss.key, layout.union(loss.partitions), weights, source.args
         ).grads.items():
             grads[i] = layout.as_dtensor(i, grad.to(layout.leaves[i].dtype) / to_device_async(scale, grad.device))
     return layout.model.index.unflatten(grads)
 
 
-def of_examples(
-    config: StepConfig,
-    objectives: Mapping[LossKey, Objective],
-    packed: PackedState,
-    args: Sequence[Any],
-    chunk_size: int | None,
-) -> Any:
+def of_examples(config: StepConfig, packed: PackedState, source: LossGrads, chunk_size: int | None) -> Any:
     layout = packed.layout
     check_chunk_size(chunk_size)
-    batch = Rows(args)
+    batch = Rows(source.args)
     _check_one_loss_a_leaf(config, layout)
     grads: list[Any] = [Zero()] * len(layout.leaves)
-    source, weights = LossGrads(config, objectives, args, packed), packed.weights(low_precision=True)
+    weights = packed.weights(low_precision=True)
     for loss in config.losses:
-        scale, wrt = source.scale(packed, loss), layout.union(loss.partitions)
-        examples = Examples(objectives[loss.key], loss.key, packed, weights, wrt, scale, keeps_buffers=False)
+        scale, wrt = source.scale(packed, loss.key), layout.union(loss.partitions)
+        examples = Examples(source.objectives[loss.key], loss.key, packed, weights, wrt, scale, keeps_buffers=False)
         rows, has_loss = _gathered(examples.chunks(batch, chunk_size), batch.count, layout, scale)
         if has_loss and not rows:
             warn_of_no_gradient(loss)
@@ -55,7 +48,7 @@ def of_examples(
 
 
 def _gathered(chunks: Iterable[Chunk], count: int, layout: Layout, scale: Tensor) -> tuple[dict[int, Tensor], bool]:
-    """Unscaled, with zeros for the examples that didn't reach a leaf. And whether any example had a loss."""
+    """Each leaf's unscaled gradients, with zeros for the examples that didn't reach it, and whether any had a loss."""
     rows: dict[int, Tensor] = {}
     start, has_loss = 0, False
     for chunk in chunks:

@@ -12,6 +12,7 @@ from .._base.errors import warn
 from .._base.modes import is_transformed
 from .._base.precision import check_weight
 from .._base.tensors import address, alias, constant, real, widest
+from .._distributed.comm import step_structure
 from .._distributed.placing import as_on_first, first_pieces, placed
 from .._distributed.process_groups import ProcessGroups
 from .._modules.model import RELEASED, read_model
@@ -21,10 +22,10 @@ from .._state.flat_buffer import FlatBuffer
 from .._state.flat_group import FlatGroup
 from .._state.layout import Layout
 from .._state.loss_scale import first_scale
-from .._state.packed import WEIGHTS, Key, PackedState
+from .._state.packed import PackedState
 from .._state.sharding import ShardSpec, is_dtensor
+from .._state.slots import WEIGHTS, Key
 from .._state.train_state import TrainState
-from .company import structure
 from .config import StepConfig
 from .layout import lay_out
 from .migrate import Carried
@@ -45,7 +46,9 @@ def first_state(config: StepConfig, params: Any, seed: int | None) -> TrainState
         layout = placed(layout, config.resolved, tensors, config.mesh, config.shard) if process_groups else layout
     if process_groups:
         shapes = {f"the buffer {path!r}": (tuple(buffer.shape), buffer.dtype) for path, buffer in buffers.items()}
-        process_groups.agree({"the call": "step.init"} | structure(config, layout) | shapes)
+        process_groups.agree(
+            {"the call": "step.init"} | step_structure(config.resolved, layout, config.agreed_options) | shapes
+        )
         tensors = first_pieces(process_groups, layout, tensors, layout.frozen)
     with process_groups.together() if process_groups else nullcontext():
         packed = _fresh(config, layout, tensors, buffers)

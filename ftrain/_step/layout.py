@@ -76,7 +76,7 @@ def refit(config: StepConfig, packed: PackedState) -> Layout:
 def as_given(packed: PackedState) -> list[Tensor]:
     """The leaves for a selector's predicate: those that `init` showed it, where they are still at hand."""
     model, weights = packed.layout.model, [packed.layout.as_dtensor(*pair) for pair in enumerate(packed.weights())]
-    originals = dict(model.original_tensors) | {i: model.own(i) for i in model.owners}
+    originals = dict(model.original_tensors) | {i: model.parameter(i) for i in model.owners}
     return [own if (own := originals.get(i)) is not None and own.shape == w.shape else w for i, w in enumerate(weights)]
 
 

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from .._base.errors import warn
-from .._base.modes import is_transformed
 from .info import Info
 
 LONG_RUN = 32
@@ -21,10 +20,8 @@ class SkipWatch:
 
     def observe(self, info: Info) -> None:
         count = info.skipped_in_a_row
-        if is_transformed():
-            return
-        if count.device.type == "cpu":
-            self._check(int(count))
+        if count.is_cpu:
+            self._check(count.item())  # type: ignore[arg-type]
         elif count.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
             if self.in_flight and self.in_flight[1].query():
                 arrived, self.in_flight = self.in_flight[0], None
@@ -35,7 +32,7 @@ class SkipWatch:
                 self.in_flight = (copy, event)
 
     def _check(self, count: int) -> None:
-        """Speak at 32 skips, and again each time the run has doubled."""
+        """Warn at 32 skips, and again each time the run has doubled."""
         last, self.last = self.last, count
         if count >= LONG_RUN and count.bit_length() > last.bit_length():
             warn(

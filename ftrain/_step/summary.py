@@ -8,12 +8,12 @@ from typing import TypeAlias
 from .._display.short_repr import short_repr, some
 from .._display.tables import Table, number
 from .._grad.objective import Objective
+from .._jit.step import CompiledStep
 from .._state.layout import LossKey
 from .._state.loss_scale import DynamicScale
 from .._update.packed import PackedBackend
 from ..optim._summary import call, stages
 from .config import StepConfig
-from .whole import CompiledStep
 
 MOST = 6
 """Of losses, and of partitions."""
@@ -25,8 +25,8 @@ Facts: TypeAlias = Iterator[tuple[str, str]]
 class Summary:
     config: StepConfig
     objectives: Mapping[LossKey, Objective]
-    packed: PackedBackend
-    whole: CompiledStep | None
+    backend: PackedBackend | None
+    compiled: CompiledStep | None
 
     def __str__(self) -> str:
         return str(Table(self._title(), notes=[f"{label}: {fact}" for label, fact in self._facts()]))
@@ -82,16 +82,16 @@ class Summary:
             yield "ranks", " x ".join(map(str, config.mesh.shape))
 
     def _engines(self) -> Facts:
-        """Those that had to give up torch.func come first."""
+        """The losses that had to give up torch.func come first."""
         objectives = sorted(self.objectives.items(), key=lambda pair: not pair[1].fallback)
         for key, objective in islice(objectives, MOST):
             yield f"autodiff{_for(key)}", str(objective)
         yield from _more("engines", len(objectives))
 
     def _update(self) -> Facts:
-        if self.whole:
-            yield "whole step", str(self.whole)
-            if not self.whole.failure:
+        if self.compiled:
+            yield "whole step", str(self.compiled)
+            if not self.compiled.failure:
                 return
         kept = self.config.resolved.kept
         unfused = {name: partition for name, partition in kept.items() if partition.storage.unfused_rules}
@@ -103,12 +103,12 @@ class Summary:
         }
         why = f"because {some(kinds, len(kinds))} {'needs' if len(kinds) == 1 else 'need'} whole leaves"
         if not unfused:
-            yield "update", str(self.packed)
+            yield "update", str(self.backend)
         elif len(unfused) == len(kept):
             yield "update", f"not fused, {why}"
         else:
             yield "not fused", f"{some(map(short_repr, unfused), len(unfused))}, {why}"
-            yield "update", str(self.packed)
+            yield "update", str(self.backend)
 
 
 def _for(key: LossKey) -> str:

@@ -1,4 +1,4 @@
-"""The buffers' part in an atomic skip."""
+"""The modules' buffers in an atomic skip: a buffer that turns non-finite causes one, and a skip keeps the old ones."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from .._base import internals
-from .._base.tensors import real, to_device_async
+from .._base.tensors import is_readable, real, to_device_async
 
 
 def stayed_finite(old: Mapping[str, Tensor], new: Mapping[str, Tensor], scalar_device: torch.device) -> list[Tensor]:
     """Flags that are all true unless a value turned non-finite. A mask of -inf that was there before is fine."""
+    if new is old or not new:
+        return []
     alike: dict[Any, list[tuple[Tensor, Tensor]]] = defaultdict(list)
     for path, after in new.items():
         if (after.is_floating_point() or after.is_complex()) and after.layout == torch.strided and after.itemsize > 1:
@@ -28,11 +30,17 @@ def stayed_finite(old: Mapping[str, Tensor], new: Mapping[str, Tensor], scalar_d
 
 def choose_buffers(applied: Tensor, old: dict[str, Tensor], new: dict[str, Tensor]) -> dict[str, Tensor]:
     """`new` if the update applied, and `old` if not."""
-    if old.keys() == new.keys() and all(_fits(old[path], after) for path, after in new.items()):
+    if new is old or not (new or old):
+        return old
+    if (
+        not is_readable(applied)
+        and old.keys() == new.keys()
+        and all(_fits(old[path], after) for path, after in new.items())
+    ):
         return {
             path: torch.where(to_device_async(applied, after.device), after, old[path]) for path, after in new.items()
         }
-    # A buffer appeared, or changed its shape. Only the host can choose between shapes, so here it has to wait.
+    # If a buffer appeared or changed its shape, only the host can choose, so on a GPU this waits.
     return {path: buffer.clone() for path, buffer in new.items()} if applied else old
 
 

@@ -1,4 +1,4 @@
-"""Lays a group's gradients out in rows, as its weights are, one window at a time."""
+"""Lays a group's gradients out in rows, as its weights are, one chunk at a time."""
 
 import functools
 import weakref
@@ -13,7 +13,7 @@ from .._base.tensors import constant, real
 from .._state.flat_group import BLOCK, FlatGroup
 
 _KEPT = 1 << 20
-"""The first window has the smallest leaves. Up to this many values, its buffer and its views are kept for reuse.
+"""The first chunk has the smallest leaves. Up to this many values, its buffer and its views are kept for reuse.
 
 That is for a CPU only. A GPU may still be reading the buffer when an update on another stream takes it.
 """
@@ -22,7 +22,7 @@ _SHORTEST_RUN = 3
 
 
 class StagingBuffer:
-    """A buffer for the first window, and the views through which it is filled. Its padding stays zero."""
+    """A buffer for the first chunk, and the views through which it is filled. Its padding stays zero."""
 
     def __init__(self, group: FlatGroup, dtype: torch.dtype) -> None:
         self.flat = torch.zeros(group.chunk_rows[0], BLOCK, dtype=dtype, device=group.device)
@@ -56,10 +56,10 @@ class StagingBuffer:
         return self.flat
 
 
-_trays: weakref.WeakKeyDictionary[FlatGroup, dict[torch.dtype, StagingBuffer]] = weakref.WeakKeyDictionary()
+_idle_staging: weakref.WeakKeyDictionary[FlatGroup, dict[torch.dtype, StagingBuffer]] = weakref.WeakKeyDictionary()
 
 
-class Rows:
+class GradientRows:
     """One update's gradients for a group, with zeros for the missing ones. They stay half if they all came so."""
 
     def __init__(self, group: FlatGroup, grads: Sequence[Tensor | None]) -> None:
@@ -67,23 +67,23 @@ class Rows:
         half = group.half
         self.dtype = half if half and {grad.dtype for grad in grads if grad is not None} <= {half} else group.dtype
         self._zero = constant(0.0, self.dtype, group.device)
-        self._tray: StagingBuffer | None = None
-        is_kept = group.device.type == "cpu" and group.chunk_rows[0] * BLOCK <= _KEPT
-        self._first = self._on_tray() if is_kept else self._gathered(0)
+        self._staging: StagingBuffer | None = None
+        is_kept = group.device_type == "cpu" and group.chunk_rows[0] * BLOCK <= _KEPT
+        self._first = self._staged_first_chunk() if is_kept else self._gathered(0)
 
     def __getitem__(self, chunk: int) -> Tensor:
-        """It may be a view of a gradient: don't write to it. Only the first is kept between the two passes."""
+        """One chunk's rows, which may be a view of a gradient. Only the first chunk is kept between the two passes."""
         return self._gathered(chunk) if chunk else self._first
 
     def release(self) -> None:
-        """Offer the first window's buffer to the next update."""
-        if self._tray:
-            _trays.setdefault(self.group, {})[self.dtype] = self._tray
+        """Offer the staging buffer to the next update."""
+        if self._staging:
+            _idle_staging.setdefault(self.group, {})[self.dtype] = self._staging
 
-    def _on_tray(self) -> Tensor:
-        taken = _trays.get(self.group, {}).pop(self.dtype, None)  # so that no other thread has it
-        self._tray = taken or StagingBuffer(self.group, self.dtype)
-        return self._tray.fill(self.grads, self._zero)
+    def _staged_first_chunk(self) -> Tensor:
+        taken = _idle_staging.get(self.group, {}).pop(self.dtype, None)  # so that no other thread has it
+        self._staging = taken or StagingBuffer(self.group, self.dtype)
+        return self._staging.fill(self.grads, self._zero)
 
     def _gathered(self, chunk: int) -> Tensor:
         run = self.group.chunks[chunk]

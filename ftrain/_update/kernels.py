@@ -1,14 +1,17 @@
-"""The two passes, as functions of rows. The same functions run eagerly and are compiled.
+"""The two passes, as functions of rows. The same functions run eagerly, are compiled, and are traced.
 
 Each takes tensors only, writes its results to some of them, and works for any number of rows.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .._optim_core.fused_chain import FusedChain
+from .._state.flat_group import FlatGroup
+from .._state.slots import HALF, SlotSpec
+from .table import Columns, TableLayout, UpdateArgs, read_row
 
 
 @dataclass(frozen=True)
@@ -23,31 +26,35 @@ class SumSquaresKernel:
 class UpdateKernel:
     """The second pass: unscale, clip, optimizer, skip and the half copy.
 
-    `table` has a row of scalars for each leaf: for each turn, `go`, `gain`, and the coefficients. `tensors` are the
-    weights and every turn's slots; then, unless `in_place`, their destinations; then the half copy, if there is one.
+    `tensors` are the weights and every chain's slots; then, unless `in_place`, their destinations; then the half copy,
+    if there is one.
     """
 
-    update_args: tuple[tuple[FusedChain, tuple[tuple[str, ...], ...]], ...]
-    """The maths of each, and the names of its rules' coefficients."""
+    columns: Columns
+    specs: tuple[SlotSpec, ...]
+    """How each destination is stored."""
     in_place: bool
-    alike: bool = False
-    """Whether it is known that every leaf steps, and with the same scalars."""
+
+    @classmethod
+    def of(cls, group: FlatGroup, layout: TableLayout, in_place: bool) -> "UpdateKernel":
+        return cls(layout.columns, tuple(map(group.slot_spec, layout.keys + [HALF] * bool(group.half))), in_place)
 
     def __call__(self, table: Tensor, row_leaves: Tensor, grad: Tensor, *tensors: Tensor) -> None:
-        scalars = list(table[0].unbind() if self.alike else table[row_leaves].unsqueeze(-1).unbind(1))
-        param, results, taken = tensors[0], [], 1
-        for fused, coefficient_names in self.update_args:
-            go, gain = scalars.pop(0), scalars.pop(0)
-            coefficients = [{name: scalars.pop(0) for name in names} for names in coefficient_names]
-            names = [name for pairs in fused.slots for _, name in pairs]
-            slots = dict(zip(names, tensors[taken:]))
-            taken += len(names)
-            new_param, new_slots = fused.apply(grad.to(param.dtype) * gain, param, slots, coefficients)
-            param = self._choose(go, new_param, param)
-            results += [self._choose(go, new_slots[name], slots[name]) for name in names]
-        targets = tensors if self.in_place else tensors[taken:]
-        for target, result in zip(targets, [param, *results, param]):
-            target.copy_(result)
+        chains = read_row(self.columns, table[row_leaves].unsqueeze(-1).unbind(1))
+        self.apply(chains, True, table.dtype, grad, *tensors)
 
-    def _choose(self, go: Tensor, new: Tensor, old: Tensor) -> Tensor:
-        return new if self.alike else torch.where(go > 0, new, old)
+    def apply(
+        self, chains: Sequence[UpdateArgs], masked: bool, dtype: torch.dtype, grad: Tensor, *tensors: Tensor
+    ) -> None:
+        """Run the chains in `dtype`. Unless `masked`, every leaf is known to be updated."""
+        param, results, taken = self.specs[0].codec.decode(tensors[0], dtype), [], 1
+        for fused, apply_mask, grad_scale, coefficients in chains:
+            names = [name for pairs in fused.slots for _, name in pairs]
+            slots = {name: self.specs[k].codec.decode(tensors[k], dtype) for k, name in enumerate(names, taken)}
+            taken += len(names)
+            new_param, new_slots = fused.apply(grad.to(dtype) * grad_scale, param, slots, coefficients)
+            param = torch.where(apply_mask > 0, new_param, param) if masked else new_param
+            results += [torch.where(apply_mask > 0, new_slots[n], slots[n]) if masked else new_slots[n] for n in names]
+        targets = tensors if self.in_place else tensors[taken:]
+        for spec, target, result in zip(self.specs, targets, [param, *results, param]):
+            spec.codec.encode(result, target)

@@ -1,10 +1,8 @@
-"""The update over packed buffers: two passes over the data, whatever the number of leaves."""
+"""The packed backend: two passes over the data, whatever the number of leaves."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cached_property
-from itertools import accumulate
+from functools import partial
 from typing import Literal
 
 import torch
@@ -14,11 +12,13 @@ from .._base.errors import first_line, listing, warn
 from .._base.tensors import is_readable, widest
 from .._optim_core.fused_chain import FusedChain
 from .._state.flat_group import BLOCK, FlatGroup
-from .backend import FlatBuffers, UpdateArgs
+from . import eager
+from .backend import Backend, FlatBuffers
 from .compiler import Kernel, compiled
-from .gather import Rows
+from .gather import GradientRows
 from .kernels import SumSquaresKernel, UpdateKernel
-from .operands import old_and_new, scalar_table
+from .operands import old_and_new
+from .table import ScalarTable
 from .triton import check as triton_check
 from .triton.tables import are_plain
 from .triton.update import TritonUpdate, implements, serves
@@ -29,11 +29,11 @@ WORTH_COMPILING = {"cpu": 1 << 21, "cuda": 1 << 20, "xpu": 1 << 20}
 _EAGER_ROWS = {"cpu": (1 << 17) // BLOCK, "other": (1 << 24) // BLOCK}
 """Eager kernels take this many rows at a time, which bounds their temporaries, and on a CPU keeps them in cache."""
 _COMPILED_ROWS = (1 << 30) // BLOCK
-"""Compiled ones may index with 32 bits."""
+"""Compiled kernels may index with 32 bits."""
 
 
 class PackedBackend:
-    """One step's packed updates. It remembers what it did only to report that, and to warn once."""
+    """Chooses between the Triton, compiled and eager kernels. It remembers its choices only for `print(step)`."""
 
     def __init__(self, jit: Literal[False, "update", "auto"], donate: bool) -> None:
         self.jit, self.donate = jit, donate
@@ -61,11 +61,14 @@ class PackedBackend:
             False: "eager, because compiling would not pay at this size on this device",
         }[self.last_compiled]
 
-    def job(self, group: FlatGroup, grads: Sequence[Tensor | None], values: int) -> "PackedUpdate":
-        """`values` is the size of all that the state trains."""
-        is_large = values >= WORTH_COMPILING.get(group.device.type, math.inf)
+    def for_size(self, values: int) -> Backend:
+        """The backend for a state that trains this many values."""
+        return partial(self._start, values)
+
+    def _start(self, values: int, group: FlatGroup, grads: Sequence[Tensor | None]) -> "PackedUpdate":
+        is_large = values >= WORTH_COMPILING.get(group.device_type, math.inf)
         self.last_compiled = compiles = is_large if self.jit == "auto" else bool(self.jit)
-        return PackedUpdate(self, group, grads, compiles)
+        return PackedUpdate(self, group, grads, compiles and self.failure is None)
 
     def trusts(self, device: torch.device, half: torch.dtype | None = None, fused: FusedChain | None = None) -> bool:
         """Whether the Triton kernel for `fused`, or with None that of the norm, has passed its check."""
@@ -79,81 +82,85 @@ class PackedBackend:
             )
         return failure is None
 
-    def runner(self, kernel: Kernel, like: Sequence[Tensor], compiles: bool) -> Callable[..., None]:
-        """A function that runs the kernel on tensors like these, of any number of rows."""
-        if compiles and self.failure is None:
-            try:
-                return _in_chunks(compiled(kernel, like), _COMPILED_ROWS)
-            except Exception as error:
-                self.failure = first_line(error)
-                warn(
-                    f"The update could not be compiled ({self.failure}). It runs eagerly instead, with the same "
-                    "results. For full speed install a C++ compiler (on a GPU, Triton). jit=False silences this."
-                )
-        if isinstance(kernel, UpdateKernel) and is_readable(like[0]) and _all_step_alike(kernel, like[0]):
-            kernel = replace(kernel, alike=True)  # eagerly, the masks and the broadcasts cost more than the maths
-        return _in_chunks(kernel, _EAGER_ROWS["cpu" if like[0].device.type == "cpu" else "other"])
+    def compile(self, kernel: Kernel, like: Sequence[Tensor]) -> Callable[..., None] | None:
+        """The kernel compiled for tensors like these, of any number of rows. None, with a warning, if that fails."""
+        try:
+            return None if self.failure else _in_slices(compiled(kernel, like), _COMPILED_ROWS)
+        except Exception as error:
+            self.failure = first_line(error)
+            warn(
+                f"The update could not be compiled ({self.failure}). It runs eagerly instead, with the same "
+                "results. For full speed install a C++ compiler (on a GPU, Triton). jit=False silences this."
+            )
+            return None
 
 
 class PackedUpdate:
-    """Each pass goes through its Triton kernel if there is one that works, and otherwise over gathered rows."""
+    """Each pass takes its Triton kernel if there is one that works. Otherwise it runs over the gathered gradients."""
 
-    def __init__(self, engine: PackedBackend, group: FlatGroup, grads: Sequence[Tensor | None], compiles: bool) -> None:
-        self.engine, self.group, self.grads, self.compiles = engine, group, grads, compiles
-        may_fuse = engine.jit is not False and serves(group) and are_plain(grads) and engine.trusts(group.device)
-        self.triton = TritonUpdate(group, grads, engine.donate) if may_fuse else None
+    def __init__(
+        self, backend: PackedBackend, group: FlatGroup, grads: Sequence[Tensor | None], compiles: bool
+    ) -> None:
+        self.backend, self.group, self.grads, self.compiles = backend, group, grads, compiles
+        may_fuse = backend.jit is not False and serves(group) and are_plain(grads) and backend.trusts(group.device)
+        self.triton = TritonUpdate(group, grads, backend.donate) if may_fuse else None
+        self.rows: GradientRows | None = None
 
-    @cached_property
-    def rows(self) -> Rows:
-        return Rows(self.group, self.grads)
-
-    def squares(self, unscale: Tensor) -> Tensor:
+    def sum_squares(self, unscale: Tensor) -> Tensor:
         if self.triton:
-            return self.triton.squares(unscale)
+            return self.triton.sum_squares(unscale)
         group = self.group
+        self.rows = rows = GradientRows(group, self.grads)
+        if (
+            not self.compiles
+            and group.device_type == "cpu"
+            and group.shape[0] <= _EAGER_ROWS["cpu"]
+            and len(group.chunks) == 1
+        ):
+            return eager.sum_squares(rows[0], unscale, group.dtype)
         unscale = unscale.to(group.dtype)
         sums = torch.empty(group.shape[0], dtype=group.dtype, device=group.device)
-        run = self.engine.runner(SumSquaresKernel(), [unscale, self.rows[0], sums], self.compiles)
+        run = self.backend.compile(SumSquaresKernel(), [unscale, rows[0], sums]) if self.compiles else None
+        run = run or _in_slices(SumSquaresKernel(), _eager_rows(group))
         for k, out in enumerate(sums.split(group.chunk_rows)):
-            run(unscale, self.rows[k], out)
+            run(unscale, rows[k], out)
         return sums.sum(dtype=widest(group.device))
 
-    def prepare(self, flat_buffers: FlatBuffers, update_args: Sequence[UpdateArgs]) -> Callable[[], FlatBuffers]:
-        group, in_place = self.group, self.engine.donate
+    def prepare(self, flat_buffers: FlatBuffers, table: ScalarTable) -> Callable[[], FlatBuffers]:
+        backend, group, layout, in_place = self.backend, self.group, table.layout, self.backend.donate
         kind = (*group.partitions, group.dtype, group.half, group.is_complex)
-        if (
-            self.triton
-            and implements(update_args)
-            and self.engine.trusts(group.device, group.half, update_args[0].fused)
-        ):
-            self.engine.by_triton[kind] = True
-            return self.triton.prepare(flat_buffers, update_args)
-        self.engine.by_triton[kind], self.triton = False, None
-        table = scalar_table(group, update_args)
-        kernel = UpdateKernel(
-            tuple((args.fused, tuple(map(tuple, args.coefficients))) for args in update_args), in_place
-        )
-        old, new = old_and_new(group, flat_buffers, update_args, in_place)
+        if self.triton and implements(layout) and backend.trusts(group.device, group.half, layout.columns[0][0]):
+            backend.by_triton[kind] = True
+            return self.triton.prepare(flat_buffers, table)
+        backend.by_triton[kind], self.triton = False, None
+        rows = self.rows or GradientRows(group, self.grads)
+        kernel = UpdateKernel.of(group, layout, in_place)
+        old, new = old_and_new(group, flat_buffers, layout.keys, in_place)
         operands = new.values() if in_place else (*old.values(), *new.values())
-        chunks = list(zip(*(column.chunks for column in operands)))
-        run = self.engine.runner(kernel, [table, group.row_leaves[0], self.rows[0], *chunks[0]], self.compiles)
+        chunks = list(zip(*[flat_buffer.chunks for flat_buffer in operands]))
+        run = (
+            backend.compile(kernel, [table.values, group.row_leaves[0], rows[0], *chunks[0]]) if self.compiles else None
+        )
+        run = run or _in_slices(
+            eager.specialized(kernel, table.values) if is_readable(table.values) else kernel, _eager_rows(group)
+        )
 
         def write() -> FlatBuffers:
             for k, tensors in enumerate(chunks):
-                run(table, group.row_leaves[k], self.rows[k], *tensors)
-            self.rows.release()
+                run(table.values, group.row_leaves[k], rows[k], *tensors)
+            rows.release()
             return flat_buffers | new
 
         return write
 
 
-def _all_step_alike(kernel: UpdateKernel, table: Tensor) -> bool:
-    first = table[0].tolist()
-    gos = accumulate((2 + sum(map(len, names)) for _, names in kernel.update_args[:-1]), initial=0)
-    return all(first[column] for column in gos) and torch.equal(table, table[0].expand_as(table))
+def _eager_rows(group: FlatGroup) -> int:
+    return _EAGER_ROWS["cpu" if group.device_type == "cpu" else "other"]
 
 
-def _in_chunks(kernel: Callable[..., None], most: int) -> Callable[..., None]:
+def _in_slices(kernel: Callable[..., None], most: int) -> Callable[..., None]:
+    """`kernel`, called on at most `most` rows at a time."""
+
     def run(scalars: Tensor, *tensors: Tensor) -> None:
         if tensors[0].shape[0] > most:
             for chunk in zip(*(tensor.split(most) for tensor in tensors)):

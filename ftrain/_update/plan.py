@@ -1,134 +1,112 @@
-"""The second pass of an update: each partition's turn on its leaves, made ready before anything is written."""
+"""`UpdatePlan`: all about one loss's update that is the same at every call."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
 
-import torch
-from torch import Tensor
-
-from .._base.modes import is_transformed
-from .._base.tensors import constant, constants, to_device_async, widest
-from .._optim_core.fused_chain import STEP
-from .._optim_core.leafwise import Closure, LeafwiseUpdate, Leaves
-from .._state.flat_buffer import FlatBuffer
+from .._optim_core.hyper import Declared, is_builtin
+from .._optim_core.hyper_values import HyperKey, stages_of
+from .._optim_core.leaf_factors import LeafFactors
+from .._optim_core.resolved import ResolvedSpec
+from .._optim_core.stage import Stage
 from .._state.flat_group import FlatGroup
-from .._state.packed import HALF, WEIGHTS, PackedState
-from .backend import FlatBuffers, UpdateArgs
-from .reference import ReferenceUpdate
-from .verdict import GradCheck
+from .._state.loss_scale import LossScale
+from .backend import Backend
+from .table import Columns, TableLayout
+
+TableKey: TypeAlias = tuple[FlatGroup, tuple[str, ...]]
+"""A group, and the partitions whose rules run on it in one kernel."""
 
 
-class Plan:
-    """An update that is ready to be written.
+@dataclass(frozen=True, eq=False)
+class UpdatePlan:
+    """For one state layout, one set of active partitions and one backend. It holds no tensor of any state."""
 
-    The groups of a partition whose rules need whole leaves are updated here and now, out of place. All others are left
-    to their engine, which fuses their turns.
+    resolved: ResolvedSpec
+    loss_scale: LossScale
+    backend: Backend
+    lowers_scalars: bool
+    """Whether the scalar work may run as NumPy code, which a transform or a trace could not follow."""
+    steps_unreached: bool
+    """`unused="zero"`."""
+    leaf_factors: LeafFactors
+    polyak_sources: Mapping[int, int]
+    all_groups: Sequence[FlatGroup]
+    partitions: tuple[str, ...]
+    """Those that the loss trains."""
+    active: tuple[str, ...]
+    """Those of them that no Python bool has switched off."""
+    overridden: Mapping[str | None, Collection[str]]
+    """The names in `hyper=`, by partition."""
+    scalar_functions: dict[Any, Any] = field(default_factory=dict)
+    """The scalar work as NumPy code, for each structure of its inputs. None where it can't be lowered."""
+    _layouts: dict[Any, TableLayout] = field(default_factory=dict)
 
-    Args:
-        verdict: On the gradients.
-        sources: The leaf that each Polyak target follows.
-        closure: For the partition of that name, if the loss can be evaluated again.
-    """
+    @cached_property
+    def groups(self) -> list[FlatGroup]:
+        """The groups that take gradients."""
+        return [group for group in self.all_groups if not set(self.active).isdisjoint(group.partitions)]
 
-    def __init__(
-        self, verdict: GradCheck, sources: Mapping[int, int], closure: Callable[[str], Closure] | None
-    ) -> None:
-        self.verdict, self.sources, self.request = verdict, sources, verdict.request
-        old = self.old = self.request.packed
-        self.counts, self.unpacked_slots = dict(old.counts), dict(old.unpacked_slots)
-        self.scalars = {group: dict(own) for group, own in old.scalars.items()}
-        unfused = {name for name in self.request.toggles if name in old.unpacked_slots}
-        self.done = {
-            group: old.flat_buffers[group] for group in verdict.jobs if not unfused.isdisjoint(group.partitions)
+    @cached_property
+    def unfused(self) -> list[str]:
+        """The active partitions whose rules need whole leaves."""
+        return [name for name in self.active if self.resolved.kept[name].storage.unfused_rules]
+
+    @cached_property
+    def has_sam(self) -> bool:
+        return any(self.resolved.kept[name].sam for name in self.active)
+
+    @cached_property
+    def targets(self) -> dict[str, str]:
+        """Each Polyak target that follows an active partition, with that partition."""
+        return {
+            name: source for name, each in self.resolved.kept.items() if (source := each.polyak_source) in self.active
         }
 
-        waiting: dict[FlatGroup, list[UpdateArgs]] = {group: [] for group in verdict.jobs if group not in self.done}
-        for name in self.request.toggles:
-            go, gain = verdict.go(name), verdict.gain(name)
-            groups = [group for group in verdict.jobs if name in group.partitions]
-            if name in unfused:
-                self._run_whole(name, groups, go, gain, closure and closure(name))
-            for group in () if name in unfused else groups:
-                update_args = self._turns(name, group, go, gain, self._reached(group))
-                if group in waiting:
-                    waiting[group] += update_args
-                else:
-                    job = ReferenceUpdate(group, list(map(verdict.grads.get, group.leaf_ids)))
-                    self.done[group] = job.prepare(self.done[group], update_args)()
-            self.counts[name] = old.counts[name] + go
-        self.writers = {
-            group: verdict.jobs[group].prepare(old.flat_buffers[group], update_args)
-            for group, update_args in waiting.items()
-        }
+    @cached_property
+    def fused_tables(self) -> dict[FlatGroup, TableKey]:
+        """The groups that the backend updates, all their partitions at once: those with no unfused partition."""
+        fused = [group for group in self.groups if set(self.unfused).isdisjoint(group.partitions)]
+        return {group: (group, tuple(name for name in self.active if name in group.partitions)) for group in fused}
 
-    def write(self) -> PackedState:
-        flat_buffers = self.old.flat_buffers | {group: writer() for group, writer in self.writers.items()}
-        flat_buffers |= {group: _own(done) for group, done in self.done.items()}
-        new = self.old.replace(
-            flat_buffers=flat_buffers, counts=self.counts, scalars=self.scalars, unpacked_slots=self.unpacked_slots
-        )
-        for name, setting in self.request.settings.items():
-            if source := setting.partition.polyak_source:
-                self._follow(name, self.verdict.go(source), new)
-        return new
+    @cached_property
+    def tables(self) -> list[TableKey]:
+        """Those of `fused_tables`, and one for each elementwise partition of a group that is updated leaf by leaf."""
+        names = [name for name in (*self.active, *self.targets) if name not in self.unfused]
+        by_leaf = [group for group in self.all_groups if group not in self.fused_tables]
+        return [*self.fused_tables.values(), *((g, (name,)) for g in by_leaf for name in names if name in g.partitions)]
 
-    def _reached(self, group: FlatGroup) -> Tensor:
-        flags = map(self.verdict.grads.__contains__, group.leaf_ids)
-        values = (True,) * len(group.leaf_ids) if self.request.step_unreached else tuple(flags)
-        return constants(values, torch.bool, self.old.scalar_device)
+    @cached_property
+    def updated_groups(self) -> list[FlatGroup]:
+        """The groups that have a table."""
+        return list(dict.fromkeys(group for group, _ in self.tables))
 
-    def _turns(self, name: str, group: FlatGroup, go: Tensor, gain: Tensor, reached: Tensor) -> list[UpdateArgs]:
-        """The optimizer's turn on the reached leaves, then that of the rules after it on all of them."""
-        setting, wide = self.request.settings[name], widest(self.old.scalar_device)
-        partition, kept = setting.partition, self.scalars[group]
-        scalars = {slot: kept[name, slot] for slot in partition.first_scalars}
-        taken, leaf_go = kept[name, STEP], go & reached
-        kept[name, STEP] = taken + leaf_go
-        phases = [(partition.fused, 0, leaf_go, taken)]
-        phases += [(partition.fused_after, len(partition.rules), go, self.old.counts[name])] if partition.after else []
-        update_args = []
-        for fused, first, flags, updates in phases:
-            coefficients = []
-            for k in range(first, first + len(fused.rules)):
-                c, written = setting.coefficients(k, (updates + 1).to(wide), scalars, group.leaf_ids)
-                kept |= {(name, slot): torch.where(flags, value, scalars[slot]) for slot, value in written.items()}
-                coefficients.append(c)
-            update_args.append(UpdateArgs(name, fused, flags, gain, coefficients))
-        return update_args
+    @cached_property
+    def hyper_partitions(self) -> tuple[str, ...]:
+        """The partitions whose hyperparameters are evaluated. `info.lr` has the inactive ones' too."""
+        return (*self.partitions, *self.targets)
 
-    def _run_whole(self, name: str, groups: list[FlatGroup], go: Tensor, gain: Tensor, closure: Closure | None) -> None:
-        found = {i: leaf for group in groups for i, leaf in zip(group.leaf_ids, self.done[group][WEIGHTS].leaves)}
-        params = {i: found[i] for i in self.old.layout.members[name]}
-        run = LeafwiseUpdate(
-            self.request.settings[name], self.old.layout.paths, self.old.unpacked_slots[name], self.old.counts[name], go
-        )
-        new, _ = run.run(params, gained(self.verdict, params, gain), closure)
-        self.unpacked_slots[name] = run.state
-        for group in groups:
-            self.done[group] = self.done[group] | {WEIGHTS: FlatBuffer(group, [new[i] for i in group.leaf_ids])}
+    @cached_property
+    def external_hyper(self) -> list[tuple[str, str | None, HyperKey, Declared]]:
+        """The hyperparameters that are inputs of the scalar work: overrides, tensors, and the user's own schedules."""
+        return [
+            (name, owner, (k, key), declared)
+            for name in self.hyper_partitions
+            for k, (owner, stage) in enumerate(stages_of(self.resolved, name))
+            for key, declared in stage._hyperparameters.items()
+            if key in self.overridden.get(owner, ()) or not is_builtin(declared.value)
+        ]
 
-    def _follow(self, name: str, go: Tensor, new: PackedState) -> None:
-        weights, one = new.weights(), constant(1.0, widest(new.scalar_device), new.scalar_device)
-        for group in (group for group in new.flat_buffers if name in group.partitions):
-            job = ReferenceUpdate(
-                group, [to_device_async(weights[self.sources[i]], group.device) for i in group.leaf_ids]
-            )
-            update_args = self._turns(name, group, go, one, constant(True, torch.bool, new.scalar_device))
-            new.flat_buffers[group] = _own(job.prepare(new.flat_buffers[group], update_args)())
-        self.counts[name] = self.old.counts[name] + go
+    @cached_property
+    def is_lowerable(self) -> bool:
+        """Whether the scalars are on a CPU, and only ftrain's code computes them. A user's code may read anything."""
+        stages = [stage for name in self.hyper_partitions for _, stage in stages_of(self.resolved, name)]
+        foreign = [each for each in (*stages, self.loss_scale) if type(each).__module__.partition(".")[0] != "ftrain"]
+        is_plain = all(getattr(type(each), "coefficients", None) is Stage.coefficients for each in foreign)
+        return self.lowers_scalars and is_plain and all(group.device_type == "cpu" for group in self.all_groups)
 
-
-def gained(verdict: GradCheck, params: Leaves, gain: Tensor) -> Leaves:
-    """The gradients of these leaves, unscaled and clipped, in the dtypes of their masters."""
-    grads = {}
-    for i, param in params.items():
-        if (grad := verdict.grads.get(i)) is not None:
-            grads[i] = grad.to(param.dtype) * to_device_async(gain, param.device).to(param.dtype.to_real())
-        elif verdict.request.step_unreached:
-            grads[i] = torch.zeros_like(param)
-    return grads
-
-
-def _own(flat_buffers: FlatBuffers) -> FlatBuffers:
-    """Packed again, in memory that no older state has."""
-    is_fine = is_transformed()
-    return {key: c if is_fine or c.flat is not None else c.copy() for key, c in flat_buffers.items() if key != HALF}
+    def table_layout(self, partitions: tuple[str, ...], columns: Columns) -> TableLayout:
+        """The same object at every call, so that what it has cached is kept."""
+        key = (partitions, *((id(fused), names) for fused, names in columns))
+        return self._layouts.setdefault(key, TableLayout(partitions, columns))

@@ -15,7 +15,7 @@ from .._base import internals
 from .._base.errors import listing
 from .._base.modes import step_modes
 from .._base.tensors import CPU
-from .._optim_core.controls import HyperValues, read_hyper
+from .._optim_core.hyper_values import HyperValues
 from .._optim_core.resolved import Partition, ResolvedSpec
 from ..schedules._schedule import Schedule
 
@@ -38,7 +38,7 @@ def check_rule(rule: Any, partition: Partition) -> None:
     with internals.outside_transforms(), step_modes(), CPU, torch.no_grad(), torch.random.fork_rng(devices=[]):
         _check_names(rule)
         resolved = ResolvedSpec((partition,))
-        h = HyperValues.at(resolved, partition.name, read_hyper(resolved, None), torch.tensor(1)).values[0]
+        h = HyperValues.at(resolved, partition.name, torch.tensor(1)).values[0]
         h |= {name: _wide(value) for name, value in rule.scalars().items()} | (
             {"leaf": _wide(0)} if rule._reads_leaf else {}
         )

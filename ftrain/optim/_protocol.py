@@ -14,8 +14,9 @@ from .._base.modes import step_modes
 from .._base.paths import Index, dotted_paths, mismatch
 from .._base.tensors import alias, constant, real, to_device_async, widest
 from .._base.zero import GradientSpec, Zero, read_gradients
-from .._optim_core.controls import HyperValues, read_active, read_hyper
+from .._optim_core.controls import read_active, read_hyper
 from .._optim_core.fused_chain import COUNT, STEP
+from .._optim_core.hyper_values import HyperValues
 from .._optim_core.leaf_factors import resolve_leaf_factors
 from .._optim_core.leafwise import LeafwiseUpdate, first_slots
 from .._optim_core.resolved import ResolvedSpec
@@ -56,13 +57,13 @@ def update(
     new_state = tree.map(torch.clone, dict(opt_state))
     for name in toggles:
         partition, count = resolved.kept[name], new_state[name][COUNT]
-        values = HyperValues.at(resolved, name, overrides, count, leaf_factors)
+        values = HyperValues.at(resolved, name, count, leaf_factors, overrides=overrides)
         zero, one = (constant(value, widest(count.device), count.device) for value in (0.0, 1.0))
         norms = (
             sum((to_device_async(squares[i], zero.device) for i in own if i in squares), zero)
             for own in (squares, members[name])
         )
-        gain = values.gain(one, *norms)
+        gain = values.grad_scale(one, *norms)
         # An update is the difference of two weights, which float32 would round to the precision of the weight.
         as_is = (rule := partition.optimizer) is not None and (rule.scope == "external" or rule._reads_dtype)
         before = {

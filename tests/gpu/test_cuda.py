@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from ftrain import make_train_step, optim, tree
 from ftrain._base.generators import fork_rng
-from ftrain._grad import objective
+from ftrain._state import streams
 
 from ..cases import assert_identical, linear, on_reference, snapshot
 from .cases import CASES, batches
@@ -87,7 +87,7 @@ def test_a_run_never_waits_and_equals_the_reference(name, donate, device):
 def test_a_replay_reads_batch_toggles_rates_and_overflows_on_the_device(name, device, monkeypatch):
     """A step refuses a capture, since a replay can't advance its state. But what it launches must be fit for one."""
     monkeypatch.setattr("ftrain._step.api.check_not_capturing", lambda: None)
-    monkeypatch.setattr(objective, "fork_rng", lambda seed, devices: nullcontext())
+    monkeypatch.setattr(streams, "fork_rng", lambda seed, devices: nullcontext())
     case, (first, *others) = CASES[name], batches(device)
     step, state = case.start(device)
     state, _ = case.call(step, state, first)

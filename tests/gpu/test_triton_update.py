@@ -198,7 +198,7 @@ def test_tritons_half_copy_rounds_as_torch_does(dtype):
 
 
 def test_triton_launches_twice_and_copies_no_gradient(launches, monkeypatch):
-    monkeypatch.delattr(packed, "Rows")
+    monkeypatch.delattr(packed, "GradientRows")
     for leaves in (1, 20):
         step, grads = make_train_step(linear, ADAMW, "fp16"), [ones(3, 3).half() for _ in range(leaves)]
         state, _ = step.update(step.init(grads), grads)
@@ -213,7 +213,7 @@ def test_triton_offsets_have_64_bits():
     job = triton_update.TritonUpdate(FlatGroup({0: leaf}, ("p",), ones().device), [3 * ones(TILE)], False)
     job.tiles.places[0] = torch.tensor([-far // TILE, 0, far + TILE])
     job.sources.table[0] -= 4 * far
-    assert job.squares(ones().double()) == 9 * TILE
+    assert job.sum_squares(ones().double()) == 9 * TILE
 
 
 @dataclass(frozen=True)

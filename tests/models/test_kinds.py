@@ -37,20 +37,17 @@ def assert_kind_trains_like_torch(build, precision, **options):
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("kind", zoo.MODELS)
 def test_a_model_trains_like_torch(kind, precision):
-    step = assert_kind_trains_like_torch(zoo.MODELS[kind], precision)
-    if kind in zoo.ON_FUNC:
-        assert "autodiff: torch.func" in repr(step)
-    elif kind in zoo.ON_AUTOGRAD:
-        assert "autodiff: autograd, because " in repr(step)
+    assert "autodiff: autograd, because " in repr(assert_kind_trains_like_torch(zoo.MODELS[kind], precision))
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("kind", zoo.ON_FUNC)
-def test_what_torch_func_can_run_trains_on_autograd_too(kind, precision):
-    step = assert_kind_trains_like_torch(zoo.MODELS[kind], precision, autodiff="autograd")
-    assert "autodiff: autograd, as asked" in repr(step)
+def test_what_torch_func_can_run_trains_on_it_too(kind, precision):
+    step = assert_kind_trains_like_torch(zoo.MODELS[kind], precision, autodiff="func")
+    assert "autodiff: torch.func, as asked" in repr(step)
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # dynamo hides it, unless warnings are errors
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("how", ["wrapped", "in place"])
 def test_a_compiled_submodule(how, precision):
@@ -106,8 +103,10 @@ def test_a_half_model_with_a_float64_part(precision):
 )
 def test_the_step_says_why_each_loss_left_torch_func(kind, why):
     spec = optim.partition({name: (f"{name}.*", optim.sgd()) for name in ("easy", "hard")})
-    step = make_train_step({name: lambda m, x, name=name: squared(m[name], x) for name in ("easy", "hard")}, spec)
-    step(step.init({"easy": zoo.mlp(), "hard": zoo.MODELS[kind]()}), torch.randn(6, 4))
+    models = {"easy": zoo.mlp(), "hard": zoo.MODELS[kind]()}
+    losses = {name: lambda p, x, name=name: squared(models[name], x * p[name]["gain"]) for name in models}
+    step = make_train_step(losses, spec)
+    step(step.init({name: {"gain": torch.ones(())} for name in models}), torch.randn(6, 4))
     assert "autodiff for 'easy': torch.func" in repr(step)
     assert re.search(f"autodiff for 'hard': autograd, because {why}", repr(step))
 

@@ -41,7 +41,7 @@ def test_the_outer_gradient_equals_a_loop_over_the_tasks(precision, tolerance):
         adapted = {name: param - 0.3 * grad for (name, param), grad in zip(params.items(), grads)}
         ((functional_call(model, adapted, query[0][k]) - query[1][k]).square().mean() / 3).backward()
     assert_close(found, {name: param.grad for name, param in params.items()}, rtol=tolerance, atol=tolerance)
-    assert "torch.func, which has served" in repr(outer)
+    assert "autodiff: autograd, because the params hold modules" in repr(outer)
 
 
 class Attention(nn.MultiheadAttention):

@@ -74,7 +74,9 @@ def test_a_loss_that_reads_a_value_under_vmap():
         TRANSFORMS["vmap"](one_step(step))
 
 
-def test_a_step_inside_a_loss_on_the_autograd_engine():
-    outer = make_train_step(one_step(make_train_step(lambda w: w.sum(), optim.sgd())), optim.sgd(), autodiff="autograd")
-    with pytest.raises(RuntimeError, match="inside a loss that runs on the autograd engine"):
+def test_an_inner_step_that_asks_for_the_autograd_engine():
+    outer = make_train_step(
+        one_step(make_train_step(lambda w: w.sum(), optim.sgd(), autodiff="autograd")), optim.sgd(), autodiff="autograd"
+    )
+    with pytest.raises(RuntimeError, match='autodiff="autograd" cannot run inside'):
         outer(outer.init(torch.ones(2)))

@@ -12,9 +12,9 @@ from ..._base.interrupts import interruptible
 from ..._optim_core.fused_chain import FusedChain
 from ..._state.flat_buffer import FlatBuffer
 from ..._state.flat_group import FlatGroup, Leaf
-from ..._state.packed import HALF, WEIGHTS
-from ..backend import UpdateArgs
+from ..._state.slots import HALF, WEIGHTS
 from ..reference import ReferenceUpdate
+from ..table import ScalarTable, TableLayout, UpdateArgs, write_table
 from .tables import KINDS, TILE
 from .update import TritonUpdate
 
@@ -71,22 +71,24 @@ def _agrees(device: torch.device, half: torch.dtype | None, fused: FusedChain | 
         TritonUpdate(group, given, True),
     )
     if fused is None:
-        is_close = torch.allclose(pure.squares(number(0.5)), reference.squares(number(0.5)), rtol=1e-5)
+        is_close = torch.allclose(pure.sum_squares(number(0.5)), reference.sum_squares(number(0.5)), rtol=1e-5)
         grads[2][-1] = torch.inf
-        return is_close and not pure.squares(number(0.5)).isfinite()
+        return is_close and not pure.sum_squares(number(0.5)).isfinite()
 
     keys = [WEIGHTS, *(("check", slot) for slot in fused.slot_names)]
     flat_buffers = {
         key: FlatBuffer(group, [wave(k + j / 9).abs() for j in range(count)]).copy() for k, key in enumerate(keys)
     }
     hyper = {name: number(value) for name, value in _HYPER.items()} | {"betas": (number(0.6), number(0.8))}
-    go = torch.arange(count, device=device) < count - 1
-    update_args = [UpdateArgs("check", fused, go, number(0.7), [fused.rules[0].coefficients(hyper)])]
-    expected = reference.prepare(flat_buffers, update_args)()
-    for job in (pure, donated):
+    apply_mask = torch.arange(count, device=device) < count - 1
+    columns, values = write_table(
+        group, [UpdateArgs(fused, apply_mask, number(0.7), [fused.rules[0].coefficients(hyper)])]
+    )
+    table = ScalarTable(TableLayout(("check",), columns), values)
+    expected = reference.prepare(flat_buffers, table)()
+    for update in (pure, donated):
         found = {
-            key: torch.stack(flat_buffer.leaves)
-            for key, flat_buffer in job.prepare(flat_buffers, update_args)().items()
+            key: torch.stack(flat_buffer.leaves) for key, flat_buffer in update.prepare(flat_buffers, table)().items()
         }
         if not all(torch.allclose(found[key], torch.stack(expected[key].leaves), 1e-5, 1e-5) for key in keys):
             return False

@@ -92,7 +92,7 @@ def adam(
 ):
     """`optim.adam.apply`, the skip and the half copy. The new buffers may be the old ones, and `halves` None.
 
-    `scalars` has a row for each leaf: `go`, `gain`, and the `COEFFICIENTS`. Unless `write_all`, the new buffers hold
+    `scalars` is the scalar table, with Adam's `COEFFICIENTS`. Unless `write_all`, the new buffers hold
     the old values already, and a leaf that doesn't step costs nothing.
     """
     leaf, start, offset, count = _locate(tile_leaves, places)

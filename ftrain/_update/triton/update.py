@@ -4,17 +4,17 @@ import functools
 import importlib.util
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._state.flat_group import FlatGroup
-from ..._state.packed import HALF
+from ..._state.slots import HALF
 from ...optim._optimizers.adam import adam, adamw
-from ..backend import FlatBuffers, UpdateArgs
-from ..operands import old_and_new, scalar_table
+from ..backend import FlatBuffers
+from ..operands import old_and_new
+from ..table import ScalarTable, TableLayout
 from .tables import Sources, tiles_of
 
 COEFFICIENTS = ("intake1", "intake2", "beta2", "step_size", "correction", "eps", "decay")
@@ -30,13 +30,16 @@ OPTIONS = {
 def serves(group: FlatGroup) -> bool:
     """Whether the kernels are meant for this group: real float32 masters on a GPU, or in Triton's interpreter."""
     wanted = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
-    return group.device.type == wanted and group.dtype == torch.float32 and not group.is_complex and _is_installed()
+    return group.device_type == wanted and group.dtype == torch.float32 and not group.is_complex and _is_installed()
 
 
-def implements(update_args: Sequence[UpdateArgs]) -> bool:
-    """Whether the turns are Adam or AdamW alone. A subclass may have other maths."""
-    rules = [rule for args in update_args for rule in args.fused.rules]
-    return len(rules) == 1 and isinstance(rule := rules[0], adam) and type(rule) in (adam, adamw) and not rule.amsgrad
+def implements(layout: TableLayout) -> bool:
+    """Whether a table is for Adam or AdamW alone. A subclass may have other maths."""
+    rules = [rule for fused, _ in layout.columns for rule in fused.rules]
+    is_adam = (
+        len(rules) == 1 and isinstance(rule := rules[0], adam) and type(rule) in (adam, adamw) and not rule.amsgrad
+    )
+    return is_adam and layout.columns[0][1] == (COEFFICIENTS,)
 
 
 @functools.cache
@@ -45,29 +48,26 @@ def _is_installed() -> bool:
 
 
 class TritonUpdate:
-    """`squares` serves any chain. `prepare` takes only turns that the kernel `implements`."""
+    """`sum_squares` serves any chain. `prepare` takes only tables that the kernel `implements`."""
 
     def __init__(self, group: FlatGroup, grads: Sequence[Tensor | None], in_place: bool) -> None:
         self.group, self.in_place = group, in_place
         self.tiles, self.sources = tiles_of(group), Sources(group, grads)
 
-    def squares(self, unscale: Tensor) -> Tensor:
+    def sum_squares(self, unscale: Tensor) -> Tensor:
         sums = torch.empty(self.tiles.tile_leaves.shape, dtype=torch.float64, device=self.group.device)
         self._launch("squares", unscale, sums)
         return sums.sum()
 
-    def prepare(self, flat_buffers: FlatBuffers, update_args: Sequence[UpdateArgs]) -> Callable[[], FlatBuffers]:
-        (args,) = update_args
-        rule: Any = args.fused.rules[0]
-        ordered = {name: args.coefficients[0][name] for name in COEFFICIENTS}
-        scalars = scalar_table(self.group, [replace(args, coefficients=[ordered])])
-        old, new = old_and_new(self.group, flat_buffers, update_args, self.in_place)
+    def prepare(self, flat_buffers: FlatBuffers, table: ScalarTable) -> Callable[[], FlatBuffers]:
+        rule: Any = table.layout.columns[0][0].rules[0]
+        old, new = old_and_new(self.group, flat_buffers, table.layout.keys, self.in_place)
         buffers = [flat_buffer.flat for flat_buffer in (*old.values(), *new.values())] + [None] * (HALF not in new)
         write_all = not self.in_place or new.get(HALF) is not flat_buffers.get(HALF)
 
         def write() -> FlatBuffers:
             variant = {"DECOUPLED": bool(rule.decoupled_weight_decay), "MAXIMIZE": bool(rule.maximize)}
-            self._launch("adam", scalars, *buffers, int(write_all), **variant)
+            self._launch("adam", table.values, *buffers, int(write_all), **variant)
             return flat_buffers | new
 
         return write

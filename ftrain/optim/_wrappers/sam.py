@@ -1,4 +1,4 @@
-"""Sharpness-aware minimization. The step takes the second gradient, in `_update/again.py`."""
+"""Sharpness-aware minimization. The step takes the second gradient, in `_update/sam.py`."""
 
 from dataclasses import dataclass, replace
 

@@ -1,50 +1,58 @@
-"""`jit=True`: the whole step compiled, with a trace for each kind of call."""
+"""`jit=True`: `run_step` traced and compiled, with a trace for each kind of call."""
 
 import copy
+import operator
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 
 from .. import tree
 from .._base.errors import first_line, listing, warn
-from .._base.generators import fold_in
+from .._base.profiling import phase
 from .._base.tensors import constant, to_device_async, widest
 from .._grad.objective import Objective
-from .._jit.graph import unwrapping
-from .._jit.guards import Guards
-from .._jit.randomness import Draws
-from .._jit.reads import Reads
-from .._jit.signature import of_tensor
-from .._jit.trace import Inputs, Trace
+from .._grad.sources import LossGrads
+from .._optim_core.controls import Controls
+from .._optim_core.resolved import ResolvedSpec
 from .._state.layout import Layout, LossKey
 from .._state.packed import PackedState
-from .._update.traced import TracedUpdate
-from .config import StepConfig
-from .info import Info
-from .run import Controls, Write, play_losses
-from .sources import LossGrads
+from .._state.streams import Stream
+from .graph import unwrapping
+from .guards import Guards
+from .randomness import Draws
+from .reads import Reads
+from .signature import of_tensor
+from .trace import Trace, TraceInputs
 
 MANY = 8
 """From this many traces on, something is probably changing at every step."""
 KEPT = 64
 
+Commit: TypeAlias = Callable[[Callable[[], PackedState]], PackedState]
+"""Calls a function that writes the next state, and returns that state."""
+RunStep: TypeAlias = Callable[[PackedState, LossGrads, Controls, Commit], tuple[PackedState, Any, Any]]
+"""The step to trace. It returns the next state, a pytree of tensors, and anything else that may hold tensors."""
+
 
 @dataclass
 class _Entry:
+    """A trace, with the guards that say whether it still holds."""
+
     trace: Trace
     guards: Guards
     sources: list[str | Tensor]
-    """For each tensor that the trace reads from outside, the place where it is found, or if there is none, itself."""
+    """For each tensor that the trace captured, its path among the guards, or the tensor itself if it has none."""
     has_hidden: bool
-    """Whether one of the user's has no place. Any other object that is replaced may then have been its holder."""
+    """Whether a captured tensor of the user's has no path. Any object that is replaced may then have held it."""
 
     def outside(self) -> list[Tensor] | None:
-        """Those tensors as they are now, or None if the trace is stale."""
+        """The captured tensors as they are now, or None if the trace is stale."""
         if not self.guards.is_current():
             if (now := self.guards.again()).guarded_values != self.guards.guarded_values:
                 return None
@@ -56,8 +64,8 @@ class _Entry:
 
 
 class CompiledStep:
-    def __init__(self, config: StepConfig, objectives: Mapping[LossKey, Objective]) -> None:
-        self.config, self.objectives = config, objectives
+    def __init__(self, resolved: ResolvedSpec, objectives: Mapping[LossKey, Objective], donate: bool) -> None:
+        self.resolved, self.objectives, self.donate = resolved, objectives, donate
         self.traces, self.failure = 0, ""
         self._entries: weakref.WeakKeyDictionary[Layout, dict[Hashable, list[_Entry]]] = weakref.WeakKeyDictionary()
 
@@ -66,79 +74,80 @@ class CompiledStep:
             return f"not compiled ({self.failure})"
         return f"compiled, in {self.traces} trace{'s' * (self.traces > 1)}" if self.traces else "compiled when called"
 
-    def play(
-        self, packed: PackedState, args: Sequence[Any], controls: Controls, write: Write
-    ) -> dict[LossKey, Info] | None:
-        """Take the step, compiling it first if need be. None, with nothing written, if there is no compiler."""
+    def run(
+        self, run_step: RunStep, packed: PackedState, args: Sequence[Any], controls: Controls, commit: Commit
+    ) -> tuple[Any, Any] | None:
+        """Take the step, compiling it first if need be. Returns the last two results of `run_step`.
+
+        None, with nothing written, if there is no compiler.
+        """
         if self.failure:
             return None
-        inputs = Inputs(packed, (args, *_as_tensors(controls, packed)), self.config.donate)
+        inputs = TraceInputs(packed, (args, *_as_tensors(controls, packed)), self.donate)
         entries = self._entries.setdefault(packed.layout, {}).setdefault(inputs.key, [])
         for entry in entries:
             if (outside := entry.outside()) is not None:
                 break
         else:
             self._count(entries)
-            if (made := self._make(inputs, controls)) is None:
+            if (made := self._make(run_step, inputs)) is None:
                 return None
             entry, outside = made, made.outside()
             entries[:] = [entry, *entries[:KEPT]]
 
-        infos: dict[LossKey, Info] = {}
+        results: list[Any] = []
 
         def seed() -> int:
-            first = next((loss.key for loss in self.config.losses if controls.toggles.keys() & loss.partitions), None)
-            return fold_in(packed.seed, packed.calls, first, 0)
+            keys = (
+                key for key, objective in self.objectives.items() if controls.toggles.keys() & objective.spec.partitions
+            )
+            return Stream.of(packed, next(keys, None), 0).seed
 
-        def update() -> PackedState:
+        def write() -> PackedState:
             assert outside is not None
-            new, report, aux = entry.trace.run(inputs, outside, seed)
-            infos.update({key: Info(*[*fields, aux.get(key)]) for key, fields in report.items()})
-            return new
+            results.extend(entry.trace.run(inputs, outside, seed))
+            return results[0]
 
-        write(update)
-        return infos
+        with phase("compiled_step"):
+            commit(write)
+        return results[1], results[2]
 
-    def _make(self, inputs: Inputs, controls: Controls) -> _Entry | None:
-        """An eager rehearsal comes first. It raises all that the eager step would, and shows what the loss reads."""
-        config, reads = self.config, Reads()
-        draws = Draws(same_weights=not any(partition.sam for partition in config.resolved.partitions))
+    def _make(self, run_step: RunStep, inputs: TraceInputs) -> _Entry | None:
+        """Trace and compile. An eager warm-up run comes first, to raise any error and to show what the loss reads."""
+        reads = Reads()
+        draws = Draws(same_weights=not any(partition.sam for partition in self.resolved.partitions))
 
-        def play(packed: PackedState, arguments: Any, objectives: Any, write: Any) -> tuple[PackedState, Any, Any]:
+        def run(packed: PackedState, arguments: Any, objectives: Any, commit: Commit) -> tuple[PackedState, Any, Any]:
             args, toggles, overrides = arguments
-            active = {name: name in toggles and (toggles[name] is None or toggles[name]) for name in packed.counts}
-            source = LossGrads(config, objectives, args, packed, active)
-            own = Controls(toggles, overrides, controls.leaf_factors)
-            new, infos = play_losses(config, packed, source, own, TracedUpdate, write)
-            report = {key: tuple(vars(info).values())[:-1] for key, info in infos.items()}
-            return new, report, {key: info.aux for key, info in infos.items() if info.aux is not None}
+            return run_step(packed, LossGrads(objectives, args, toggles), Controls(toggles, overrides), commit)
 
-        with reads.recording():
-            play(inputs.packed, inputs.arguments, self.objectives, lambda update: inputs.packed)
+        with torch.compiler.set_stance("force_eager"), reads.recording():
+            run(inputs.packed, inputs.arguments, self.objectives, lambda write: inputs.packed)
         before = self._guards(inputs, reads)
         watched = {key: copy.copy(objective) for key, objective in self.objectives.items()}
         for objective in watched.values():
-            own = draws.watching(objective.loss_fn)
-            objective.loss_fn = unwrapping(own) if objective.autodiff == "auto" else own
+            loss_fn = draws.watching(objective.loss_fn)
+            objective.loss_fn = unwrapping(loss_fn) if objective.autodiff == "auto" else loss_fn
         try:
-            traced = partial(play, objectives=watched, write=lambda update: update())
-            trace = Trace(traced, inputs, draws, config.donate)
+            trace = Trace(partial(run, objectives=watched, commit=operator.call), inputs, draws, self.donate)
         finally:
             after = before.again()
-            if replaced := before.replaced(after):  # by stand-ins, which have no values
+            if replaced := before.replaced(after):  # by fake tensors
                 before.restore()
         carried = [at for at in replaced if any(before.tensors.get(at) is tensor for tensor in trace.outside)]
         guards = before.again(
             _side_effects(before.changes(after) + [at for at in replaced if at in before.tensors], carried)
         )
-        places = {id(tensor): place for place, tensor in guards.tensors.items()}
+        paths = {id(tensor): path for path, tensor in guards.tensors.items()}
         tables = {id(table) for group in inputs.packed.flat_buffers for table in group.row_leaves}
-        has_hidden = any(id(tensor) not in places and id(tensor) not in tables for tensor in trace.outside)
-        entry = _Entry(trace, guards, [places.get(id(tensor), tensor) for tensor in trace.outside], has_hidden)
+        has_hidden = any(id(tensor) not in paths and id(tensor) not in tables for tensor in trace.outside)
+        entry = _Entry(trace, guards, [paths.get(id(tensor), tensor) for tensor in trace.outside], has_hidden)
         try:
             trace.compile(inputs)
         except Exception as error:
             self.failure = first_line(error)
+            for objective in self.objectives.values():
+                objective.is_traced = False
             warn(
                 f"The step could not be compiled ({self.failure}). It runs eagerly instead. Compiling needs a C++ "
                 'compiler (on a GPU, Triton). jit="auto" silences this.'
@@ -146,15 +155,16 @@ class CompiledStep:
             return None
         return entry
 
-    def _guards(self, inputs: Inputs, reads: Reads) -> Guards:
-        config, model = self.config, inputs.packed.layout.model
-        roots: dict[str, Any] = {path or "model": own for path, own in zip(model.entry_paths, model.entries)}
-        roots |= {"loss_fn" + ("" if own.key is None else f"[{own.key!r}]"): own.function for own in config.losses}
-        roots |= {"batch_weight": config.batch_weight, "arguments": inputs.signature.objects}
-        stages = [
-            *config.resolved.clips,
-            *(stage for partition in config.resolved.partitions for stage in partition.stages),
-        ]
+    def _guards(self, inputs: TraceInputs, reads: Reads) -> Guards:
+        model, resolved = inputs.packed.layout.model, self.resolved
+        roots: dict[str, Any] = {path or "model": entry for path, entry in zip(model.entry_paths, model.entries)}
+        for key, objective in self.objectives.items():
+            roots["loss_fn" + ("" if key is None else f"[{key!r}]")] = objective.spec.function
+        roots |= {
+            "batch_weight": next(iter(self.objectives.values())).batch_weight,
+            "arguments": inputs.signature.objects,
+        }
+        stages = [*resolved.clips, *(stage for partition in resolved.partitions for stage in partition.stages)]
         values = [declared.value for stage in stages for declared in stage._hyperparameters.values()]
         roots |= {"rules": list(map(type, stages)), "hyperparameters": values}
         found = Guards(roots, reads, {id(site.module) for site in model.sites})
@@ -180,7 +190,7 @@ class CompiledStep:
 
 
 def _side_effects(changed: list[str], carried: list[str]) -> list[str]:
-    """Speak up about the places that the loss changes, of which it also reads the tensors in `carried`."""
+    """Warn of the paths that the loss changes. Refuse it if it also reads the tensors at the paths in `carried`."""
     if carried:
         raise RuntimeError(
             f"The loss reads the tensor {listing(carried)} and replaces it. With jit=True its Python code runs only "
@@ -209,4 +219,4 @@ def _as_tensors(controls: Controls, packed: PackedState) -> tuple[Any, Any]:
         name: None if flag is None else to_device_async(flag, scalar_device).clone()
         for name, flag in controls.toggles.items()
     }
-    return toggles, tree.map(convert, controls.overrides) if any(controls.overrides.values()) else controls.overrides
+    return toggles, tree.map(convert, controls.overrides) if controls.overrides else controls.overrides

@@ -1,7 +1,7 @@
 """Gives each member of a stack of states, under vmap, the random numbers that it would draw by itself."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from itertools import cycle
 from typing import Any
@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base import internals
-from .._base.generators import fold_in
-from .._base.tensors import CPU
+from . import internals
+from .generators import TorchGenerators, fold_in
+from .modes import NO_CONTEXT
+from .tensors import CPU
 
 _is_drawing: ContextVar[bool] = ContextVar("drawing for one member", default=False)
 
@@ -21,13 +22,15 @@ def per_member_rng(*parts: Any) -> AbstractContextManager[Any]:
 
     It does nothing unless the members are those of the outermost vmap that has `randomness="different"`.
     """
+    if not internals.transform_level():
+        return NO_CONTEXT
     stacked = [k for k, part in enumerate(parts) if isinstance(part, Tensor) and internals.vmaps_over(part)]
     if not stacked or any(internals.vmaps_over(parts[k]) != internals.independent_vmaps()[:1] for k in stacked):
-        return nullcontext()
+        return NO_CONTEXT
     with internals.outside_transforms():
         members = zip(*(torch.func.debug_unwrap(parts[k]).tolist() for k in stacked))
-    owns = [dict(zip(stacked, values)) for values in members]
-    return _PerMemberRng([fold_in(*(own.get(k, part) for k, part in enumerate(parts))) for own in owns])
+    by_member = [dict(zip(stacked, values)) for values in members]
+    return _PerMemberRng([fold_in(*(values.get(k, part) for k, part in enumerate(parts))) for values in by_member])
 
 
 class _PerMemberRng(internals.DispatchMode):
@@ -47,7 +50,7 @@ class _PerMemberRng(internals.DispatchMode):
             return func(*args, **kwargs)
         name = func.__name__.partition(".")[0]
         device = next((arg.device for arg in args if isinstance(arg, Tensor)), kwargs.get("device") or CPU)
-        if name == "randperm":  # vmap itself calls this one for each member
+        if name == "randperm":  # vmap itself calls randperm for each member
             with self._drawing_for(next(self.turns), device):
                 return func(*args, **kwargs)
         results = []
@@ -72,16 +75,16 @@ class _PerMemberRng(internals.DispatchMode):
 
     @contextmanager
     def _drawing_for(self, member: int, device: torch.device) -> Iterator[None]:
-        """Not every kernel takes a generator, so the device's own is lent. The step puts it back."""
+        """Not every kernel takes a generator, so the member's state is loaded into the device's default one."""
         key = (member, torch.empty(0, device=device).device)
-        module, where = (torch, ()) if device.type == "cpu" else (torch.get_device_module(device), (device,))
+        generators = TorchGenerators([device])
         if key not in self.states:
             self.states[key] = torch.Generator(device).manual_seed(self.seeds[member]).get_state()
         token = _is_drawing.set(True)
         try:
-            module.set_rng_state(self.states[key], *where)
+            generators.set_state([*generators.get_state()[:-1], self.states[key]])
             yield
-            self.states[key] = module.get_rng_state(*where)
+            self.states[key] = generators.get_state()[-1]
         finally:
             _is_drawing.reset(token)
 

@@ -1,0 +1,130 @@
+"""Gradients on a mesh: what one process would compute on all the ranks' batches together."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.modes import NO_CONTEXT
+from .._base.profiling import phase
+from .._base.tensors import is_readable, to_device_async, widest
+from .._grad.accumulation import Sum, mean_of, part_weights, summed
+from .._grad.forward import LossOutput
+from .._grad.microbatches import Microbatches
+from .._grad.sources import ExternalGrads, LossGrads, warn_of_no_gradient
+from .._state.layout import LossKey
+from .._state.packed import PackedState
+from .._state.sharding import is_dtensor
+from .._state.streams import Stream
+from .blocks import Blocks
+from .buffers import agreed
+from .exchange import Exchange
+from .remote import fetched
+
+
+class DistributedLossGrads(LossGrads):
+    def __init__(self, local: LossGrads, exchange: Exchange, packed: PackedState) -> None:
+        super().__init__(local.objectives, local.args, local.toggles)
+        self.exchange, self.process_groups, self.scalar_device = exchange, exchange.process_groups, packed.scalar_device
+        self.batch_weight = next(iter(self.objectives.values())).batch_weight
+        self.is_split = any(isinstance(arg, Microbatches) for arg in self.args)
+        if self.batch_weight:
+            if not self.args:
+                raise TypeError("batch_weight weighs the step's first argument after the state, and there is none.")
+            self.args = self.args if self.is_split else (Microbatches(self.args[:1]), *self.args[1:])
+        self._weights = part_weights(self.args, self.batch_weight, self.scalar_device)
+
+    @cached_property
+    def _shares(self) -> tuple[list[Any], Any]:
+        """This rank's microbatch weights, and their sum over all ranks. Without `batch_weight`, ranks weigh alike."""
+        if not self.batch_weight:
+            return self._weights, sum(self._weights) * self.process_groups.size
+        total = self.process_groups.sum(self._tensor(sum(self._weights)))
+        return (self._weights, float(total)) if is_readable(total) else (list(map(self._tensor, self._weights)), total)
+
+    def evaluate_at(
+        self, packed: PackedState, key: LossKey, wrt: Sequence[int], weights: Sequence[Tensor], args: Sequence[Any]
+    ) -> LossOutput:
+        exchange, process_groups, objective = self.exchange, self.process_groups, self.objectives[key]
+        with phase("collectives"):
+            shares, total = self._shares
+            blocks = Blocks(process_groups, packed.layout, exchange.blocks, weights) if exchange.blocks else None
+            weights = exchange.for_loss(weights, blocks)
+
+        def microbatch(args: Sequence[Any], buffers: dict[str, Tensor], scale: Tensor, number: int) -> LossOutput:
+            stream = Stream.of(packed, key, number, process_groups.rank)
+            with blocks.microbatch(number, scale) if blocks else NO_CONTEXT:
+                output = objective.evaluate(packed, weights, buffers, args, wrt, scale, stream, sink=blocks)
+                return output._replace(buffers={path: fetched(buffer) for path, buffer in output.buffers.items()})
+
+        with self._propagate_errors(blocks, flags=3 + len(wrt)):
+            local = summed(microbatch, self.args, packed.buffers, self.scale(packed, key), shares, total)
+        with phase("collectives"):
+            output = self._all_reduce(packed, local, wrt, blocks)
+        if output.loss is not None and not output.grads:
+            warn_of_no_gradient(objective.spec)
+        return output._replace(aux=output.aux[0]) if self.batch_weight and not self.is_split else output
+
+    @contextmanager
+    def _propagate_errors(self, blocks: Blocks | None, flags: int) -> Iterator[None]:
+        """Raise an error in the block on every rank, unless the others may be waiting in a collective of the loss."""
+        try:
+            yield
+        except (Exception, KeyboardInterrupt) as error:
+            if not self.process_groups.model:
+                self.process_groups.give_up(error, flags, first=blocks.close if blocks else None)
+            raise
+        if blocks:
+            blocks.close()
+
+    def _all_reduce(self, packed: PackedState, local_sum: Sum, wrt: Sequence[int], blocks: Blocks | None) -> LossOutput:
+        """The mean loss and gradients over all ranks, and the buffers that they agree on."""
+        process_groups, (local, counted, is_short) = self.process_groups, local_sum
+        have = local.grads.keys() | (blocks.reached if blocks else set())
+        shapes = {f"the buffer {path!r}": (tuple(buffer.shape), buffer.dtype) for path, buffer in local.buffers.items()}
+        flags = [local.loss is not None, is_short, local.buffers is not packed.buffers, *(i in have for i in wrt)]
+        has_loss, any_short, any_ran, *reached = process_groups.agree(shapes, flags)
+        if not has_loss:
+            return local
+        grads = self.exchange.summed(local.grads, [i for i, flag in zip(wrt, reached) if flag], blocks)
+        loss, counted = process_groups.sum(
+            torch.stack([self._tensor(0 if local.loss is None else local.loss), self._tensor(counted)])
+        )
+        is_double = any(group.dtype == torch.float64 for group in packed.flat_buffers)
+        buffers = (
+            agreed(process_groups, packed.buffers, local.buffers, self.scalar_device) if any_ran else packed.buffers
+        )
+        output = LossOutput(loss if is_double else loss.float(), local.aux, grads, buffers)
+        return mean_of(Sum(output, float(counted) if is_readable(counted) else counted.float(), bool(any_short)))
+
+    def _tensor(self, value: Any) -> Tensor:
+        if isinstance(value, Tensor):
+            return to_device_async(value, self.scalar_device).to(widest(self.scalar_device), copy=True)
+        return torch.full((), value, dtype=widest(self.scalar_device), device=self.scalar_device)
+
+
+class DistributedExternalGrads(ExternalGrads):
+    """A plain gradient is of one rank's batch, and is averaged over the ranks. A DTensor is of all their batches."""
+
+    def __init__(self, local: ExternalGrads, exchange: Exchange) -> None:
+        super().__init__(local.grads, local.scales)
+        self.exchange = exchange
+
+    def value_and_grad(
+        self, packed: PackedState, key: LossKey, wrt: Sequence[int], moved: Mapping[int, Tensor]
+    ) -> LossOutput:
+        process_groups, layout = self.exchange.process_groups, packed.layout
+        given = {i: self.grads[i] for i in wrt if i in self.grads}
+        sharded = [i for i, grad in given.items() if is_dtensor(grad) and i in layout.shard_specs]
+        plain = {
+            i: grad.to(layout.leaves[i].dtype) / process_groups.size for i, grad in given.items() if i not in sharded
+        }
+        facts = {"the gradients that are DTensors": [layout.paths[i] for i in sharded]}
+        with phase("collectives"):
+            reached = [i for i, flag in zip(wrt, process_groups.agree(facts, [i in plain for i in wrt])) if flag]
+            grads = self.exchange.summed(plain, reached, None)
+            grads |= {i: layout.shard_specs[i].to_local(given[i]) for i in sharded}
+        return LossOutput(None, None, grads, packed.buffers)

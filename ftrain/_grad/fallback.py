@@ -1,0 +1,69 @@
+"""Decides whether an error under torch.func is the engine's fault, and says what to do about it."""
+
+import dis
+
+import torch
+
+from .._base.errors import first_line, is_library
+from .._base.modes import is_transformed
+from .errors import NeedsAutograd, UnsupportedLossError
+
+_NO_AUTOGRAD = "A loss that needs the autograd engine can't run inside a torch.func transform."
+
+
+def explain(error: Exception) -> None:
+    """Raise a clearer error than `error`, or add a note to it, where the loss can't move to autograd."""
+    if is_transformed() and (explanation := _under_a_transform(error)):
+        raise RuntimeError(explanation) from error
+    remedy = (
+        _NO_AUTOGRAD if is_transformed() else 'A loss that torch.func can\'t run needs autodiff="auto" or "autograd".'
+    )
+    if isinstance(error, NeedsAutograd):
+        raise RuntimeError(f"{fallback_reason(error)}, so torch.func could give a wrong gradient. {remedy}") from error
+    error.add_note(remedy)
+
+
+def fallback_reason(error: Exception) -> str:
+    if isinstance(error, NeedsAutograd):
+        return f"loss_fn {error}"
+    return f"torch.func raised {first_line(error)}"
+
+
+def _under_a_transform(error: Exception) -> str | None:
+    """What to say of an error that torch blames on a transform. Any other may be an ordinary bug in the loss."""
+    text = str(error)
+    if text.startswith("vmap") and "randomness" in text:
+        return (
+            "The loss draws random numbers, as dropout does, and vmap must be told how. Give it "
+            'randomness="different": each member of a stack then draws what it would by itself.'
+        )
+    if text.startswith(("vmap", "Batching rule")):
+        return (
+            "The loss can't run under vmap, for the reason above. It can't read a value (as .item(), `if tensor:` and "
+            "BatchNorm's momentum=None do), make a shape that depends on one, or call an operation that vmap has no "
+            "rule for. Use torch.where for a choice, or step each member by itself."
+        )
+    if any(sign in text for sign in ("functorch", "torch.func", "vmap", "doesn't have storage")):
+        return f"{_NO_AUTOGRAD} This one does: {fallback_reason(error)}. Rewrite that part, or call the step outside."
+    return None
+
+
+def may_be_funcs_fault(error: BaseException) -> bool:
+    """False for ftrain's own refusals, for a lack of memory, and for what the user's code raised on purpose."""
+    if isinstance(error, NeedsAutograd):
+        return True
+    if (
+        isinstance(error, UnsupportedLossError | Warning | MemoryError | torch.OutOfMemoryError)
+        or not error.__traceback__
+    ):
+        return False
+    origin = error.__traceback__
+    while origin.tb_next:
+        origin = origin.tb_next
+    code = origin.tb_frame.f_code
+    is_raise = dis.opname[code.co_code[origin.tb_lasti]] == "RAISE_VARARGS"
+    is_torch = is_library(code.co_filename) and not origin.tb_frame.f_globals["__name__"].startswith("ftrain")
+    if is_raise and not is_torch:
+        cause = error.__cause__ or error.__context__
+        return cause is not None and may_be_funcs_fault(cause)
+    return True

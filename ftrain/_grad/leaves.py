@@ -1,0 +1,114 @@
+"""The tensors that a loss gets for its weights: private aliases that pass for the modules' parameters."""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import compress
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from .._base import internals
+from .._base.errors import warn
+from .._base.tensors import HALF_DTYPES, address, alias
+from .._state.packed import PackedState
+
+ConstantCache: TypeAlias = list[list[Any]]
+"""The last pass's weights and its constant leaves, each by leaf id, so that the losses of one step share those."""
+_requires_grad = operator.attrgetter("requires_grad")
+
+
+class LeafMaker:
+    """Makes the leaves for one forward pass. `parameters` are the modules' own, by leaf id."""
+
+    def __init__(
+        self, packed: PackedState, parameters: Mapping[int, nn.Parameter], is_half: bool, is_eager: bool
+    ) -> None:
+        self.packed, self.parameters, self.is_half, self.is_eager = packed, parameters, is_half, is_eager
+        self.recast = packed.layout.recast
+
+    def for_autograd(self, weights: Sequence[Tensor], wrt: Sequence[int]) -> dict[int, Tensor]:
+        """New leaves that require grad, and that nobody else has."""
+        leaves: dict[int, Tensor] = {}
+        for i in wrt:
+            if i not in self.parameters:
+                leaves[i] = alias(weights[i]).requires_grad_()
+            elif type(weights[i]) is Tensor:
+                leaves[i] = internals.make_parameter(weights[i], True)
+            else:
+                leaves[i] = nn.Parameter(alias(weights[i]))
+        return leaves
+
+    def complete(
+        self, weights: Sequence[Tensor], wrt: Mapping[int, Tensor], cache: ConstantCache | None
+    ) -> list[Tensor]:
+        """Every leaf by id: those in `wrt`, and a constant for each other weight."""
+        leaves: list[Any] = list(weights)
+        if cache and not any(map(_requires_grad, cache[1])):  # a loss may have turned that on
+            stale: Iterable[int] = compress(itertools.count(), map(operator.is_not, weights, cache[0]))
+            leaves = list(cache[1])
+        else:
+            stale = range(len(weights)) if len(wrt) < len(weights) else ()
+        for i in stale:
+            if i not in wrt:
+                leaves[i] = self._constant(i, weights[i])
+        if cache is not None:
+            cache[:] = list(weights), list(leaves)
+        for i, leaf in wrt.items():
+            leaves[i] = self._mimic_parameter(i, leaf)
+            if cache:
+                cache[0][i], cache[1][i] = None, weights[i]
+        return leaves
+
+    def in_float32(self, tensor: Tensor, is_norm: bool) -> Tensor:
+        """A model whose masters became float32 runs as a float32 model. So does a norm layer under autocast."""
+        is_half_norm = is_norm and self.is_half and tensor.dtype in HALF_DTYPES
+        return tensor.float() if is_half_norm or tensor.dtype in self.recast else tensor
+
+    @cached_property
+    def upcast_dtypes(self) -> set[torch.dtype]:
+        """The dtypes that some masters had before they became float32, and that autocast won't convert."""
+        return self.recast.difference(HALF_DTYPES) if self.is_half else self.recast
+
+    def _constant(self, i: int, weight: Tensor) -> Tensor:
+        parameter = self.parameters.get(i)
+        is_subclass = parameter is not None and type(parameter) is not nn.Parameter and not parameter.requires_grad
+        if parameter is not None and is_subclass and address(parameter) == address(weight):
+            return parameter  # such as a quantized weight, whose layer needs the very object
+        leaf = weight if self.is_eager else alias(weight)
+        if (self.recast or (self.is_half and weight.dtype in HALF_DTYPES)) and i in self.packed.frozen:
+            is_norm = parameter is not None and self.packed.layout.model.owners[i][0].is_norm
+            leaf = self.in_float32(leaf, is_norm) if is_norm or leaf.dtype in self.upcast_dtypes else leaf
+        if leaf is not weight or not self.is_eager:
+            return self._mimic_parameter(i, leaf.view_as(leaf) if leaf is weight else leaf)
+        is_plain = parameter is not None and type(weight) is Tensor
+        return self._mimic_parameter(i, internals.make_parameter(weight, False) if is_plain else alias(weight))
+
+    def _mimic_parameter(self, i: int, leaf: Tensor) -> Tensor:
+        """Give a leaf the class, attributes and gradient hooks of the module's own parameter."""
+        if (parameter := self.parameters.get(i)) is None:
+            return leaf
+        if attributes := vars(parameter):
+            vars(leaf).update(attributes)
+        if type(leaf) is not nn.Parameter:
+            internals.pass_as_parameter(leaf)
+        if internals.has_hooks(parameter) and leaf.requires_grad:
+            if internals.has_accumulation_hooks(parameter):
+                warn(
+                    f"The post-accumulate-grad hook of {self.packed.layout.paths[i]!r} never runs, since a step fills "
+                    "no .grad. Remove it, or use register_hook, which can change the gradient."
+                )
+            for hook in internals.gradient_hooks(parameter):
+                leaf.register_hook(partial(_call_hook, hook, parameter.dtype) if leaf.dtype in HALF_DTYPES else hook)
+        return leaf
+
+
+def _call_hook(hook: Callable[[Tensor], Any], dtype: torch.dtype, grad: Tensor | None) -> Tensor | None:
+    """Call a parameter's hook on the gradient of its half copy, in the dtype that the hook was written for."""
+    if grad is None:
+        return None
+    given = grad.to(dtype)
+    result = hook(given)
+    return (given if result is None else result).to(grad.dtype)

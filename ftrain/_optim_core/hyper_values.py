@@ -1,0 +1,93 @@
+"""One partition's hyperparameters for one update, and the clip factor and coefficients that follow from them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+from .._base.tensors import constant, constants, safe_sqrt
+from .fused_chain import in_state
+from .hyper import evaluate
+from .leaf_factors import LeafFactors
+from .resolved import Partition, ResolvedSpec
+
+HyperKey: TypeAlias = tuple[int, str]
+"""A stage's position in `stages_of`, and the name of one of its hyperparameters."""
+
+
+def stages_of(resolved: ResolvedSpec, name: str) -> list[tuple[str | None, Any]]:
+    """A partition's stages and then the clips that span partitions, each after its key in `Controls.overrides`."""
+    return [*((name, stage) for stage in resolved.kept[name].stages), *((None, clip) for clip in resolved.clips)]
+
+
+@dataclass(frozen=True)
+class HyperValues:
+    partition: Partition
+    values: list[dict[str, Any]]
+    """The hyperparameters of each stage in `stages_of`, as tensors. The partition's rules come first."""
+    shared_clips: Sequence[Any]
+    range_flags: list[Tensor]
+    """For each value that could not be checked on the host, whether it is in range."""
+    factors: Sequence[Mapping[str, Sequence[float]]] = ()
+    """The partition's entry in `LeafFactors`."""
+
+    @classmethod
+    def at(
+        cls,
+        resolved: ResolvedSpec,
+        name: str,
+        count: Tensor,
+        leaf_factors: LeafFactors | None = None,
+        *,
+        overrides: Mapping[str | None, Mapping[str, Any]] | None = None,
+        known: Mapping[HyperKey, Any] | None = None,
+    ) -> "HyperValues":
+        """Evaluate the hyperparameters of partition `name` at `count`, except those that are `known` already."""
+        values, range_flags = [], list[Tensor]()
+        for k, (owner, stage) in enumerate(stages_of(resolved, name)):
+            given, h = overrides.get(owner, {}) if overrides else {}, {}
+            for key, declared in stage._hyperparameters.items():
+                if known and (k, key) in known:
+                    h[key] = known[k, key]
+                else:
+                    h[key] = evaluate(declared, given.get(key, declared.value), count, range_flags)
+            values.append(h)
+        return cls(resolved.kept[name], values, resolved.clips, range_flags, leaf_factors[name] if leaf_factors else ())
+
+    def of(self, stage: Any) -> dict[str, Any]:
+        return next(h for other, h in zip(self.partition.stages, self.values) if other is stage)
+
+    @property
+    def lr(self) -> Tensor | None:
+        return self.of(self.partition.optimizer).get("lr")
+
+    def grad_scale(self, unscale: Tensor, total_squares: Tensor, partition_squares: Tensor) -> Tensor:
+        """`unscale` times every clip's factor, given the squared norms of all gradients and of the partition's."""
+        shared = zip(self.shared_clips, self.values[len(self.partition.stages) :])
+        clips = [(clip, h, total_squares) for clip, h in shared]
+        clips += [(clip, self.of(clip), partition_squares) for clip in self.partition.clips]
+        product = None
+        for clip, h, squares in clips:
+            factor = clip._factor(safe_sqrt(squares) if product is None else safe_sqrt(squares) * product, h)
+            product = factor if product is None else product * factor
+        return unscale if product is None else unscale * product
+
+    def coefficients(
+        self, k: int, step: Tensor, scalars: Mapping[str, Tensor], leaf_ids: int | Sequence[int]
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """What rule `k` gets as `c`, and its next per-leaf scalars, for one leaf or for a vector of leaves.
+
+        `step` is the number of the update that the leaves are about to take, from 1.
+        """
+        (prefix, rule), h = self.partition.prefixed[k], self.values[k] | {"step": step}
+        for name, factors in (self.factors[k] if self.factors else {}).items():
+            if isinstance(leaf_ids, int):
+                h[name] = h[name] * factors[leaf_ids]
+            else:
+                h[name] = h[name] * constants(tuple([factors[i] for i in leaf_ids]), step.dtype, step.device)
+        if rule._reads_leaf and isinstance(leaf_ids, int):
+            h["leaf"] = constant(float(leaf_ids), step.dtype, step.device)
+        slots = {name: in_state(prefix, name) for name in rule.scalars()}
+        c = rule.coefficients(h | {name: scalars[slot] for name, slot in slots.items()})
+        return c, {slot: c[name].to(step.dtype) for name, slot in slots.items() if name in c}

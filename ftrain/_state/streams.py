@@ -1,0 +1,38 @@
+"""The random streams of a state. What their seeds are hashed from decides every dropout mask, in every release."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+
+from .._base.generators import fold_in, fork_rng
+from .._base.per_member_rng import per_member_rng
+from .layout import LossKey
+from .packed import PackedState
+
+
+class Stream(tuple[Any, ...]):
+    """The state's seed and step, the key of a loss, and labels that tell the uses within one step apart.
+
+    | labels | use |
+    |---|---|
+    | a microbatch's number, and on a mesh the rank | the loss |
+    | `"example"`, and the number of a chunk's first example | the loss under `per_example` |
+    | `"noise"` | `ClipPerExample`'s noise |
+    | `"update"` | rules that need whole leaves |
+    """
+
+    @classmethod
+    def of(cls, packed: PackedState, key: LossKey, *labels: Any) -> Self:
+        return cls((packed.seed, packed.calls, key, *labels))
+
+    @property
+    def seed(self) -> int:
+        return fold_in(*self)
+
+    @contextmanager
+    def forked(self, devices: Iterable[torch.device]) -> Iterator[None]:
+        """Draw from this stream in the block. Under vmap, each member of a stack draws from its own."""
+        with fork_rng(self.seed, devices), per_member_rng(*self):
+            yield

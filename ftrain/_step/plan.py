@@ -1,0 +1,122 @@
+"""Plans: all about a step that is the same from call to call, worked out once and cached."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from .._distributed.comm import LOCAL, Comm, DistributedStep, step_structure
+from .._distributed.exchange import Exchange
+from .._distributed.process_groups import digest
+from .._grad.objective import LossSpec, Objective
+from .._optim_core.controls import Controls
+from .._optim_core.leaf_factors import resolve_leaf_factors
+from .._state.flat_group import BLOCK
+from .._state.layout import Layout, LossKey
+from .._state.packed import PackedState
+from .._update.backend import Backend
+from .._update.packed import PackedBackend
+from .._update.plan import UpdatePlan
+from .._update.polyak import polyak_sources
+from .._update.reference import ReferenceUpdate
+from .._update.traced import TracedUpdate
+from .config import StepConfig
+
+Mode: TypeAlias = Literal["eager", "transformed", "traced"]
+
+_MOST_PLANS = 256
+"""For one layout. Each choice of `active` has a plan, and many partitions make too many choices to keep."""
+
+
+class LossPlan(NamedTuple):
+    key: LossKey
+    wrt: Sequence[int]
+    """The ids of the leaves to differentiate. Empty if the loss sits out."""
+    update: UpdatePlan
+
+
+class StepPlan(NamedTuple):
+    losses: tuple[LossPlan, ...]
+
+
+class Planner:
+    """Makes and caches the plans of one step for one layout. It is cached by the layout, so it must not hold that."""
+
+    def __init__(
+        self, config: StepConfig, backend: PackedBackend | None, layout: Layout, leaves: Sequence[Tensor]
+    ) -> None:
+        """`leaves` are what selectors are shown. With no `backend`, eager steps take the reference one."""
+        self.config, self.backend = config, backend
+        self.leaf_factors = resolve_leaf_factors(config.resolved, layout.model.index, leaves, layout.members)
+        self.polyak_sources = polyak_sources(config.resolved, layout.model.index, leaves, layout.members)
+        self._steps: dict[Hashable, StepPlan] = {}
+        self._losses: dict[Hashable, LossPlan] = {}
+        self._comm: Comm | None = LOCAL if config.mesh is None and not layout.shard_specs else None
+
+    def plan(self, packed: PackedState, controls: Controls, mode: Mode) -> StepPlan:
+        """The plan for the state's devices, the Python toggles, the names in `hyper` and the mode."""
+        overridden = tuple([(owner, *values) for owner, values in controls.overrides.items()])
+        setting = next(iter(packed.flat_buffers)), overridden, mode  # each set of devices has groups of its own
+        if (plan := self._steps.get(key := (setting, *controls.toggles))) is None:
+            if len(self._steps) >= _MOST_PLANS:
+                self._steps, self._losses = {}, {}
+            losses = []
+            for loss in self.config.losses:
+                active = tuple(name for name in loss.partitions if name in controls.toggles)
+                if (found := self._losses.get((setting, loss.key, active))) is None:
+                    found = self._losses[setting, loss.key, active] = self._plan_loss(
+                        packed, loss, active, controls, mode
+                    )
+                losses.append(found)
+            plan = self._steps[key] = StepPlan(tuple(losses))
+        return plan
+
+    def comm(self, packed: PackedState, objectives: Mapping[LossKey, Objective]) -> Comm:
+        if self._comm is None:
+            config = self.config
+            exchange = Exchange(packed, config.mesh, config.shard)
+            _require_autograd_for_shards(config, packed.layout, exchange, objectives.values())
+            structure = step_structure(config.resolved, packed.layout, config.agreed_options)
+            digests = {
+                "the structure": digest(sorted(structure.items())),
+                "no_decay, no_trust or the layerwise factors, by their digest": digest(
+                    (self.leaf_factors, self.polyak_sources)
+                ),
+            }
+            self._comm = DistributedStep(exchange, structure, digests)
+        return self._comm
+
+    def _plan_loss(
+        self, packed: PackedState, loss: LossSpec, active: tuple[str, ...], controls: Controls, mode: Mode
+    ) -> LossPlan:
+        groups = list(packed.flat_buffers)
+        backend: Backend = TracedUpdate if mode == "traced" else ReferenceUpdate
+        if is_packed := mode == "eager" and self.backend is not None:
+            backend = self.backend.for_size(BLOCK * sum(group.shape[0] for group in groups))
+        update = UpdatePlan(
+            resolved=self.config.resolved,
+            loss_scale=self.config.loss_scale,
+            backend=backend,
+            lowers_scalars=is_packed,
+            steps_unreached=self.config.unused == "zero",
+            leaf_factors=self.leaf_factors,
+            polyak_sources=self.polyak_sources,
+            all_groups=groups,
+            partitions=loss.partitions,
+            active=active,
+            overridden={owner: set(values) for owner, values in controls.overrides.items()},
+        )
+        return LossPlan(loss.key, packed.layout.union(active), update)
+
+
+def _require_autograd_for_shards(
+    config: StepConfig, layout: Layout, exchange: Exchange, objectives: Iterable[Objective]
+) -> None:
+    has_dtensors = any(shard_spec.given for shard_spec in layout.shard_specs.values())
+    if has_dtensors and (config.jit is True or config.per_example):
+        raise ValueError("Weights that are DTensors can't be trained with jit=True or per_example. Leave that out.")
+    reason = "the weights are DTensors" if has_dtensors else 'shard="params"' if exchange.blocks else None
+    for objective in objectives if reason else ():
+        if objective.autodiff == "func":
+            raise ValueError(f'torch.func can\'t run this step: {reason}. Use autodiff="auto" or "autograd".')
+        objective.fallback = reason

@@ -1,0 +1,150 @@
+"""`Update`: one loss's update in one call, as the three moves that `run_loss` makes in turn."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .._base.tensors import constant, constants, to_device_async, widest
+from .._optim_core.controls import Controls
+from .._optim_core.hyper import evaluate
+from .._optim_core.hyper_values import HyperKey, HyperValues
+from .._optim_core.leafwise import Leaves
+from .._state.flat_group import FlatGroup
+from .._state.layout import LossKey
+from .._state.packed import PackedState
+from .backend import FlatBuffers, GroupUpdate
+from .plan import UpdatePlan
+from .polyak import move_targets
+from .reference import repacked
+from .scalars import ScalarInputs, Scalars, hyper_values, run_scalars, unless_off
+
+
+class Norms(NamedTuple):
+    """The outcome of the first pass over one set of gradients."""
+
+    grads: Mapping[int, Tensor]
+    passes: list[GroupUpdate]
+    """The backend's work on each of the plan's `groups`, which keeps what the second pass can use again."""
+    sum_squares: list[Tensor]
+    loss: Tensor | None
+    finite_flags: list[Tensor]
+
+
+class Update(NamedTuple):
+    plan: UpdatePlan
+    packed: PackedState
+    key: LossKey
+    scale: Tensor
+    """What the gradients were multiplied by."""
+    unscale: Tensor
+    toggles: Mapping[str, Tensor | None]
+    """For each active partition, its tensor toggle on the scalars' device, if it has one."""
+    hyper: Mapping[str, Mapping[HyperKey, Any]]
+    """The values of the plan's `external_hyper`, by partition."""
+    range_flags: Mapping[str, list[Tensor]]
+    """By partition, whether each of those values that the host can't read is in range."""
+
+    @classmethod
+    def of(cls, plan: UpdatePlan, packed: PackedState, key: LossKey, scale: Tensor, controls: Controls) -> "Update":
+        """Calls the user's schedules, and so raises their errors before the loss runs."""
+        device, hyper, range_flags = packed.scalar_device, dict[str, Any](), dict[str, list[Tensor]]()
+        for name, owner, hyper_key, declared in plan.external_hyper:
+            value = controls.overrides.get(owner, {}).get(hyper_key[1], declared.value)
+            flags = range_flags.setdefault(name, [])
+            hyper.setdefault(name, {})[hyper_key] = evaluate(declared, value, packed.counts[name], flags)
+        toggles = {
+            name: None if (flag := controls.toggles[name]) is None else to_device_async(flag, device)
+            for name in plan.active
+        }
+        is_one = scale is constant(1.0, torch.float32, device)
+        unscale = constant(1.0, widest(device), device) if is_one else scale.to(widest(device)).reciprocal()
+        return cls(plan, packed, key, scale, unscale, toggles, hyper, range_flags)
+
+    def only_if(self, flag: Tensor | None) -> "Update":
+        """This update, with every partition switched off unless `flag` is true or None."""
+        if flag is None:
+            return self
+        return self._replace(toggles={name: flag if on is None else on & flag for name, on in self.toggles.items()})
+
+    def hyper_values(self) -> dict[str, HyperValues]:
+        return hyper_values(self.plan, self.packed.counts, self.hyper)
+
+    def norms(self, grads: Mapping[int, Tensor], loss: Tensor | None, finite_flags: list[Tensor]) -> Norms:
+        """Make the first pass: each group's squared gradient norm."""
+        plan, device = self.plan, self.unscale.device
+        passes = [plan.backend(group, list(map(grads.get, group.leaf_ids))) for group in plan.groups]
+        sum_squares = [
+            to_device_async(each.sum_squares(to_device_async(self.unscale, group.device)), device)
+            for group, each in zip(plan.groups, passes)
+        ]
+        for name, flags in self.range_flags.items():
+            if (source := plan.targets.get(name, name)) in self.toggles:
+                finite_flags = finite_flags + [unless_off(self.toggles[source], flag) for flag in flags]
+        return Norms(grads, passes, sum_squares, loss, finite_flags)
+
+    def scalars(self, norms: Norms) -> Scalars:
+        """Do all the scalar work."""
+        plan, packed, grads = self.plan, self.packed, norms.grads
+        reached = {
+            group: constants(tuple(map(grads.__contains__, group.leaf_ids)), torch.bool, self.unscale.device)
+            for group in plan.groups
+            if not plan.steps_unreached and not all(map(grads.__contains__, group.leaf_ids))
+        }
+        members = packed.layout.members
+        flags: list[Any] = [flag for name, flag in self.toggles.items() if any(map(grads.__contains__, members[name]))]
+        inputs = ScalarInputs(
+            norms.sum_squares,
+            norms.loss,
+            norms.finite_flags,
+            self.unscale,
+            self.toggles,
+            [] if any(flag is None for flag in flags) else flags,
+            reached,
+            self.hyper,
+            {name: packed.counts[name] for name in plan.hyper_partitions},
+            {group: packed.scalars[group] for group in plan.updated_groups},
+            packed.scales[self.key],
+        )
+        return run_scalars(plan, inputs)
+
+    def prepare(
+        self, norms: Norms, scalars: Scalars, buffers: dict[str, Tensor], whole_leaves: "WholeLeaves | None"
+    ) -> Callable[[], PackedState]:
+        """Do all that may fail. The function returned makes the second pass, and gives the next state."""
+        plan, packed = self.plan, self.packed
+        writers = {
+            group: each.prepare(packed.flat_buffers[group], scalars.tables[plan.fused_tables[group]])
+            for group, each in zip(plan.groups, norms.passes)
+            if group in plan.fused_tables
+        }
+
+        def write() -> PackedState:
+            flat_buffers = packed.flat_buffers | {group: writer() for group, writer in writers.items()}
+            for group, done in whole_leaves.flat_buffers.items() if whole_leaves else ():
+                flat_buffers[group] = repacked(done)
+            new = packed.replace(
+                flat_buffers=flat_buffers,
+                unpacked_slots=whole_leaves.unpacked_slots if whole_leaves else packed.unpacked_slots,
+                counts=packed.counts | scalars.counts,
+                scalars=packed.scalars | scalars.leaf_scalars,
+                scales=packed.scales | {self.key: scalars.scale_state},
+                buffers=buffers,
+            )
+            return move_targets(new, plan.targets, plan.polyak_sources, scalars.tables) if plan.targets else new
+
+        return write
+
+
+class WholeLeaves(NamedTuple):
+    """The result of the partitions whose rules need whole leaves, which `whole_leaves.py` computes out of place."""
+
+    flat_buffers: dict[FlatGroup, FlatBuffers]
+    unpacked_slots: dict[str, dict[str, Any]]
+
+
+Evaluate: TypeAlias = Callable[[Leaves], tuple[Tensor | None, Leaves]]
+"""From master weights for some leaves to the loss and the scaled gradients, with the state's weights for the rest."""
+ReduceNorm: TypeAlias = Callable[[Update, Norms], Norms]
+"""All-reduces the squared norms and the finite flags, so that all ranks clip and skip alike."""

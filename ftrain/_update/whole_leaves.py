@@ -1,0 +1,48 @@
+"""Updates the partitions whose rules need whole leaves, such as LAMB, out of place and before anything is written."""
+
+from .._optim_core.leafwise import LeafwiseUpdate
+from .._state.flat_buffer import FlatBuffer
+from .._state.slots import WEIGHTS
+from .._state.streams import Stream
+from .closure import LateSkip, make_closure, scaled_grads
+from .reference import ReferenceUpdate
+from .scalars import Scalars
+from .update import Evaluate, Norms, ReduceNorm, Update, WholeLeaves
+
+
+def update_whole_leaves(
+    update: Update, norms: Norms, scalars: Scalars, evaluate: Evaluate | None, reduce_norm: ReduceNorm
+) -> WholeLeaves:
+    """Run the partitions of every group that has such a partition, in order. It may raise `LateSkip`.
+
+    `evaluate` is for the optimizer's closure, and None in `step.update`.
+    """
+    plan, packed, hyper = update.plan, update.packed, update.hyper_values()
+    done = {group: packed.flat_buffers[group] for group in plan.groups if group not in plan.fused_tables}
+    unpacked_slots = dict(packed.unpacked_slots)
+    with Stream.of(packed, update.key, "update").forked(set(packed.devices)):  # a rule may draw
+        for name in plan.active:
+            groups = [group for group in done if name in group.partitions]
+            if name not in plan.unfused:
+                for group in groups:
+                    by_leaf = ReferenceUpdate(group, list(map(norms.grads.get, group.leaf_ids)))
+                    done[group] = by_leaf.prepare(done[group], scalars.tables[group, (name,)])()
+                continue
+            apply_mask, grad_scale = scalars.unfused[name]
+            found = {i: leaf for group in groups for i, leaf in zip(group.leaf_ids, done[group][WEIGHTS].leaves)}
+            params = {i: found[i] for i in packed.layout.members[name]}
+            closure = evaluate and make_closure(update, norms.loss, evaluate, reduce_norm, name)
+            leafwise = LeafwiseUpdate(
+                hyper[name], packed.layout.paths, unpacked_slots[name], packed.counts[name], apply_mask
+            )
+            new, _ = leafwise.run(params, scaled_grads(update, norms.grads, params, grad_scale), closure)
+            unpacked_slots[name] = leafwise.state
+            for group in groups:
+                done[group] = done[group] | {WEIGHTS: FlatBuffer(group, [new[i] for i in group.leaf_ids])}
+
+    optimizers = [hyper[name].partition.optimizer for name in plan.unfused]
+    weights = (leaf for flat_buffers in done.values() for leaf in flat_buffers[WEIGHTS].leaves)
+    is_external = any(rule and rule.scope == "external" for rule in optimizers)
+    if is_external and not all(weight.isfinite().all() for weight in weights):  # a line search may overshoot
+        raise LateSkip(scalars.check.overflow)
+    return WholeLeaves(done, unpacked_slots)

@@ -1,0 +1,163 @@
+"""The engine is chosen before the loss runs, and a module runs as it would in a plain loop."""
+
+import copy
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import ftrain
+from ftrain import make_train_step, optim
+
+from ..cases import assert_trains_like_torch, one_step, squared
+
+X = torch.linspace(-1, 1, 8).view(4, 2)
+
+
+def test_modules_take_autograd_and_pytrees_take_torch_func():
+    step = make_train_step(lambda p: sum(leaf.sum() for leaf in p.values()), optim.sgd())
+    assert "autograd for modules, torch.func for pytrees" in repr(step)
+    for params, engine in [(nn.ParameterDict({"w": torch.ones(1)}), "autograd, because"), ({"w": X}, "torch.func")]:
+        step(step.init(params))
+        assert f"autodiff: {engine}" in repr(step)
+
+
+def test_a_compiled_module_runs_compiled():
+    runs = []
+
+    class Net(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).sin()
+
+    backend = lambda graph, _: lambda *args: (runs.append(1), graph(*args))[1]
+    step = make_train_step(squared, optim.sgd(0.1))
+    state = step.init(torch.compile(Net(2, 2), backend=backend))
+    for _ in range(4):
+        state, _ = step(state, X)
+    assert len(runs) == 4
+
+
+def test_a_loss_with_a_penalty_now_and_then_is_called_once_a_step():
+    def loss(model, batches, penalize):
+        x = next(batches).requires_grad_()
+        y = model(x).sum()
+        return torch.autograd.grad(y, x, create_graph=True)[0].square().sum() if penalize else y
+
+    step, batches = make_train_step(loss, optim.sgd(0.1)), iter(torch.ones(6, 2))
+    state = step.init(nn.Linear(2, 1))
+    for penalize in (False, False, True, False, True):
+        state, _ = step(state, batches, penalize)
+    assert len(list(batches)) == 1
+
+
+def test_what_a_loss_keeps_is_ordinary_and_keeps_its_values():
+    kept = []
+
+    def loss(model, x):
+        kept.append((model(x).detach(), model.weight.detach()))
+        return squared(model, x)
+
+    step = make_train_step(loss, optim.sgd(0.1))
+    state, weights = step.init(nn.Linear(2, 200 * 128)), []
+    for _ in range(4):
+        weights.append(copy.deepcopy(state).params["weight"])
+        state, _ = step(state, X)
+    torch.save(kept, io.BytesIO())
+    assert_close([weight for _, weight in kept], weights, rtol=0, atol=0)
+
+
+def set_item(out, value):
+    out[:] = value
+
+
+def into_a_buffer(run, w):
+    run(set_item, out := torch.zeros(2), w.sin())
+    return (out + w).sum()
+
+
+THREADED = {
+    "a weight": lambda run, w: (run(torch.mul, w, 2) + w).sum(),
+    "an activation": lambda run, w: (run(torch.tanh, w * 2) + w).sum(),
+    "a view": lambda run, w: run(torch.exp, (w * 2).view(2, 1)).sum() + w.sum(),
+    "in a list": lambda run, w: torch.stack([w, run(torch.sin, w)]).sum(),
+    "by keyword": lambda run, w: torch.add(w, other=run(torch.sin, w)).sum(),
+    "the whole loss": lambda run, w: run(lambda: w.sin().sum()),
+    "in place": into_a_buffer,
+}
+
+
+@pytest.fixture
+def run():
+    with ThreadPoolExecutor(1) as pool:
+        yield lambda function, *args: pool.submit(function, *args).result()
+
+
+@pytest.mark.parametrize("is_module", [False, True])
+@pytest.mark.parametrize("name", THREADED)
+def test_work_in_another_thread_keeps_its_gradient(name, is_module, run):
+    w = torch.tensor([0.3, -0.7])
+    expected = torch.func.grad(lambda w: THREADED[name](lambda function, *args: function(*args), w))(w)
+    step = make_train_step(lambda p: THREADED[name](run, p["w"]), optim.sgd())
+    state = step.init(nn.ParameterDict({"w": w}) if is_module else {"w": w})
+    for _ in range(2):
+        assert_close(step.grad(state)["w"], expected)
+
+
+@pytest.mark.parametrize("name", THREADED)
+def test_torch_func_refuses_work_in_another_thread(name, run):
+    with pytest.raises(RuntimeError, match=r'another thread.*autodiff="auto"'):
+        one_step(lambda w: THREADED[name](run, w), torch.ones(2), autodiff="func")
+
+
+def test_a_metric_from_another_thread_leaves_a_pytree_on_torch_func(run):
+    kept = []
+
+    def loss(w):
+        kept.append(y := w * 2)
+        return y.sum(), run(torch.norm, y).detach()
+
+    state, info = one_step(loss, torch.ones(4), autodiff="func")
+    assert (state.params.tolist(), info.aux) == ([-1] * 4, 4)
+    assert not (kept[0] + 1).requires_grad
+
+
+def test_a_half_precision_error_in_another_thread_says_so(run):
+    with pytest.raises(RuntimeError, match=r"another thread.*torch.autocast"):
+        one_step(lambda m: run(m, X).sum(), nn.Linear(2, 2), precision="bf16")
+
+
+@pytest.mark.parametrize("autodiff", ["auto", "func"])
+def test_an_original_tensor_may_be_used_where_the_loss_does_not_need_its_gradient(autodiff):
+    w = torch.ones(2, requires_grad=True)
+    state, info = one_step(lambda p: (p.sum(), (p - w).norm()), w, autodiff=autodiff)
+    assert (state.params.tolist(), info.aux, w.grad) == ([0, 0], 0, None)
+
+
+def test_an_lstm_trains_on_torch_func():
+    loss = lambda m, x: m(x)[0].square().mean()
+    assert_trains_like_torch(nn.LSTM(2, 3), loss, [X[:, None]] * 3, autodiff="func")
+
+
+@pytest.mark.parametrize("spec", [optim.sgd(0.1), optim.chain(optim.clip_by_global_norm(0.1), optim.sgd(0.3, 0.5))])
+def test_a_step_nested_in_a_modules_loss_gives_the_meta_gradient(spec):
+    inner = make_train_step(squared, spec)
+
+    def loss(model, x):
+        state = inner.init(model)
+        for _ in range(2):
+            state, _ = inner(state, x)
+        with ftrain.bind(state) as adapted:
+            return squared(adapted, x + 1)
+
+    model = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1)).double()
+    steps = [make_train_step(loss, optim.sgd(), autodiff=autodiff) for autodiff in ("func", "auto")]
+    expected = steps[0].grad(steps[0].init(model), X.double())
+    state = steps[1].init(model)
+    for _ in range(2):
+        assert_close(steps[1].grad(state, X.double()), expected)
+    assert "autodiff: autograd" in repr(steps[1])
+    first_order = torch.autograd.grad(squared(model, X.double() + 1), model[0].weight)[0]
+    assert not torch.allclose(expected["0.weight"], first_order, atol=1e-4)

@@ -1,0 +1,88 @@
+"""Ctrl-C anywhere in a step, and other threads that draw random numbers while steps run."""
+
+import gc
+import itertools
+import random
+import signal
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from ftrain import make_train_step, optim
+from ftrain._base.generators import fork_rng
+
+from .cases import assert_identical, snapshot
+
+
+@pytest.mark.parametrize(("precision", "autodiff"), [("fp32", "func"), ("fp32", "autograd"), ("bf16", "autograd")])
+def test_ctrl_c_at_any_call_of_the_forward_pass_is_a_keyboard_interrupt_and_leaves_nothing(precision, autodiff):
+    def loss(m, moment):
+        events = itertools.count()
+
+        def press(frame, event, argument):
+            if event in ("call", "c_return") and next(events) == moment:  # where Python looks for signals
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGINT)
+
+        sys.setprofile(press)
+        value = (2 - nn.functional.relu(m.weight)[0] * m.weight.shape[0]).sum()
+        sys.setprofile(None)
+        return value
+
+    model = nn.Linear(2, 2)
+    weight = model.weight
+    for moment in itertools.count():
+        step = make_train_step(loss, optim.sgd(), precision, autodiff=autodiff, donate=True)
+        before = snapshot(state := step.init(model))
+        try:
+            step(state, moment)
+        except KeyboardInterrupt:
+            gc.collect(0)
+        else:
+            break
+        modes = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
+        assert (modes, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")) == ((0, 0), True, False), moment
+        assert model.weight is weight
+        assert_identical(state, before)
+    assert moment > 40
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.random], ids=["Python", "NumPy"])
+def test_another_thread_never_draws_a_number_twice(draw):
+    def prefetch():
+        while not done.is_set():
+            drawn.append(draw())
+
+    drawn, done, interval = [], threading.Event(), sys.getswitchinterval()
+    thread = threading.Thread(target=prefetch)
+    sys.setswitchinterval(1e-6)
+    try:
+        thread.start()
+        for seed in range(1500):
+            with fork_rng(seed << 31, []):
+                pass
+    finally:
+        done.set()
+        thread.join()
+        sys.setswitchinterval(interval)
+    assert len(set(drawn)) == len(drawn) > 1000
+
+
+def test_a_pending_gaussian_neither_reaches_the_loss_nor_is_lost():
+    def draws():
+        return random.gauss(0, 1), np.random.randn()
+
+    def start():
+        random.seed(0), np.random.seed(0)
+        return draws()
+
+    step = make_train_step(lambda w: (w.sum(), draws()), optim.sgd())
+    state = step.init(torch.ones(1))
+    start()
+    expected, inside = draws(), step(state)[1].aux
+    start()
+    assert (step(state)[1].aux, draws()) == (inside, expected)
