@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ftrain import make_train_step, optim
-from ftrain._base.generators import fork_rng
+from ftrain._base.generators import TorchGenerators, fork_rng
 
 from .cases import assert_identical, snapshot
 
@@ -63,7 +63,7 @@ def test_another_thread_never_draws_a_number_twice(draw):
     try:
         thread.start()
         for seed in range(1500):
-            with fork_rng(seed << 31, []):
+            with fork_rng(seed << 31, TorchGenerators([])):
                 pass
     finally:
         done.set()

@@ -1,4 +1,4 @@
-"""A step is planned once, its scalar work in NumPy equals that in torch, and a profiler sees its phases."""
+"""A step is planned once, its scalar work on the host equals that in torch, and a profiler sees its phases."""
 
 from dataclasses import dataclass
 from unittest import mock
@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from ftrain import DynamicScale, make_train_step, optim, schedules
 from ftrain._step import plan
 from ftrain._update import scalars
-from ftrain._update.lowering import lower_to_numpy
+from ftrain._update.lowering import lower_to_host
 
 from .cases import INF, NAN, each, linear, ones, snapshot, squared, step_on
 
@@ -23,7 +23,7 @@ def test_values_make_no_new_plan_and_no_new_scalar_function():
     state = step.init(ones("a", "b"))
     with (
         mock.patch.object(plan, "UpdatePlan", wraps=plan.UpdatePlan) as planned,
-        mock.patch.object(scalars, "lower_to_numpy", wraps=lower_to_numpy) as lowered,
+        mock.patch.object(scalars, "lower_to_host", wraps=lower_to_host) as lowered,
     ):
         for k in range(6):
             active = {"a": torch.tensor(k < 3), "b": True}
@@ -72,10 +72,10 @@ def test_the_scalar_work_is_lowered_and_gives_what_torch_gives(rule, schedule, g
 
 
 def test_an_operator_without_a_template_is_not_lowered():
-    assert lower_to_numpy(lambda x: x[0].erf(), [torch.ones(())]) is None
-    assert lower_to_numpy(lambda x: x[0] * x[0].item(), [torch.ones(())]) is None
-    assert lower_to_numpy(lambda x: x[0].add(1, alpha=2), [torch.ones(())]) is None
-    assert lower_to_numpy(lambda x: 2 * x[0] + torch.ones(()).erf(), [torch.ones(())])(torch.zeros(())) == 0.8427008
+    assert lower_to_host(lambda x: x[0].erf(), [torch.ones(())]) is None
+    assert lower_to_host(lambda x: x[0] * x[0].item(), [torch.ones(())]) is None
+    assert lower_to_host(lambda x: x[0].add(1, alpha=2), [torch.ones(())]) is None
+    assert lower_to_host(lambda x: 2 * x[0] + torch.ones(()).erf(), [torch.ones(())])(torch.zeros(())) == 0.8427008
 
 
 def test_a_users_rule_and_schedule_are_called_at_every_step():

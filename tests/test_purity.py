@@ -208,14 +208,14 @@ def _ctrl_c():
 def test_ctrl_c_in_the_middle_of_a_donated_update_leaves_a_whole_state(monkeypatch):
     model, x = batchnorm_net(), torch.randn(8, 4)
     step = make_train_step(squared, optim.adam(0.1), "fp16", loss_scale=2.0, donate=True)
-    expected, state, advance = step(step.init(model), x)[0], step.init(model), kernels.UpdateKernel.apply
+    expected, state, advance = step(step.init(model), x)[0], step.init(model), kernels.UpdateKernel.write
 
     def interrupted(*args):
         advance(*args)
         monkeypatch.undo()
         os.kill(os.getpid(), signal.SIGINT)
 
-    monkeypatch.setattr(kernels.UpdateKernel, "apply", interrupted)
+    monkeypatch.setattr(kernels.UpdateKernel, "write", interrupted)
     with pytest.raises(KeyboardInterrupt):
         step(state, x)
     assert_identical(state, expected)

@@ -202,13 +202,13 @@ def test_a_dicts_version_changes_with_it_and_is_its_own():
         assert (versions[0] == versions[1], len(set(versions))) == (True, 4)
 
 
-def test_make_parameter_and_has_hooks():
+def test_make_parameter_and_hooks_of():
     tensor = torch.ones(2)
     parameter = internals.make_parameter(tensor, True)
     assert (type(parameter), parameter.is_leaf, parameter.data_ptr()) == (nn.Parameter, True, tensor.data_ptr())
-    assert (parameter.requires_grad, tensor.requires_grad, internals.has_hooks(parameter)) == (True, False, False)
+    assert (parameter.requires_grad, tensor.requires_grad, any(internals.hooks_of(parameter))) == (True, False, False)
     parameter.register_hook(abs)
-    assert internals.has_hooks(parameter)
+    assert any(internals.hooks_of(parameter))
 
 
 def test_run_backward_keeps_the_function_modes_on():
@@ -240,3 +240,15 @@ def test_a_small_step_does_not_import_the_compiler():
         step(step.init(torch.nn.Linear(2, 2)))
         assert "torch._dynamo" not in sys.modules
     """)
+
+
+def test_is_computed_and_version():
+    leaf = torch.ones(2, requires_grad=True)
+    assert [internals.is_computed(t) for t in (leaf, leaf[:1].t(), 2 * leaf, (2 * leaf)[:1])] == [
+        False,
+        False,
+        True,
+        True,
+    ]
+    leaf.detach()[0] = 0
+    assert internals.version(leaf) == 1

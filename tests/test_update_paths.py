@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ftrain import Zero, make_train_step, optim, tree
 from ftrain._state import flat_group
-from ftrain._update import compiler, gather, packed, reference
+from ftrain._update import compiler, eager, gather, packed, reference
 
 from .cases import INF, NAN, PATHS, assert_identical, each, linear, ones, run_python, snapshot, step_on, trained
 
@@ -104,7 +104,7 @@ def test_a_fast_path_equals_the_reference(path, donate, run):
         if run["tiny_windows"]:
             patch.setitem(flat_group.CHUNK, "cpu", 256)
             patch.setitem(flat_group.ALONE, "cpu", 256)
-            patch.setitem(packed._EAGER_ROWS, "cpu", 2)
+            patch.setattr(eager, "SLICE_ROWS", 2)
             patch.setattr(gather, "_KEPT", 0)
         assert_close(play(path, run, donate), play("reference", run, False), rtol=1e-5, atol=1e-6, equal_nan=True)
 
@@ -129,11 +129,11 @@ def test_large_leaves_match_torch_and_old_states_survive_the_recycling_of_memory
 
 def test_a_pure_run_cycles_through_a_few_buffers():
     step = make_train_step(linear, optim.sgd(0.1), jit=False)
-    state, addresses, litter = step.init({"w": torch.zeros(1 << 16)}), set(), []
+    state, addresses, litter = step.init({"w": torch.zeros(1 << 18)}), set(), []
     for _ in range(10):
         state, _ = step(state, {"w": 1.0})
         addresses.add(state.params["w"].data_ptr())
-        litter.append(torch.empty(1 << 16))  # would take whatever malloc got back
+        litter.append(torch.empty(1 << 18))  # would take whatever malloc got back
     assert len(addresses) == 2
 
 

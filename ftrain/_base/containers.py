@@ -1,5 +1,7 @@
 """Finds the tensors in a batch or an `aux`, whatever containers and objects hold them."""
 
+from __future__ import annotations
+
 import copy
 import dataclasses
 import enum

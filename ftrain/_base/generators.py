@@ -1,11 +1,14 @@
 """The global random generators: deriving a seed, and seeding them for a block."""
 
+import ctypes
 import hashlib
 import operator
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -13,7 +16,12 @@ import torch
 from torch import Tensor
 
 from . import internals
-from .tensors import CPU
+from .modes import NO_CONTEXT
+
+_np_random: Any = np.random
+_RLock = type(threading.RLock())
+_Twister = ctypes.c_char * (4 * 625)
+"""NumPy's `mt19937_state`: 624 words and a position."""
 
 _python: Any = random.random.__self__  # type: ignore[attr-defined]
 _python_in_c: Any = super(random.Random, _python)
@@ -26,7 +34,10 @@ _SAVE_PYTHON = (
 
 def fold_in(*parts: Any) -> int:
     """Hash `parts` into a seed that is the same in every process and every release."""
-    text = repr([_on_host(part) if isinstance(part, Tensor) else part for part in parts])
+    has_tensors = any(map(issubclass, map(type, parts), repeat(Tensor)))
+    text = repr(
+        [_on_host(part) if isinstance(part, Tensor) else part for part in parts] if has_tensors else list(parts)
+    )
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
 
 
@@ -41,16 +52,14 @@ class TorchGenerators:
     """torch's default generators on the CPU and on some devices."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
-        self.accelerators = [
-            (torch.get_device_module(d), d) for d in devices if d != CPU and d.type not in ("cpu", "meta")
-        ]
+        self.accelerators = [(torch.get_device_module(d), d) for d in set(devices) if d.type not in ("cpu", "meta")]
 
     def get_state(self) -> list[Tensor]:
         with internals.outside_transforms():
             return [torch.get_rng_state(), *(module.get_rng_state(device) for module, device in self.accelerators)]
 
     def set_state(self, states: Sequence[Tensor]) -> None:
-        with internals.outside_transforms():
+        with _outside_transforms():
             torch.default_generator.set_state(states[0])
             for (module, device), state in zip(self.accelerators, states[1:]):
                 module.set_rng_state(state, device)
@@ -58,7 +67,7 @@ class TorchGenerators:
     def reseed(self, seed: int) -> list[Tensor]:
         """Seed every generator, and return the states that they had."""
         cpu = torch.default_generator
-        with internals.outside_transforms():
+        with _outside_transforms():
             states = _without_switching_threads(cpu.get_state, partial(cpu.manual_seed, seed))[:1]
             for module, device in self.accelerators:
                 states.append(module.get_rng_state(device))
@@ -67,28 +76,59 @@ class TorchGenerators:
         return states
 
 
-@contextmanager
-def fork_rng(seed: int, devices: Iterable[torch.device]) -> Iterator[None]:
+class fork_rng:
     """Seed torch's, Python's and NumPy's global generators for a block, and restore them afterwards.
 
     A number that another thread drew between the saving and the seeding would be drawn again after the restoring, so
     each generator is saved and seeded in one move.
     """
-    generators = TorchGenerators(devices)
-    torch_states = generators.reseed(seed)
-    python_state, python_gauss, *_ = _without_switching_threads(*_SAVE_PYTHON, partial(_python_in_c.seed, seed))
-    with np.random.get_bit_generator().lock:  # type: ignore[attr-defined]
-        numpy_state: Any = np.random.get_state(legacy=False)
-        np.random.seed((seed >> 31) & 0xFFFFFFFF)  # the low bits would give torch's own stream again
-    try:
-        yield
-    finally:
-        generators.set_state(torch_states)
-        _python_in_c.setstate(python_state)
-        _python.gauss_next = python_gauss
-        if numpy_state["bit_generator"] == "MT19937":  # NumPy reads its 624 words several times faster from a list
-            numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
-        np.random.set_state(numpy_state)
+
+    def __init__(self, seed: int, generators: TorchGenerators) -> None:
+        self.seed, self.generators = seed, generators
+
+    def __enter__(self) -> None:
+        seed = self.seed
+        self.torch_states = self.generators.reseed(seed)
+        self.python_state = _without_switching_threads(*_SAVE_PYTHON, partial(_python_in_c.seed, seed))
+        self.restore_numpy = _reseed_numpy((seed >> 31) & 0xFFFFFFFF)  # the low bits would give torch's stream again
+
+    def __exit__(self, *exception: Any) -> None:
+        self.generators.set_state(self.torch_states)
+        _python_in_c.setstate(self.python_state[0])
+        _python.gauss_next = self.python_state[1]
+        self.restore_numpy()
+
+
+def _reseed_numpy(seed: int) -> Callable[[], None]:
+    """Seed NumPy's global generator, and return the function that restores it.
+
+    `get_state` alone takes a tenth of a small step, so the default Mersenne Twister is saved as raw bytes.
+    """
+    bits = _np_random.get_bit_generator()
+    with bits.lock if type(bits.lock) is _RLock else NO_CONTEXT:  # NumPy's functions take the lock too
+        if type(bits) is not np.random.MT19937:
+            state = np.random.get_state(legacy=False)
+            np.random.seed(seed)
+            return partial(np.random.set_state, state)
+        struct = _Twister.from_address(bits.ctypes.state_address)
+        saved, normal = struct.raw, np.random.standard_normal()
+        pending = normal if struct.raw == saved else None  # normals come in pairs, and the second takes no bits
+        np.random.seed(seed)
+    return partial(_restore_twister, bits, struct, saved, pending)
+
+
+def _restore_twister(bits: Any, struct: Any, saved: bytes, pending: float | None) -> None:
+    with bits.lock:
+        struct.raw = saved
+    _np_random.set_bit_generator(bits)  # which forgets a pending normal
+    if pending is not None:
+        np.random.set_state(
+            {"bit_generator": "MT19937", "state": bits.state["state"], "has_gauss": 1, "gauss": pending}
+        )
+
+
+def _outside_transforms() -> AbstractContextManager[Any]:
+    return NO_CONTEXT if internals.current_level() is None else internals.outside_transforms()
 
 
 def _without_switching_threads(*functions: Callable[[], Any]) -> list[Any]:

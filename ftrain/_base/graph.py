@@ -1,6 +1,9 @@
 """Walks an autograd graph."""
 
-from collections.abc import Container, Iterable, Iterator
+import itertools
+import operator
+from collections.abc import Container, Iterable
+from itertools import compress, repeat
 from typing import Any
 
 from torch import Tensor
@@ -8,27 +11,32 @@ from torch.autograd.function import BackwardCFunction
 
 from . import internals
 
+_children, _variable, _first = (
+    operator.attrgetter("next_functions"),
+    operator.attrgetter("variable"),
+    operator.itemgetter(0),
+)
 
-def nodes_beneath(roots: Iterable[Any], skip: Container[Any] = ()) -> Iterator[Any]:
-    """Yield `roots` and every node that they depend on, each once, without entering the nodes in `skip`."""
-    seen = {None}
+
+def nodes_beneath(roots: Iterable[Any], skip: Container[Any] = (), most: int | None = None) -> list[Any]:
+    """`roots` and every node that they depend on, each once, without entering `skip`. It stops at `most` children."""
     nodes = [root for root in dict.fromkeys(roots) if root is not None and root not in skip]
-    seen.update(nodes)
-    for node in nodes:
-        yield node
-        for child, _ in node.next_functions:
-            if child not in seen:
-                seen.add(child)
-                if child not in skip:
-                    nodes.append(child)
+    seen = {None, *nodes}
+    # The iterator reads `nodes` as it grows, so each edge is looked at in C, and only a new node costs bytecode.
+    children = itertools.filterfalse(
+        seen.__contains__, map(_first, itertools.chain.from_iterable(map(_children, nodes)))
+    )
+    for child in itertools.islice(itertools.filterfalse(skip.__contains__, children) if skip else children, most):
+        seen.add(child)
+        nodes.append(child)
+    return nodes
 
 
 def leaves_beneath(tensor: Tensor) -> tuple[dict[int, Tensor], bool]:
     """The leaves that `tensor` was computed from, by id, and whether a custom `autograd.Function` lies on the way."""
-    if tensor.grad_fn is None:
+    if (root := tensor.grad_fn) is None:
         return {id(tensor): tensor}, False
-    nodes = list(nodes_beneath([tensor.grad_fn]))
-    leaves = [node.variable for node in nodes if type(node) is internals.AccumulateGrad]
-    return dict(zip(map(id, leaves), leaves)), any(
-        issubclass(kind, BackwardCFunction) for kind in set(map(type, nodes))
-    )
+    nodes = nodes_beneath([root])
+    kinds = list(map(type, nodes))
+    leaves = list(map(_variable, compress(nodes, map(operator.is_, kinds, repeat(internals.AccumulateGrad)))))
+    return dict(zip(map(id, leaves), leaves)), any(map(issubclass, set(kinds), repeat(BackwardCFunction)))

@@ -1,6 +1,7 @@
 """Every private torch API that ftrain relies on. Each has a test in `tests/test_torch_internals.py`."""
 
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -43,9 +44,8 @@ def has_accumulation_hooks(tensor: Tensor) -> bool:
     return bool(tensor._post_accumulate_grad_hooks)
 
 
-def has_hooks(tensor: Tensor) -> bool:
-    """Whether the tensor has a hook of either kind."""
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+hooks_of: Callable[[Tensor], tuple[Any, Any]] = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+"""A tensor's tables of hooks of both kinds. Each is None or empty if there are none."""
 
 
 def has_imported_compiler() -> bool:
@@ -61,6 +61,11 @@ def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
 def writes(tensor: Tensor) -> int:
     """How many in-place operations have changed the tensor. An inference tensor keeps no count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def is_computed(tensor: Tensor) -> bool:
+    """Whether plain autograd knows the tensor as the result of an operation, and not as a leaf or a view of one."""
+    return not (tensor if (base := tensor._base) is None else base).is_leaf and level_of(tensor) == -1
 
 
 def was_written(tensor: Tensor) -> bool:
@@ -158,6 +163,15 @@ make_parameter: Callable[[Tensor, bool], nn.Parameter] = partial(Tensor._make_su
 """`nn.Parameter(tensor, requires_grad)` for a plain tensor, without the constructor's Python."""
 
 
+set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
+"""`torch.set_grad_enabled`, without the context object."""
+
+current_level: Callable[[], int | None] = torch._C._functorch.maybe_current_level
+"""`transform_level`, with None for 0."""
+
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
+"""`writes`, for a tensor that is no inference tensor."""
+
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
 AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
@@ -176,7 +190,7 @@ def run_backward(loss: Tensor, cotangent: Tensor, inputs: tuple[Tensor, ...] | N
 
 def function_modes() -> list[Any]:
     """The active `TorchFunctionMode`s, outermost first."""
-    return [torch._C._get_function_stack_at(k) for k in range(torch._C._len_torch_function_stack())]
+    return list(map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack())))
 
 
 def set_function_modes(modes: Sequence[Any]) -> None:

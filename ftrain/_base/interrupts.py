@@ -16,7 +16,7 @@ class _Deferral(threading.local):
     """The SIGINT handler during a step. Python handles signals in the main thread alone, so only that one defers."""
 
     handler: Callable[[int, FrameType | None], Any] | None = None
-    holding = False
+    holding = True
     pending = False
     raised: BaseException | None = None
     """What the user's handler raised inside the current `interruptible` call."""
@@ -39,25 +39,24 @@ class _Deferral(threading.local):
 _deferral = _Deferral()
 
 
-@contextmanager
-def defer_sigint() -> Iterator[None]:
-    """Deliver a Ctrl-C at the end of the block, or at the next `interruptible` block inside it."""
-    handler = signal.getsignal(signal.SIGINT)
-    if _deferral.handler or not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    try:
-        _deferral.handler, _deferral.holding = handler, True
-        signal.signal(signal.SIGINT, _deferral.receive)
-        yield
-    finally:
-        try:
-            signal.signal(signal.SIGINT, handler)
-        finally:
+class defer_sigint:
+    """Deliver a Ctrl-C at the end of the block, or at the next `interruptible` call inside it."""
+
+    def __enter__(self) -> None:
+        handler, self.handler = signal.getsignal(signal.SIGINT), None
+        if not _deferral.handler and callable(handler) and threading.get_ident() == threading.main_thread().ident:
+            signal.signal(signal.SIGINT, _deferral.receive)
+            _deferral.handler = self.handler = handler
+
+    def __exit__(self, *exception: Any) -> None:
+        if handler := self.handler:
             _deferral.handler = _deferral.raised = None
-        if _deferral.pending:
-            _deferral.pending = False
-            handler(signal.SIGINT, None)
+            try:
+                signal.signal(signal.SIGINT, handler)
+            finally:
+                is_pending, _deferral.pending = _deferral.pending, False
+            if is_pending:
+                handler(signal.SIGINT, None)
 
 
 @contextmanager
@@ -78,7 +77,8 @@ def interruptible(function: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     try:
         try:
             _deferral.holding = False
-            _deferral.deliver(_deferral.handler)
+            if _deferral.pending:
+                _deferral.deliver(_deferral.handler)
             return function(*args, **kwargs)
         finally:
             _deferral.holding = holding

@@ -1,8 +1,9 @@
 """The modes that a step runs in: its own grad mode, and whether a transform or a trace encloses it."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,7 +11,14 @@ import torch
 
 from . import internals
 
-NO_CONTEXT = nullcontext()
+
+class _NoContext:
+    """`nullcontext`, with methods written in C: a step enters a dozen of these."""
+
+    __enter__, __exit__ = tuple, "".format
+
+
+NO_CONTEXT: Any = _NoContext()
 
 _tracing = ContextVar("inside a trace", default=False)
 in_autograd_loss = ContextVar("inside a loss that the autograd engine differentiates", default=False)
@@ -20,12 +28,12 @@ is_tracing = _tracing.get
 
 def is_transformed() -> bool:
     """Whether this call runs inside a torch.func transform, or inside the loss of an outer step, as in MAML."""
-    return in_autograd_loss.get() or internals.transform_level() > 0
+    return in_autograd_loss.get() or internals.current_level() is not None
 
 
 def is_differentiating() -> bool:
     """Whether a derivative may be taken through this call, by `grad`, `jvp` or an outer step."""
-    return in_autograd_loss.get() or (internals.transform_level() > 0 and internals.has_grad_transform())
+    return in_autograd_loss.get() or (internals.current_level() is not None and internals.has_grad_transform())
 
 
 @contextmanager
@@ -38,12 +46,22 @@ def tracing() -> Iterator[None]:
         _tracing.reset(token)
 
 
-@contextmanager
-def step_modes() -> Iterator[None]:
+class step_modes(contextlib.ContextDecorator):
     """Leave the caller's inference mode and autocast, and record no graph unless an outer derivative needs one."""
-    has_modes = torch.is_inference_mode_enabled() or any(map(torch.is_autocast_enabled, _autocast_device_types()))
-    with _without_callers_modes() if has_modes else NO_CONTEXT, torch.set_grad_enabled(is_differentiating()):
-        yield
+
+    def _recreate_cm(self) -> "step_modes":
+        return step_modes()
+
+    def __enter__(self) -> None:
+        has_modes = torch.is_inference_mode_enabled() or any(map(torch.is_autocast_enabled, _autocast_device_types()))
+        self.outer = _without_callers_modes() if has_modes else NO_CONTEXT
+        self.outer.__enter__()
+        self.was_enabled = torch.is_grad_enabled()
+        internals.set_grad_enabled(is_differentiating())
+
+    def __exit__(self, *exception: Any) -> None:
+        internals.set_grad_enabled(self.was_enabled)
+        self.outer.__exit__(None, None, None)
 
 
 @contextmanager

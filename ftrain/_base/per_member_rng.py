@@ -22,8 +22,6 @@ def per_member_rng(*parts: Any) -> AbstractContextManager[Any]:
 
     It does nothing unless the members are those of the outermost vmap that has `randomness="different"`.
     """
-    if not internals.transform_level():
-        return NO_CONTEXT
     stacked = [k for k, part in enumerate(parts) if isinstance(part, Tensor) and internals.vmaps_over(part)]
     if not stacked or any(internals.vmaps_over(parts[k]) != internals.independent_vmaps()[:1] for k in stacked):
         return NO_CONTEXT

@@ -13,6 +13,8 @@ Phase: TypeAlias = Literal["bind", "forward", "backward", "norm", "update", "col
 
 def phase(name: Phase) -> AbstractContextManager[Any]:
     """A range named `ftrain.<name>` while a profiler is recording, and otherwise a context that does nothing."""
-    if internals.is_profiling() and not is_tracing():
-        return torch.profiler.record_function(f"ftrain.{name}")
-    return NO_CONTEXT
+    return (
+        torch.profiler.record_function(f"ftrain.{name}")
+        if internals.is_profiling() and not is_tracing()
+        else NO_CONTEXT
+    )

@@ -1,5 +1,7 @@
 """`Zero`, the symbolic zero gradient, and validation of the gradient trees that users pass in."""
 
+from __future__ import annotations
+
 import functools
 import operator
 from dataclasses import dataclass

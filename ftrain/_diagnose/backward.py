@@ -52,7 +52,7 @@ class BackwardWatch(Watch):
 
     def _hook(self, last: Any, call: Call) -> None:
         """Hook `last` and every new node behind it, since one call may create several nodes."""
-        nodes = list(nodes_beneath([last], self.node_ids))
+        nodes = nodes_beneath([last], self.node_ids)
         self.node_ids.update(zip(nodes, self.counter))
         for node in nodes:
             children = [child for child, _ in node.next_functions]

@@ -18,7 +18,7 @@ class OneStream:
     """With `jit=True` a step is seeded once, and each loss and microbatch goes on where the one before stopped."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
-        self.generators = TorchGenerators(set(devices))
+        self.generators = TorchGenerators(devices)
         self.starts: dict[int, list[Tensor]] = {}
         """By the seed that an eager step gives that loss and microbatch."""
         self.latest: tuple[int, list[Tensor]] | None = None
@@ -45,7 +45,7 @@ class HalfDraws(internals.DispatchMode):
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         super().__init__()
-        self.generators, self.dtypes, self.is_recording = TorchGenerators(set(devices)), dict[int, torch.dtype](), True
+        self.generators, self.dtypes, self.is_recording = TorchGenerators(devices), dict[int, torch.dtype](), True
 
     def recording(self) -> Self:
         self.is_recording = True

@@ -1,8 +1,13 @@
 """The two ways to differentiate a forward pass. Each returns the loss, `aux`, and the reached leaves' gradients."""
 
+from __future__ import annotations
+
 import math
+import operator
+import types
 from collections.abc import Collection, Sequence
 from functools import partial
+from itertools import compress, repeat
 from typing import Any, Protocol, TypeAlias
 
 import torch
@@ -21,9 +26,10 @@ from .forward import Forward
 from .func_guard import FuncGuard
 from .leaves import ConstantCache
 from .untracked import UntrackedGraphs
-from .weight_check import WeightCheck
+from .weight_check import WeightCheck, WeightSnapshot
 
 Differentiated: TypeAlias = tuple[Tensor | None, Any, dict[int, Tensor]]
+_grad, _requires_grad = operator.attrgetter("grad"), operator.attrgetter("requires_grad")
 
 
 class Sink(Protocol):
@@ -99,16 +105,23 @@ def by_autograd(
         is_guarded = plan.needs_guard is not False or not forward.is_eager or bool(inputs.borrowed or inputs.detached)
         is_first = plan.needs_guard is None and forward.is_eager  # compiled code may write unseen by the guard
         has_snapshot = not is_guarded or (is_first and plan.snapshot_cost < math.inf)
-        check = WeightCheck(forward.packed, forward.weights, has_snapshot, forward.is_eager and sink is None)
+        check = WeightCheck(
+            paths,
+            forward.weights,
+            WeightSnapshot(forward.packed, plan.frozen_rows) if has_snapshot else None,
+            forward.is_eager and sink is None,
+        )
 
     with check:
         token = in_autograd_loss.set(True)
         try:
-            with torch.enable_grad():
-                loss, aux = forward.call(guard if is_guarded else None)
+            internals.set_grad_enabled(True)
+            loss, aux = forward.call(guard if is_guarded else None)
         finally:
+            internals.set_grad_enabled(False)
             in_autograd_loss.reset(token)
-        if spoiled := [paths[i] for i, leaf in leaves.items() if leaf.grad is not None]:
+        if set(map(type, map(_grad, leaves.values()))) != {types.NoneType}:
+            spoiled = [paths[i] for i, leaf in leaves.items() if leaf.grad is not None]
             raise UnsupportedLossError(
                 f"loss_fn called backward(), which left gradients on {listing(spoiled)}. A step differentiates only "
                 "the loss that is returned: add the term to it, or use torch.autograd.grad for an inner derivative."
@@ -134,10 +147,18 @@ def _backward(
     """The gradients of `leaves`, and whether part of the backward pass is a custom `autograd.Function`."""
     found, has_custom_backward = leaves_beneath(loss)
     forward.refuse_originals(found)
-    wrt = {i: leaf for i, leaf in leaves.items() if (has_custom_backward or id(leaf) in found) and leaf.requires_grad}
-    cotangent = to_device_async(scale, loss.device).to(loss.dtype)
+    wrt = leaves
+    if sink or not all(map(_requires_grad, leaves.values())):
+        wrt = {
+            i: leaf for i, leaf in leaves.items() if (has_custom_backward or id(leaf) in found) and leaf.requires_grad
+        }
+    cotangent = (
+        scale
+        if loss.dtype is scale.dtype and loss.device == scale.device
+        else to_device_async(scale, loss.device).to(loss.dtype)
+    )
     guard.in_backward, guard.protects_weights = True, sink is None  # a sink refills the weights' memory itself
-    grads: Sequence[Tensor | None] = ()
+    grads: Sequence[Any] = ()
     if has_custom_backward or sink:  # a reentrant checkpoint hides its leaves from autograd.grad
         for i in sink.begin_backward(wrt) if sink else ():
             wrt[i].register_post_accumulate_grad_hook(partial(_on_grad_ready, sink, i))
@@ -149,7 +170,7 @@ def _backward(
     elif wrt:
         with guard:
             grads = interruptible(internals.run_backward, loss, cotangent, tuple(wrt.values()))
-    return {i: grad for i, grad in zip(wrt, grads) if grad is not None}, has_custom_backward
+    return dict(compress(zip(wrt, grads), map(operator.is_not, grads, repeat(None)))), has_custom_backward
 
 
 def _on_grad_ready(sink: Any, i: int, leaf: Tensor) -> None:

@@ -1,6 +1,7 @@
 """One call of the user's loss: what it is given, what it may return, and what it leaves behind."""
 
 import math
+import operator
 import os
 import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from .._base.containers import map_arguments, map_tensors
 from .._base.errors import describe
+from .._base.generators import TorchGenerators
 from .._base.interrupts import interruptible
 from .._base.modes import NO_CONTEXT, is_differentiating, is_tracing, is_transformed
 from .._base.precision import Policy, autocast
@@ -27,10 +29,11 @@ from .inputs import Inputs
 from .leaves import ConstantCache, LeafMaker
 from .second_order import SecondOrder
 from .upcast import Upcast
-from .weight_check import snapshot_cost
+from .weight_check import FrozenRows, snapshot_cost
 
 _THREADS = ("threading.py", "thread.py", "pool.py")
 """The files of the standard library through which an error comes from another thread."""
+_layout = operator.attrgetter("layout")
 
 
 class LossOutput(NamedTuple):
@@ -48,8 +51,8 @@ class ForwardPlan:
 
     def __init__(self, packed: PackedState, policy: Policy) -> None:
         self.compute, self.is_half = policy.compute, policy.compute in HALF_DTYPES
-        self.devices = set(packed.devices)
-        self.device_types = {device.type for device in self.devices}
+        self.generators = TorchGenerators(packed.devices)
+        self.device_types = {device.type for device in set(packed.devices)}
         on_cpu = any(group.device_type == "cpu" for group in packed.flat_buffers)
         self.emulates = (
             self.is_half
@@ -57,6 +60,7 @@ class ForwardPlan:
             and (not has_matrix_units(policy.compute) if policy.emulate is None else policy.emulate)
         )
         self.snapshot_cost = math.inf if self.is_half else snapshot_cost(packed)
+        self.frozen_rows = FrozenRows()
         self.needs_guard: bool | None = None
         """Whether the autograd engine runs the forward pass under the guard. None until a first pass has shown."""
 
@@ -90,7 +94,7 @@ class Forward:
 
     def __exit__(self, *exception: Any) -> None:
         self.binding.__exit__(*exception)
-        if self.inputs:
+        if self.inputs and self.inputs.borrowed:
             self.inputs.restore()
 
     def bind(
@@ -106,8 +110,11 @@ class Forward:
         self.upcast = Upcast(self.weights) if self.plan.is_half else None
         self.inputs = inputs = Inputs(for_autograd, self.leaves.upcast_dtypes)
         self._args = map_arguments(inputs.argument, self.args)
-        others = [*self.weights, *inputs.borrowed]
-        self._buffers = private_buffers(self.old_buffers, self.model, self.leaves, others) if self.old_buffers else {}
+        self._buffers = (
+            private_buffers(self.old_buffers, self.model, self.leaves, [*self.weights, *inputs.borrowed])
+            if self.old_buffers
+            else {}
+        )
         self._params = self.binding.bind(self.weights, self._buffers, inputs.attribute)
         return inputs
 
@@ -130,16 +137,18 @@ class Forward:
     def finish(self, loss: Tensor | None, aux: Any, grads: dict[int, Tensor], keeps_buffers: bool) -> LossOutput:
         """Collect the results, cut from the graph and sharing no memory with the state."""
         assert self.inputs is not None
-        self.inputs.check_for_unseen_edits()
+        if self.inputs.borrowed:
+            self.inputs.check_for_unseen_edits()
         buffers = self.binding.finish(self.inputs.was_edited)
         if keeps_buffers:
             refuse_changed_buffers(self.old_buffers, self._buffers, buffers)
-        dense = {i: grad if grad.layout is torch.strided else grad.to_dense() for i, grad in grads.items()}
-        buffers = next_buffers(self.old_buffers, self._buffers, buffers)
+        if set(map(_layout, grads.values())) != {torch.strided}:
+            grads = {i: grad.to_dense() for i, grad in grads.items()}
+        buffers = next_buffers(self.old_buffers, self._buffers, buffers) if buffers else buffers
         if self.inputs.has_backups:
             buffers = {path: buffer.clone() for path, buffer in buffers.items()}
         return LossOutput(
-            None if loss is None else loss.clone(), None if aux is None else self._detached(aux), dense, buffers
+            None if loss is None else loss.clone(), None if aux is None else self._detached(aux), grads, buffers
         )
 
     def originals(self) -> dict[int, str]:
@@ -171,6 +180,8 @@ def _explain_threads(error: RuntimeError, is_half: bool) -> None:
 
 
 def _read_result(result: Any, scalar_device: torch.device) -> tuple[Tensor | None, Any]:
+    if type(result) is Tensor and result.dtype is torch.float32 and not result.ndim:
+        return result, None
     loss, aux = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
     if loss is None:
         return None, aux
@@ -189,6 +200,4 @@ def _read_result(result: Any, scalar_device: torch.device) -> tuple[Tensor | Non
         raise error(
             f"loss_fn must return a scalar tensor, (scalar, aux) or None, but the loss is {describe(loss)}. {remedy}"
         )
-    if type(loss) is Tensor and loss.dtype is torch.float32 and not loss.ndim:
-        return loss, aux
     return full_tensor(loss).reshape(()).to(torch.promote_types(loss.dtype, torch.float32)), aux

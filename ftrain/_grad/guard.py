@@ -16,24 +16,19 @@ from .in_place import RESHAPES, edits_first_argument
 from .inputs import Inputs
 from .upcast import UPCAST_NAMES, Upcast, retry_in_wider_dtype
 
-_KEYWORDS = frozenset({"inplace", "out", "max_norm", "sparse"})
-"""The keyword arguments that a guard looks at."""
 _NAMES = frozenset({"__set__", "numpy", "__array__", "to", "float", "grad", "backward", *RESHAPES})
-"""Likewise the functions, beside those that work in place."""
+"""The functions that a guard looks at, beside those that work in place."""
 
 
 class _NeedsLook(dict[str, bool]):
     """For each function name, whether its calls take the guard's slow path."""
 
-    def __init__(self, names: frozenset[str]) -> None:
-        self.names = names
-
     def __missing__(self, name: str) -> bool:
-        self[name] = name in self.names or edits_first_argument(name, {})
+        self[name] = name in _NAMES or edits_first_argument(name, {})
         return self[name]
 
 
-_NEEDS_LOOK, _NEEDS_LOOK_IN_HALF = _NeedsLook(_NAMES), _NeedsLook(_NAMES | UPCAST_NAMES)
+_NEEDS_LOOK = _NeedsLook()
 _is_compiling, _is_grad_enabled, _saved_tensor_hooks = (
     torch.compiler.is_compiling,
     torch.is_grad_enabled,
@@ -63,7 +58,6 @@ class Guard(TorchFunctionMode):
         self.protects_weights, self.saw_reshape_in_place = True, False
         self.region: object = None
         """What the last call ran under, if not plain grad mode: a saved-tensor hook, or True for `no_grad`."""
-        self._needs_look = _NEEDS_LOOK_IN_HALF if upcast else _NEEDS_LOOK
         self._last_cast: tuple[Tensor, Tensor] | None = None
         """The last half weight that was cast to float32 without a graph, and the result."""
 
@@ -75,12 +69,13 @@ class Guard(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         self.calls += 1
         name = getattr(func, "__name__", "")
-        is_usual = (
-            not (self._needs_look[name] or self.looks_at_all) and _is_grad_enabled() and not _saved_tensor_hooks()
-        )
-        if not is_usual or (kwargs and not _KEYWORDS.isdisjoint(kwargs)):
+        if _NEEDS_LOOK[name] or self.looks_at_all or _saved_tensor_hooks() or not _is_grad_enabled():
             return self.checked_call(func, name, args, kwargs or {})
+        if kwargs and ("out" in kwargs or kwargs.get("inplace") or kwargs.get("max_norm") is not None):
+            return self.checked_call(func, name, args, kwargs)
         self.region = None
+        if self.upcast and name in UPCAST_NAMES:
+            return self.upcast.call(func, name, args, kwargs or {})
         try:
             return func(*args, **kwargs) if kwargs else func(*args)
         except (RuntimeError, TypeError) as error:

@@ -81,8 +81,8 @@ class Inputs:
             self.borrowed[k].copy_(self._backups[k])
 
     def _private(self, tensor: Tensor) -> Tensor:
-        is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
-        if not is_plain or tensor.nbytes <= LARGEST_COPY or is_tracing() or not tensor.is_contiguous():
+        is_large = tensor.numel() * tensor.itemsize > LARGEST_COPY and type(tensor) is Tensor and not is_tracing()
+        if not is_large or tensor.layout is not torch.strided or tensor.is_nested or not tensor.is_contiguous():
             return tensor.clone()
         self.borrowed.append(alias(tensor).data)  # with a version counter of its own
         return self.borrowed[-1].detach()

@@ -1,8 +1,9 @@
 """A loss function, and the choice of the engine that differentiates it."""
 
+from __future__ import annotations
+
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -105,7 +106,7 @@ class Objective:
 
         def run(engine: Callable[..., Differentiated], *options: Any) -> LossOutput:
             forward = Forward(plan, self.loss_fn, args, packed, buffers)
-            with stream.forked(plan.devices), Emulation() if plan.emulates else NO_CONTEXT, forward:
+            with stream.forked(plan.generators), Emulation() if plan.emulates else NO_CONTEXT, forward:
                 return forward.finish(*engine(forward, weights, wrt, scale, *options), keeps_buffers)
 
         if is_transformed():
@@ -127,10 +128,11 @@ class Objective:
                     raise
                 reason = fallback_reason(error)
             restore_args()
-        with suppress(NeedsGuard):
+        try:
             output, self.fallback = run(by_autograd, sink, cache), reason
             return output
-        plan.needs_guard = True
+        except NeedsGuard:
+            plan.needs_guard = True
         restore_args()
         return run(by_autograd, sink, cache)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base.generators import TorchGenerators
 from .._base.numbers import is_number
 from .._base.tensors import real, to_device_async
 from .._state.streams import Stream
@@ -103,7 +104,7 @@ def _clipped_sums(
 def _noise(examples: Examples) -> dict[int, Tensor]:
     """Standard normal noise for each leaf. A complex value gets that in both its real and its imaginary part."""
     packed, noise = examples.packed, {}
-    with Stream.of(packed, examples.key, "noise").forked(set(packed.devices)):
+    with Stream.of(packed, examples.key, "noise").forked(TorchGenerators(packed.devices)):
         for i in examples.wrt:
             leaf = packed.layout.leaves[i]
             try:

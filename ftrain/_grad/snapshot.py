@@ -1,5 +1,7 @@
 """Restores the loss's arguments after a failed attempt, so that the retry sees what the first call saw."""
 
+from __future__ import annotations
+
 import random
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -18,6 +20,8 @@ _MAX_OBJECTS = 256
 
 def snapshot(args: Sequence[Any]) -> Callable[[], None]:
     """Save the RNG states, containers and attributes in `args`, but not iterators. Returns the undo function."""
+    if set(map(type, args)) <= {torch.Tensor}:
+        return _do_nothing
     undo: list[Callable[[], Any]] = []
     pending, seen = deque(args), set[int]()
     while pending and len(seen) < _MAX_OBJECTS:
@@ -64,3 +68,7 @@ def _refill(container: Any, items: list[tuple[Any, Any]]) -> None:
             container[key] = item
         else:
             (container.add if isinstance(container, set) else container.append)(item)
+
+
+def _do_nothing() -> None:
+    pass

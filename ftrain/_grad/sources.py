@@ -1,8 +1,11 @@
 """Where a step's gradients come from: its losses, or in `step.update`, the caller."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
+from itertools import compress
 from typing import Any, Self, TypeAlias
 
 import torch
@@ -35,6 +38,7 @@ class LossGrads:
     ) -> None:
         self.objectives, self.args, self.toggles = objectives, args, toggles
         self._cache: ConstantCache | None = [] if len(objectives) > 1 else None
+        self._last: tuple[list[Any], list[Tensor]] | None = None
 
     def scale(self, packed: PackedState, key: LossKey) -> Tensor:
         """What the gradients are multiplied by."""
@@ -44,7 +48,7 @@ class LossGrads:
         self, packed: PackedState, key: LossKey, wrt: Sequence[int], moved: Mapping[int, Tensor]
     ) -> LossOutput:
         """At the state's weights, but for the master weights in `moved`. Each call draws the same random numbers."""
-        weights = packed.weights(low_precision=True)
+        weights = self._weights_for_loss(packed)
         for i, master in moved.items():
             weights[i] = master.to(weights[i].dtype)
         if not is_differentiating():
@@ -72,6 +76,19 @@ class LossGrads:
         if output.loss is not None and not output.grads:
             warn_of_no_gradient(objective.spec)
         return output
+
+    def _weights_for_loss(self, packed: PackedState) -> list[Tensor]:
+        """With several losses, only the groups that were updated since the last one are read again."""
+        if self._cache is None or self._last is None:
+            weights = packed.weights(low_precision=True)
+        else:
+            before, weights = self._last
+            updated = compress(packed.flat_buffers, map(operator.is_not, packed.flat_buffers.values(), before))
+            for i, weight in packed.weights_of(updated, low_precision=True).items():
+                weights[i] = weight
+        if self._cache is not None:
+            self._last = list(packed.flat_buffers.values()), weights
+        return list(weights)
 
     def _leaf_toggles(self, packed: PackedState, key: LossKey) -> dict[int, Tensor]:
         """Whether each leaf is active, for the leaves whose partitions all have tensor toggles."""

@@ -1,6 +1,5 @@
 """Lets a model that was written for float32 weights under autocast run on half-precision weights."""
 
-import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -71,6 +70,8 @@ class Upcast:
         for operand in operands:
             if not isinstance(operand, Tensor) or operand.dtype not in HALF_DTYPES or not operand.requires_grad:
                 return False
+            if internals.is_computed(operand):  # the usual case, for which the addresses aren't needed
+                return False
         return self._addresses.issuperset(map(address, operands))
 
     def _half_table(self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.dtype | None:
@@ -82,7 +83,7 @@ class Upcast:
             indices = args[1] if isinstance(args[1], tuple) else (args[1],)
             if not any(isinstance(index, Tensor | np.ndarray | list) for index in indices):
                 return None
-        is_table = name in _EMBEDDINGS or address(table) in self._addresses
+        is_table = name in _EMBEDDINGS or (not internals.is_computed(table) and address(table) in self._addresses)
         return table.dtype if is_table or (name not in _SAVING_TABLE and _is_shallow(table)) else None
 
 
@@ -103,7 +104,7 @@ def retry_in_wider_dtype(
 
 
 def _is_shallow(tensor: Tensor) -> bool:
-    return len(list(itertools.islice(nodes_beneath([tensor.grad_fn]), _SHALLOW + 1))) <= _SHALLOW
+    return len(nodes_beneath([tensor.grad_fn], most=_SHALLOW)) <= _SHALLOW
 
 
 def _dense(kwargs: Mapping[str, Any]) -> dict[str, Any]:

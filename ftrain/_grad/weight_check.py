@@ -4,10 +4,11 @@ The guard stops a write before it happens, at the price of a Python call for eve
 weights on a CPU it is cheaper to copy them before the pass, and to compare them after it.
 """
 
+import itertools
 import math
 import operator
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+import types
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
@@ -17,7 +18,6 @@ from torch import Tensor
 from .._base import internals
 from .._base.errors import listing
 from .._base.tensors import CPU, as_bytes
-from .._state.flat_buffer import FlatBuffer
 from .._state.flat_group import BLOCK
 from .._state.packed import PackedState
 from .._state.slots import WEIGHTS
@@ -25,8 +25,9 @@ from .errors import UnsupportedLossError, weight_was_edited
 
 _LARGEST = 1 << 24
 """In bytes."""
-_BYTES_PER_CALL, _CALLS_PER_TENSOR = 40_000, 0.6
+_BYTES_PER_CALL, _CALLS_PER_TENSOR = 40_000, 0.1
 """What copying and comparing cost, in calls through the guard."""
+_weights, _flat, _dtype = operator.itemgetter(WEIGHTS), operator.attrgetter("flat"), operator.attrgetter("dtype")
 
 
 def snapshot_cost(packed: PackedState) -> float:
@@ -36,7 +37,7 @@ def snapshot_cost(packed: PackedState) -> float:
     are_plain = all(type(t) is Tensor and t.layout == torch.strided and not t.is_quantized for t in frozen)
     if layout.shard_specs or not are_plain or any(device != CPU for device in packed.devices):
         return math.inf
-    size += sum(tensor.nbytes for tensor in frozen)
+    size += sum(len(_memory_of(tensor)) for tensor in frozen)
     tensors = len(packed.flat_buffers) + len(frozen)
     return size / _BYTES_PER_CALL + tensors * _CALLS_PER_TENSOR if size <= _LARGEST else math.inf
 
@@ -47,23 +48,31 @@ class WeightCheck:
     With a snapshot it sees every change, and undoes it. Without one it sees only those that version counters show.
     """
 
-    def __init__(self, packed: PackedState, leaves: Sequence[Tensor], has_snapshot: bool, reads_versions: bool) -> None:
-        self.paths, self.leaves = packed.layout.paths, leaves
-        self.snapshot = WeightSnapshot(packed) if has_snapshot else None
-        self.read = Tensor.data_ptr if has_snapshot else internals.writes if reads_versions else None
+    def __init__(
+        self, paths: Sequence[str], leaves: Sequence[Tensor], snapshot: "WeightSnapshot | None", reads_versions: bool
+    ) -> None:
+        self.paths, self.leaves, self.snapshot = paths, leaves, snapshot
+        self.read = Tensor.data_ptr if snapshot else internals.version if reads_versions else None
         self.trusts_versions = True
         """False after an operation such as `unsqueeze_`, which counts as a write but changes no value."""
 
     def __enter__(self) -> None:
-        self.before = list(map(self.read, self.leaves)) if self.read else []
+        try:
+            self.before = list(map(self.read, self.leaves)) if self.read else []
+        except RuntimeError:  # a frozen parameter of a subclass may have no version counter, or no memory
+            self.read, self.before = None, []
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         edited = self.snapshot.restore() if self.snapshot else []
-        if not self.read or isinstance(error, UnsupportedLossError | KeyboardInterrupt):
+        if error and isinstance(error, UnsupportedLossError | KeyboardInterrupt):
             return
         if edited:
             raise weight_was_edited(edited[0], "which has been undone")
-        if (self.snapshot or self.trusts_versions) and (after := list(map(self.read, self.leaves))) != self.before:
+        if (
+            self.read
+            and (self.snapshot or self.trusts_versions)
+            and (after := list(map(self.read, self.leaves))) != self.before
+        ):
             paths = list(compress(self.paths, map(operator.ne, self.before, after)))
             if self.snapshot:
                 raise weight_was_edited(paths[0], "by an assignment to .data")
@@ -74,44 +83,55 @@ class WeightCheck:
             )
 
 
+class FrozenRows:
+    """Keeps a state's frozen leaves as vectors of bytes, which can be joined in one call."""
+
+    def __init__(self) -> None:
+        self._frozen: object = None
+        self._rows: list[Tensor] = []
+
+    def of(self, frozen: dict[int, Tensor]) -> list[Tensor]:
+        if frozen is not self._frozen:
+            self._frozen, self._rows = frozen, list(map(_memory_of, frozen.values()))
+        return self._rows
+
+
 class WeightSnapshot:
     """The bytes of a state's master weights and frozen leaves."""
 
-    def __init__(self, packed: PackedState) -> None:
-        self.paths, self.runs = packed.layout.paths, list[dict[int, Tensor] | FlatBuffer]()
-        """Each is a packed buffer, or separate leaves of one dtype by id."""
-        for group, flat_buffers in packed.flat_buffers.items():
-            weights = flat_buffers[WEIGHTS]
-            self.runs.append(dict(zip(group.leaf_ids, weights.leaves)) if weights.flat is None else weights)
-        by_dtype = defaultdict[torch.dtype, dict[int, Tensor]](dict)
-        for i, tensor in packed.frozen.items():
-            by_dtype[tensor.dtype][i] = tensor
-        self.runs += by_dtype.values()
-        self.before = list(map(_to_bytes, self.runs))
+    def __init__(self, packed: PackedState, frozen_rows: FrozenRows) -> None:
+        self.packed = packed
+        buffers = list(map(_weights, packed.flat_buffers.values()))
+        flats = list(map(_flat, buffers))
+        self.runs: list[list[Tensor]] = [flats, frozen_rows.of(packed.frozen)]
+        """Lists of tensors that `torch.cat` can join."""
+        if types.NoneType in set(map(type, flats)) or len(set(map(_dtype, flats))) > 1:
+            self.runs[0] = [_memory_of(leaf) for flat_buffer in buffers for leaf in flat_buffer.leaves]
+        self.before = self._read()
 
     def restore(self) -> list[str]:
         """Undo any writes since the snapshot. Returns the paths of the leaves that had changed."""
-        changed = [
-            i for run, before in zip(self.runs, self.before) if _to_bytes(run) != before for i in _restore(run, before)
-        ]
-        return [self.paths[i] for i in sorted(changed)]
+        if self._read() == self.before:
+            return []
+        weights = self.packed.weights()
+        edited = [as_bytes(weight).clone() for weight in weights]
+        targets = list(map(as_bytes, itertools.chain(*self.runs)))
+        saved = torch.frombuffer(bytearray().join(self.before), dtype=torch.uint8).split(list(map(len, targets)))
+        for target, values in zip(targets, saved):
+            target.copy_(values)
+        paths = self.packed.layout.paths
+        return [path for path, weight, other in zip(paths, weights, edited) if not torch.equal(as_bytes(weight), other)]
+
+    def _read(self) -> list[bytes]:
+        trained, frozen = self.runs
+        joined = [trained[0] if len(trained) == 1 else torch.cat(trained), *([torch.cat(frozen)] if frozen else ())]
+        return [tensor.numpy().tobytes() for tensor in joined]
 
 
-def _to_bytes(run: dict[int, Tensor] | FlatBuffer) -> bytes:
-    if isinstance(run, FlatBuffer):
-        return run.flat.numpy().tobytes()  # type: ignore[union-attr]
-    tensors = list(run.values())
-    return as_bytes(internals.concatenate(tensors) if len(tensors) > 1 else tensors[0].clone()).numpy().tobytes()
-
-
-def _restore(run: dict[int, Tensor] | FlatBuffer, before: bytes) -> Iterator[int]:
-    data = torch.frombuffer(bytearray(before), dtype=torch.uint8)
-    if isinstance(run, FlatBuffer):
-        leaves, old = dict(zip(run.group.leaf_ids, run.leaves)), run.group.views(data.view(run.group.dtype))
-    else:
-        leaves, sizes = run, [leaf.nbytes for leaf in run.values()]
-        old = [part.view(leaf.dtype).view(leaf.shape) for part, leaf in zip(data.split(sizes), run.values())]
-    for (i, leaf), values in zip(leaves.items(), old):
-        if not torch.equal(as_bytes(leaf), as_bytes(values)):
-            leaf.copy_(values)
-            yield i
+def _memory_of(tensor: Tensor) -> Tensor:
+    """The bytes from a tensor's first element to its last, whatever its strides, as a tensor of their own."""
+    span = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())) + 1 if tensor.numel() else 0
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    return torch.empty(0, dtype=torch.uint8, device=CPU).set_(
+        tensor.untyped_storage(), start, (span * tensor.itemsize,), (1,)
+    )

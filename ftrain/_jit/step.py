@@ -1,5 +1,7 @@
 """`jit=True`: `run_step` traced and compiled, with a trace for each kind of call."""
 
+from __future__ import annotations
+
 import copy
 import operator
 import weakref

@@ -1,7 +1,6 @@
 """One compiled step: from a packed state and some arguments to the next state and a report."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -10,8 +9,9 @@ from torch import Tensor
 
 from .. import tree
 from .._base.containers import map_tensors
-from .._base.generators import fork_rng
+from .._base.generators import TorchGenerators, fork_rng
 from .._base.interrupts import interruptible
+from .._base.modes import NO_CONTEXT
 from .._state.flat_buffer import FlatBuffer
 from .._state.flat_group import FlatGroup
 from .._state.packed import PackedState, half_copy
@@ -113,7 +113,7 @@ class Trace:
                 flat_buffer = allocate(group, key, len(flat_buffers[group]))
                 targets.append(flat_buffer.flat)
             flat_buffers[group][key] = flat_buffer.overwritten()
-        with fork_rng(seed(), set(packed.devices)) if self.draws else nullcontext():
+        with fork_rng(seed(), TorchGenerators(packed.devices)) if self.draws else NO_CONTEXT:
             results = self._function(*inputs.tensors, *outside, *targets)
         (scalars, unpacked_slots, counts, buffers, scales), report = self._structure.unflatten(results[: self._count])
         found = dict(zip(map(id, self._in_aux), results[self._count :]))

@@ -26,7 +26,7 @@ _lock = threading.RLock()
 def check_modules(model: Model, devices: Sequence[torch.device]) -> None:
     """Refuse modules that no longer fit a state whose leaves are on `devices`. Call this before making a `Binding`."""
     with _lock:
-        if is_bound(model):
+        if _active and is_bound(model):
             return model.check_unchanged(devices)
         kept: Replacements | None = model.caches.get("replacements")
         if kept and kept.checked_devices == devices and kept.is_current():
@@ -69,8 +69,8 @@ class Binding:
 
     def __enter__(self) -> Self:
         with _lock:
-            others = [other for other in _active if other.holds(self.model)]
-            if any(other._thread != self._thread for other in others):
+            others = _active and [other for other in _active if other.holds(self.model)]
+            if others and any(other._thread != self._thread for other in others):
                 raise RuntimeError(
                     "Another thread has these modules in a step or in bind, and a module holds one set of weights at a "
                     "time. Give that thread a copy: `with ftrain.bind(state) as model: twin = copy.deepcopy(model)`."
@@ -99,7 +99,7 @@ class Binding:
             replacements.set_parameters(weights)
             for k, name, tensor in replacements.tensors:
                 replacements.dicts[k][name] = self.substitutes[id(tensor)]
-            for path, buffer in with_ties(self.model, buffers).items():
+            for path, buffer in with_ties(self.model, buffers).items() if buffers else ():
                 table, name = replacements.buffer_slots.get(path) or self._new_buffer_slot(path)
                 table[name] = buffer
             self._versions = replacements.versions()
@@ -153,10 +153,11 @@ class Binding:
         changed = self.changed() if self._changed is None else self._changed
         if failed or changed:
             self._refill_containers(replaced_only=not failed)
-        if self._hand_over():
+        if _active[-1] is not self and self._hand_over():
             return
         replacements.swap(self._originals)
-        replacements.reset(changed | self._extended)
+        if changed or self._extended:
+            replacements.reset(changed | self._extended)
         replacements.set_parameters(None)
         for table, name in replacements.buffer_slots.values():
             table[name] = None

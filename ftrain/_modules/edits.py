@@ -32,6 +32,11 @@ class Reading:
             del flags[i]
         return found
 
+    @property
+    def may_be_loaded(self) -> bool:
+        """False once `loaded` has looked."""
+        return bool(self._writes)
+
     def loaded(self, own: Callable[[int], Tensor]) -> list[int]:
         """Those that were written once, as `load_state_dict` does and training doesn't. Only the first call looks."""
         writes, self._writes = self._writes, {}

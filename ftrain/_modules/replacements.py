@@ -114,10 +114,14 @@ class Replacements:
         self.tensors = [attribute for attribute in attributes if type(attribute.value) is Tensor]
         self.containers = [attribute for attribute in attributes if type(attribute.value) is not Tensor]
         self._container_values = [attribute.value for attribute in self.containers]
+        self._copy_methods = [value.copy for value in self._container_values]
 
     def copy_containers(self) -> list[Any]:
         """A copy of each of `containers`, or None for one that is too long."""
-        return [value.copy() if len(value) <= _MOST_ITEMS else None for value in self._container_values]
+        values = self._container_values
+        if values and max(map(len, values)) > _MOST_ITEMS:
+            return [value.copy() if len(value) <= _MOST_ITEMS else None for value in values]
+        return list(map(operator.call, self._copy_methods))
 
 
 def _replacement(site: Site, original: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Hyperparameters: how a spec declares them, and how each becomes a checked tensor for one update."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from collections.abc import Callable

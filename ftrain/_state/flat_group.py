@@ -1,10 +1,12 @@
 """The packing of leaves that are updated alike into one buffer of equal rows."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -94,12 +96,24 @@ class FlatGroup:
         """How the flat buffer under `key` is stored."""
         return self._half_spec if key == HALF else self._spec
 
-    def views(self, flat: Tensor, count: int | None = None) -> list[Tensor]:
-        """The leaves inside a buffer, or the first `count` of them."""
-        width = 2 if self.is_complex else 1
+    def views(self, flat: Tensor) -> list[Tensor]:
+        """The leaves inside a flat buffer. Neighbours of one shape are cut out in one call."""
         values = torch.view_as_complex(flat.view(-1, 2)) if self.is_complex else flat
-        places = zip(self.leaves[:count], self.offsets)
-        return [values.as_strided(leaf.shape, leaf.strides, at // width) for leaf, at in places]
+        found: list[Tensor] = []
+        for count, geometry in self._runs:
+            found += values.as_strided(*geometry).unbind() if count > 1 else (values.as_strided(*geometry),)
+        return found
+
+    @cached_property
+    def _runs(self) -> list[tuple[int, tuple[Any, ...]]]:
+        """For each run of leaves that are alike: their number, and the arguments of `as_strided` for them all."""
+        width, runs, k = 2 if self.is_complex else 1, [], 0
+        for (shape, strides), alike in itertools.groupby(self.leaves, lambda leaf: (leaf.shape, leaf.strides)):
+            count, step = len(list(alike)), (self.offsets[k + 1] - self.offsets[k]) // width
+            geometry = ((count, *shape), (step, *strides)) if count > 1 else (shape, strides)
+            runs.append((count, (*geometry, self.offsets[k] // width)))
+            k += count
+        return runs
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
         """A new buffer that holds a copy of one tensor for each leaf."""

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from .._base.tensors import HALF_DTYPES
 from .._base.zero import GradientSpec
 from .._modules.model import Model
 from .._optim_core.resolved import Storage
@@ -58,6 +59,10 @@ class Layout:
         """The dtypes that trained leaves were given in, and whose masters are float32 instead."""
         leaves = [self.leaves[i] for i in self.partitions_of]
         return {leaf.given for leaf in leaves if leaf.dtype == torch.float32} - {torch.float32}
+
+    @cached_property
+    def has_frozen_halves(self) -> bool:
+        return any(self.leaves[i].dtype in HALF_DTYPES for i in self.frozen)
 
     @cached_property
     def shard_specs(self) -> dict[int, ShardSpec]:

@@ -1,5 +1,6 @@
 """`PackedState`: what is inside a `TrainState`."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,13 +51,18 @@ class PackedState:
 
     def weights(self, *, low_precision: bool = False) -> list[Tensor]:
         """Every leaf, by id. These are the state's own tensors: don't write to them, or hand them out."""
-        found = dict(self.frozen)
-        for group, flat_buffers in self.flat_buffers.items():
-            flat_buffer = flat_buffers[WEIGHTS]
-            if low_precision and group.half:
-                flat_buffer = flat_buffers.get(HALF) or half_copy(flat_buffer)
-            found.update(zip(group.leaf_ids, flat_buffer.leaves))
+        found = self.frozen | self.weights_of(self.flat_buffers, low_precision)
         return list(map(found.__getitem__, range(len(self.devices))))
+
+    def weights_of(self, groups: Iterable[FlatGroup], low_precision: bool) -> dict[int, Tensor]:
+        """The leaves of some groups, by id."""
+        found: dict[int, Tensor] = {}
+        for group in groups:
+            flat_buffer = self.flat_buffers[group][WEIGHTS]
+            if low_precision and group.half:
+                flat_buffer = self.flat_buffers[group].get(HALF) or half_copy(flat_buffer)
+            found.update(zip(group.leaf_ids, flat_buffer.leaves))
+        return found
 
     def safe_to_return(self, source: "PackedState", *, spent: bool = False) -> "PackedState":
         """Make this state safe to give to the user, though it was computed from `source`.

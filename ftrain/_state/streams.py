@@ -1,12 +1,11 @@
 """The random streams of a state. What their seeds are hashed from decides every dropout mask, in every release."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self
 
-import torch
-
-from .._base.generators import fold_in, fork_rng
+from .._base import internals
+from .._base.generators import TorchGenerators, fold_in, fork_rng
 from .._base.per_member_rng import per_member_rng
 from .layout import LossKey
 from .packed import PackedState
@@ -31,8 +30,13 @@ class Stream(tuple[Any, ...]):
     def seed(self) -> int:
         return fold_in(*self)
 
-    @contextmanager
-    def forked(self, devices: Iterable[torch.device]) -> Iterator[None]:
-        """Draw from this stream in the block. Under vmap, each member of a stack draws from its own."""
-        with fork_rng(self.seed, devices), per_member_rng(*self):
-            yield
+    def forked(self, generators: TorchGenerators) -> AbstractContextManager[Any]:
+        """A context that draws from this stream. Under vmap, each member of a stack draws from its own."""
+        fork = fork_rng(fold_in(*self), generators)
+        return fork if internals.current_level() is None else _both(fork, per_member_rng(*self))
+
+
+@contextmanager
+def _both(outer: AbstractContextManager[Any], inner: AbstractContextManager[Any]) -> Iterator[None]:
+    with outer, inner:
+        yield

@@ -1,5 +1,7 @@
 """`make_train_step` and `TrainStep`: each call is checked here, given its plan, and handed to `run_step`."""
 
+from __future__ import annotations
+
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -55,7 +57,7 @@ def make_train_step(
     autodiff: Autodiff = "auto",
     mesh: DeviceMesh | None = None,
     shard: Shard = None,
-) -> "TrainStep":
+) -> TrainStep:
     """Build a pure training step: `state, info = step(state, batch)`.
 
     Args:
@@ -198,7 +200,7 @@ class TrainStep:
             return of_examples(self._config, packed, self._loss_grads((batch, *args), packed, {}), chunk_size)
 
     def _step(
-        self, call: str, state: TrainState, make_source: "_MakeSource", active: Active, hyper: Overrides
+        self, call: str, state: TrainState, make_source: _MakeSource, active: Active, hyper: Overrides
     ) -> tuple[TrainState, Any]:
         mode: Mode = "transformed" if is_transformed() else "eager"
         donation = Donation(state, self._config.donate and mode == "eager")
@@ -223,7 +225,7 @@ class TrainStep:
             raise
 
     def _begin(
-        self, call: str, state: TrainState, make_source: "_MakeSource", active: Active, hyper: Overrides
+        self, call: str, state: TrainState, make_source: _MakeSource, active: Active, hyper: Overrides
     ) -> tuple[PackedState, Source, Controls, Planner, Comm]:
         """Check everything, here and on the other ranks, before anything is written."""
         check_state(state, "A step")

@@ -32,6 +32,8 @@ def warn_of_ignored_edits(packed: PackedState) -> None:
     layout, model = packed.layout, packed.layout.model
     if may_have_toggles(model):
         model.warn_of_toggles(layout.partitions_of)
+    if not model.reading.may_be_loaded:
+        return
     loaded = [
         i for i in model.reading.loaded(model.parameter) if i in layout.partitions_of and i not in layout.shard_specs
     ]

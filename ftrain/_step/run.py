@@ -1,5 +1,7 @@
 """`run_step`: the order of things in a step, whether it is eager, transformed, traced or distributed."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

@@ -1,9 +1,11 @@
 """Lays a group's gradients out in rows, as its weights are, one chunk at a time."""
 
 import functools
+import types
 import weakref
 from collections.abc import Sequence
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +28,9 @@ class StagingBuffer:
 
     def __init__(self, group: FlatGroup, dtype: torch.dtype) -> None:
         self.flat = torch.zeros(group.chunk_rows[0], BLOCK, dtype=dtype, device=group.device)
-        self.views = group.views(self.flat, len(group.chunks[0]))
+        first_chunk = zip(group.leaves, group.offsets[: len(group.chunks[0])])
+        values, width = (torch.view_as_complex(self.flat.view(-1, 2)), 2) if group.is_complex else (self.flat, 1)
+        self.views = [values.as_strided(leaf.shape, leaf.strides, start // width) for leaf, start in first_chunk]
         self.singles: list[int] = []
         self.joins: list[tuple[slice, Tensor]] = []
         """Runs of alike leaves, each with the tensor that their gradients are joined in."""
@@ -47,12 +51,13 @@ class StagingBuffer:
             self.joins.append((slice(run[0], run[-1] + 1), stacked.flatten(0, 1)))
         self.targets += [self.views[k] for k in self.singles]
 
-    def fill(self, grads: Sequence[Tensor | None], zero: Tensor) -> Tensor:
-        dense = [zero.expand_as(view) if grad is None else grad for view, grad in zip(self.views, grads)]
+    def fill(self, grads: Sequence[Any], zero: Tensor) -> Tensor:
+        if types.NoneType in set(map(type, grads)):
+            grads = [zero.expand_as(view) if grad is None else grad for view, grad in zip(self.views, grads)]
         for run, joined in self.joins:
-            torch.cat(dense[run], out=joined)
+            torch.cat(grads[run], out=joined)  # type: ignore[arg-type]
         if self.targets:
-            internals.copy_all(self.targets, self.staged + [dense[k] for k in self.singles])
+            internals.copy_all(self.targets, [*self.staged, *map(grads.__getitem__, self.singles)])
         return self.flat
 
 
@@ -69,11 +74,11 @@ class GradientRows:
         self._zero = constant(0.0, self.dtype, group.device)
         self._staging: StagingBuffer | None = None
         is_kept = group.device_type == "cpu" and group.chunk_rows[0] * BLOCK <= _KEPT
-        self._first = self._staged_first_chunk() if is_kept else self._gathered(0)
+        self.first = self._staged_first_chunk() if is_kept else self._gathered(0)
 
     def __getitem__(self, chunk: int) -> Tensor:
         """One chunk's rows, which may be a view of a gradient. Only the first chunk is kept between the two passes."""
-        return self._gathered(chunk) if chunk else self._first
+        return self._gathered(chunk) if chunk else self.first
 
     def release(self) -> None:
         """Offer the staging buffer to the next update."""

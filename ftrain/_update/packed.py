@@ -1,5 +1,7 @@
 """The packed backend: two passes over the data, whatever the number of leaves."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,7 +15,7 @@ from .._base.tensors import is_readable, widest
 from .._optim_core.fused_chain import FusedChain
 from .._state.flat_group import BLOCK, FlatGroup
 from . import eager
-from .backend import Backend, FlatBuffers
+from .backend import Backend, FlatBuffers, GroupUpdate
 from .compiler import Kernel, compiled
 from .gather import GradientRows
 from .kernels import SumSquaresKernel, UpdateKernel
@@ -26,8 +28,8 @@ from .triton.update import TritonUpdate, implements, serves
 WORTH_COMPILING = {"cpu": 1 << 21, "cuda": 1 << 20, "xpu": 1 << 20}
 """The trained values from which `jit="auto"` compiles. Below that, seconds of compiling save under a millisecond."""
 
-_EAGER_ROWS = {"cpu": (1 << 17) // BLOCK, "other": (1 << 24) // BLOCK}
-"""Eager kernels take this many rows at a time, which bounds their temporaries, and on a CPU keeps them in cache."""
+_DEVICE_ROWS = (1 << 24) // BLOCK
+"""Uncompiled kernels on an accelerator take this many rows at a time, which bounds their temporaries."""
 _COMPILED_ROWS = (1 << 30) // BLOCK
 """Compiled kernels may index with 32 bits."""
 
@@ -65,10 +67,13 @@ class PackedBackend:
         """The backend for a state that trains this many values."""
         return partial(self._start, values)
 
-    def _start(self, values: int, group: FlatGroup, grads: Sequence[Tensor | None]) -> "PackedUpdate":
+    def _start(self, values: int, group: FlatGroup, grads: Sequence[Tensor | None]) -> GroupUpdate:
         is_large = values >= WORTH_COMPILING.get(group.device_type, math.inf)
         self.last_compiled = compiles = is_large if self.jit == "auto" else bool(self.jit)
-        return PackedUpdate(self, group, grads, compiles and self.failure is None)
+        compiles = compiles and self.failure is None
+        if not compiles and eager.SmallUpdate.serves(group) and (self.jit is False or not serves(group)):
+            return eager.SmallUpdate(group, grads, self.donate)
+        return PackedUpdate(self, group, grads, compiles)
 
     def trusts(self, device: torch.device, half: torch.dtype | None = None, fused: FusedChain | None = None) -> bool:
         """Whether the Triton kernel for `fused`, or with None that of the norm, has passed its check."""
@@ -111,13 +116,6 @@ class PackedUpdate:
             return self.triton.sum_squares(unscale)
         group = self.group
         self.rows = rows = GradientRows(group, self.grads)
-        if (
-            not self.compiles
-            and group.device_type == "cpu"
-            and group.shape[0] <= _EAGER_ROWS["cpu"]
-            and len(group.chunks) == 1
-        ):
-            return eager.sum_squares(rows[0], unscale, group.dtype)
         unscale = unscale.to(group.dtype)
         sums = torch.empty(group.shape[0], dtype=group.dtype, device=group.device)
         run = self.backend.compile(SumSquaresKernel(), [unscale, rows[0], sums]) if self.compiles else None
@@ -141,9 +139,7 @@ class PackedUpdate:
         run = (
             backend.compile(kernel, [table.values, group.row_leaves[0], rows[0], *chunks[0]]) if self.compiles else None
         )
-        run = run or _in_slices(
-            eager.specialized(kernel, table.values) if is_readable(table.values) else kernel, _eager_rows(group)
-        )
+        run = run or _in_slices(eager.specialized(kernel) if is_readable(table.values) else kernel, _eager_rows(group))
 
         def write() -> FlatBuffers:
             for k, tensors in enumerate(chunks):
@@ -155,7 +151,7 @@ class PackedUpdate:
 
 
 def _eager_rows(group: FlatGroup) -> int:
-    return _EAGER_ROWS["cpu" if group.device_type == "cpu" else "other"]
+    return eager.SLICE_ROWS if group.device_type == "cpu" else _DEVICE_ROWS
 
 
 def _in_slices(kernel: Callable[..., None], most: int) -> Callable[..., None]:

@@ -27,7 +27,7 @@ class UpdatePlan:
     loss_scale: LossScale
     backend: Backend
     lowers_scalars: bool
-    """Whether the scalar work may run as NumPy code, which a transform or a trace could not follow."""
+    """Whether the scalar work may run as host arithmetic, which a transform or a trace could not follow."""
     steps_unreached: bool
     """`unused="zero"`."""
     leaf_factors: LeafFactors
@@ -40,7 +40,7 @@ class UpdatePlan:
     overridden: Mapping[str | None, Collection[str]]
     """The names in `hyper=`, by partition."""
     scalar_functions: dict[Any, Any] = field(default_factory=dict)
-    """The scalar work as NumPy code, for each structure of its inputs. None where it can't be lowered."""
+    """The scalar work as host arithmetic, for each structure of its inputs. None where it can't be lowered."""
     _layouts: dict[Any, TableLayout] = field(default_factory=dict)
 
     @cached_property

@@ -1,6 +1,7 @@
 """All scalar work of an update, as one pure function of tensors: skip, clip, coefficients, counts and loss scale.
 
-It reads no value on the host, so it can be traced, compiled and differentiated. On a CPU it is lowered to NumPy.
+It reads no value on the host, so it can be traced, compiled and differentiated. On a CPU it is lowered to host
+arithmetic.
 """
 
 import operator
@@ -18,7 +19,7 @@ from .._optim_core.hyper_values import HyperKey, HyperValues
 from .._state.flat_group import FlatGroup
 from .._state.loss_scale import LossScale, ScaleState
 from .._state.slots import Key
-from .lowering import lower_to_numpy
+from .lowering import ARITHMETIC_ERRORS, lower_to_host
 from .plan import TableKey, UpdatePlan
 from .table import ScalarTable, UpdateArgs, write_table
 
@@ -67,16 +68,19 @@ class Scalars(NamedTuple):
 
 
 def run_scalars(plan: UpdatePlan, inputs: ScalarInputs) -> Scalars:
-    """`compute_scalars`, in NumPy where the plan allows: some sixty torch calls would cost a small model dearly."""
+    """`compute_scalars`, as host arithmetic where the plan allows, since it makes some sixty torch calls."""
     if plan.is_lowerable:
         leaves, structure = tree.flatten(inputs)
         if (function := plan.scalar_functions.get(structure, ...)) is ...:
-            function = plan.scalar_functions[structure] = lower_to_numpy(partial(compute_scalars, plan), inputs)
+            function = plan.scalar_functions[structure] = lower_to_host(partial(compute_scalars, plan), inputs)
         if function:
-            scalars = function(*leaves)
-            if scalars.schedules_in_range is None or scalars.schedules_in_range:
-                return scalars
-    return compute_scalars(plan, inputs)  # on a CPU this raises the error for a schedule out of range
+            try:
+                scalars = function(*leaves)
+                if scalars.schedules_in_range is None or scalars.schedules_in_range:
+                    return scalars
+            except ARITHMETIC_ERRORS:
+                pass
+    return compute_scalars(plan, inputs)  # on a CPU this also raises the error for a schedule out of range
 
 
 def compute_scalars(plan: UpdatePlan, inputs: ScalarInputs) -> Scalars:

@@ -4,7 +4,7 @@ A row has, for each chain of rules in turn: `apply_mask`, `grad_scale`, and each
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -38,6 +38,8 @@ class TableLayout:
     partitions: tuple[str, ...]
     """The partition of each chain."""
     columns: Columns
+    kernels: dict[Any, Any] = field(default_factory=dict)
+    """Where `UpdateKernel.of` keeps its results."""
 
     @cached_property
     def keys(self) -> list[Key]:

@@ -1,5 +1,7 @@
 """`Update`: one loss's update in one call, as the three moves that `run_loss` makes in turn."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -47,7 +49,7 @@ class Update(NamedTuple):
     """By partition, whether each of those values that the host can't read is in range."""
 
     @classmethod
-    def of(cls, plan: UpdatePlan, packed: PackedState, key: LossKey, scale: Tensor, controls: Controls) -> "Update":
+    def of(cls, plan: UpdatePlan, packed: PackedState, key: LossKey, scale: Tensor, controls: Controls) -> Update:
         """Calls the user's schedules, and so raises their errors before the loss runs."""
         device, hyper, range_flags = packed.scalar_device, dict[str, Any](), dict[str, list[Tensor]]()
         for name, owner, hyper_key, declared in plan.external_hyper:
@@ -62,7 +64,7 @@ class Update(NamedTuple):
         unscale = constant(1.0, widest(device), device) if is_one else scale.to(widest(device)).reciprocal()
         return cls(plan, packed, key, scale, unscale, toggles, hyper, range_flags)
 
-    def only_if(self, flag: Tensor | None) -> "Update":
+    def only_if(self, flag: Tensor | None) -> Update:
         """This update, with every partition switched off unless `flag` is true or None."""
         if flag is None:
             return self
@@ -110,7 +112,7 @@ class Update(NamedTuple):
         return run_scalars(plan, inputs)
 
     def prepare(
-        self, norms: Norms, scalars: Scalars, buffers: dict[str, Tensor], whole_leaves: "WholeLeaves | None"
+        self, norms: Norms, scalars: Scalars, buffers: dict[str, Tensor], whole_leaves: WholeLeaves | None
     ) -> Callable[[], PackedState]:
         """Do all that may fail. The function returned makes the second pass, and gives the next state."""
         plan, packed = self.plan, self.packed

@@ -1,5 +1,6 @@
 """Updates the partitions whose rules need whole leaves, such as LAMB, out of place and before anything is written."""
 
+from .._base.generators import TorchGenerators
 from .._optim_core.leafwise import LeafwiseUpdate
 from .._state.flat_buffer import FlatBuffer
 from .._state.slots import WEIGHTS
@@ -20,7 +21,7 @@ def update_whole_leaves(
     plan, packed, hyper = update.plan, update.packed, update.hyper_values()
     done = {group: packed.flat_buffers[group] for group in plan.groups if group not in plan.fused_tables}
     unpacked_slots = dict(packed.unpacked_slots)
-    with Stream.of(packed, update.key, "update").forked(set(packed.devices)):  # a rule may draw
+    with Stream.of(packed, update.key, "update").forked(TorchGenerators(packed.devices)):  # a rule may draw
         for name in plan.active:
             groups = [group for group in done if name in group.partitions]
             if name not in plan.unfused:

@@ -36,8 +36,8 @@ def moment_coefficients(beta1: Tensor, beta2: Tensor) -> dict[str, Tensor]:
 def moments(grad: Tensor, slots: Slots, c: Slots) -> dict[str, Tensor]:
     """Adam's moving averages of the gradient and of its square."""
     return {
-        "exp_avg": slots["exp_avg"] + c["intake1"] * (grad - slots["exp_avg"]),
-        "exp_avg_sq": c["beta2"] * slots["exp_avg_sq"] + c["intake2"] * grad * grad,
+        "exp_avg": slots["exp_avg"].lerp(grad, c["intake1"]),
+        "exp_avg_sq": torch.addcmul(c["beta2"] * slots["exp_avg_sq"], c["intake2"] * grad, grad),
     }
 
 

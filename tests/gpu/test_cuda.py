@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from ftrain import make_train_step, optim, tree
-from ftrain._base.generators import fork_rng
+from ftrain._base.generators import TorchGenerators, fork_rng
 from ftrain._state import streams
 
 from ..cases import assert_identical, linear, on_reference, snapshot
@@ -95,9 +95,9 @@ def test_a_replay_reads_batch_toggles_rates_and_overflows_on_the_device(name, de
     replay, seen = captured(lambda: case.call(step, state, batch), device), []
     for seed, other in enumerate(others):
         batch.copy_(other)
-        with fork_rng(seed, [device]):
+        with fork_rng(seed, TorchGenerators([device])):
             found, info = replay()
-        with fork_rng(seed, [device]):
+        with fork_rng(seed, TorchGenerators([device])):
             expected, expected_info = case.call(step, state, other)
         seen.append(values(found))
         assert_close((seen[-1], snapshot(info)), (values(expected), snapshot(expected_info)), equal_nan=True)

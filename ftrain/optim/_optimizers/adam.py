@@ -58,7 +58,8 @@ class adam(Rule):
         mean, square = new["exp_avg"], new["exp_avg_sq"]
         if self.amsgrad:
             square = new["max_exp_avg_sq"] = torch.maximum(slots["max_exp_avg_sq"], square)
-        return param - c["step_size"] * mean / (safe_sqrt(square) * c["correction"] + c["eps"]), new
+        denominator = safe_sqrt(square) * c["correction"] + c["eps"]
+        return param.addcdiv(c["step_size"] * mean, denominator, value=-1), new
 
 
 @dataclass(frozen=True)
