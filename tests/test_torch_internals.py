@@ -31,7 +31,7 @@ def test_gradient_hooks():
     tensor = torch.ones(1, requires_grad=True)
     assert internals.gradient_hooks(tensor) == []
     tensor.register_hook(abs)
-    assert internals.gradient_hooks(tensor) == [abs]
+    assert internals.gradient_hooks(tensor) == [abs] == list(internals.gradient_hook_table(tensor).values())
 
 
 def test_transform_levels():

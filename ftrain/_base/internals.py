@@ -39,6 +39,10 @@ def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Any]]:
     return list((tensor._backward_hooks or {}).values())
 
 
+gradient_hook_table: Callable[[Tensor], Any] = operator.attrgetter("_backward_hooks")
+"""The dict behind `gradient_hooks`, or None."""
+
+
 def has_accumulation_hooks(tensor: Tensor) -> bool:
     """Whether something was given to `tensor.register_post_accumulate_grad_hook`."""
     return bool(tensor._post_accumulate_grad_hooks)

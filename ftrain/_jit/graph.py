@@ -27,6 +27,7 @@ _INDUCTOR_OPTIONS = {
     "size_asserts": False,  # the signature has already checked the sizes
     "deterministic": True,  # otherwise autotuning picks the order of GPU reductions anew in each process
     "triton.cudagraphs": False,  # replay.py captures the CUDA graphs
+    "cpp.min_chunk_size": 16384,  # as in torch's own kernels, a small loop doesn't repay a second thread
     "compile_threads": 1,
 }
 

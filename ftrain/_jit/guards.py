@@ -125,7 +125,7 @@ class Guards:
         return [
             *chain.from_iterable(self._views),
             *map(operator.call, self._getters),
-            *chain.from_iterable(map(internals.gradient_hooks, self._hooked)),
+            *chain.from_iterable(map(dict.values, filter(None, map(internals.gradient_hook_table, self._hooked)))),
         ]
 
     def _visit(self, path: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -28,12 +28,14 @@ class Signature:
     def __init__(self, value: Any) -> None:
         self.tensors: list[Tensor] = []
         self.objects: list[Any] = []
-        """The modules, functions and classes in it, which the key knows by identity alone."""
+        """The modules, functions and classes in the value, which the key knows by identity alone."""
         self._seen: dict[int, int] = {}
         self.key = self._key(value)
 
     def _key(self, value: Any) -> Hashable:
         kind: Any = type(value)
+        if kind is Tensor and id(value) not in self._seen and is_plain(value):  # the usual case first
+            return self._add_tensor(value)
         if kind is tuple or kind is list:
             return kind, *map(self._key, value)
         if kind in _PLAIN:
@@ -44,9 +46,7 @@ class Signature:
             return self._seen[id(value)]
         if isinstance(value, Tensor):
             _check_plain(value)
-            self._seen[id(value)] = len(self._seen)
-            self.tensors.append(value)
-            return of_tensor(value)
+            return self._add_tensor(value)
         if isinstance(value, BY_IDENTITY):
             self.objects.append(value)
             return value
@@ -77,6 +77,11 @@ class Signature:
             'tensors (torch.as_tensor converts an array), or use jit="auto".'
         )
 
+    def _add_tensor(self, tensor: Tensor) -> Hashable:
+        self._seen[id(tensor)] = len(self._seen)
+        self.tensors.append(tensor)
+        return of_tensor(tensor)
+
 
 def of_tensor(tensor: Tensor) -> Hashable:
     """What compiled code takes for granted about an input."""
@@ -85,7 +90,7 @@ def of_tensor(tensor: Tensor) -> Hashable:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether compiled code, which knows an address and strides, would read its values."""
+    """Whether compiled code, which knows only an address and strides, would read the tensor's values rightly."""
     is_dense = tensor.layout is torch.strided and not tensor.is_nested
     return is_dense and not tensor.is_conj() and not tensor.is_neg()
 
@@ -99,5 +104,5 @@ def _check_plain(tensor: Tensor) -> None:
 
 
 def _is_constant(value: Any) -> bool:
-    """Such as a dtype or a sentinel, as opposed to a generator or an iterator, which keep their state out of sight."""
+    """Whether an object has no hidden state: true for a dtype or a sentinel, false for a generator or an iterator."""
     return not any(hasattr(value, name) for name in ("__next__", "get_state", "bit_generator", "getstate"))

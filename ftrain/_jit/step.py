@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
+import types
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -208,6 +209,8 @@ def _side_effects(changed: list[str], carried: list[str]) -> list[str]:
 
 def _as_tensors(controls: Controls, packed: PackedState) -> tuple[Any, Any]:
     """The toggles and overrides with tensors on the state's device, so that a new value is no new trace."""
+    if not controls.overrides and set(map(type, controls.toggles.values())) <= {types.NoneType}:
+        return controls.toggles, controls.overrides
     scalar_device = packed.scalar_device
 
     def convert(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """One compiled step: from a packed state and some arguments to the next state and a report."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -26,6 +27,7 @@ Traced: TypeAlias = Callable[[PackedState, Any], tuple[PackedState, Any, Any]]
 """From a state and arguments to the next state, a pytree of tensors, and anything else that may hold tensors."""
 
 _FIELDS = ("frozen", "scalars", "unpacked_slots", "counts", "buffers", "scales")
+_fields, _buffer_key = operator.attrgetter(*_FIELDS), operator.attrgetter("shape", "dtype", "device")
 
 
 class TraceInputs:
@@ -38,17 +40,15 @@ class TraceInputs:
             for group, by_key in packed.flat_buffers.items()
             for key in _keys(group, by_key)
         }
-        self.others, self.structure = tree.flatten([getattr(packed, field) for field in _FIELDS])
+        self.others, self.structure = tree.flatten(_fields(packed))
         if not packed.calls or not all(map(Tensor.is_contiguous, self.others)):
             start = len(packed.frozen)
             self.others[start:] = [tensor.contiguous() for tensor in self.others[start:]]
         self.tensors: list[Any] = [flat_buffer.flat for flat_buffer in self.flat_buffers.values()]
         self.tensors += self.others + self.signature.tensors
-        free = (*packed.frozen.values(), *packed.buffers.values())  # all else follows from the layout
-        shapes = tuple([(buffer.shape, buffer.dtype) for buffer in packed.buffers.values()])
-        strides = tuple([weight.stride() for weight in packed.frozen.values()])
-        devices, default = frozenset(tensor.device for tensor in free), torch.get_default_dtype()
-        self.key = self.structure, self.signature.key, shapes, strides, devices, default
+        buffers = tuple(map(_buffer_key, packed.buffers.values()))  # all else follows from the layout and the groups
+        strides = tuple(map(Tensor.stride, packed.frozen.values()))
+        self.key = self.structure, self.signature.key, buffers, strides, torch.get_default_dtype()
 
     def rebuilt(self, tensors: Sequence[Tensor]) -> tuple[PackedState, Any]:
         """The state and the arguments, with `tensors` in place of their own."""
@@ -64,13 +64,13 @@ class TraceInputs:
 class Trace:
     """Holds no tensor of any state. `outside` are the tensors that the loss reads from elsewhere."""
 
-    def __init__(self, function_to_trace: Traced, inputs: TraceInputs, draws: Draws, donate: bool) -> None:
+    def __init__(self, run_step: Traced, inputs: TraceInputs, draws: Draws, donate: bool) -> None:
         self.donate = donate
 
         def function(tensors: Sequence[Tensor]) -> list[Tensor]:
             old, arguments = inputs.rebuilt(tensors)
             with draws, no_host_draws("A schedule, a rule or batch_weight"):
-                new, report, self._aux = function_to_trace(old, arguments)
+                new, report, self._aux = run_step(old, arguments)
             changed = {
                 (group, key): _ready(by_key, key, False).flat
                 for group, by_key in new.flat_buffers.items()
@@ -81,8 +81,12 @@ class Trace:
             leaves, self._structure = tree.flatten(([getattr(new, field) for field in _FIELDS[1:]], report))
             self._in_aux: list[Tensor] = []
             map_tensors(lambda tensor: self._in_aux.append(tensor) or tensor, self._aux, objects=True)  # type: ignore[func-returns-value]
-            self._count = len(leaves)
-            results = [leaf.contiguous() for leaf in leaves] + [tensor.clone() for tensor in self._in_aux]
+            positions = {id(tensor): k for k, tensor in enumerate(tensors)}
+            computed = [leaf for leaf in leaves if id(leaf) not in positions]
+            positions |= {id(leaf): len(tensors) + k for k, leaf in enumerate(computed)}
+            self._positions, self._count = [positions[id(leaf)] for leaf in leaves], len(computed)
+            """Of each leaf, among the inputs and then the results. An input that is passed on is no result."""
+            results = [leaf.contiguous() for leaf in computed] + [tensor.clone() for tensor in self._in_aux]
             return [*changed.values(), *results]  # type: ignore[list-item]
 
         self._graph = interruptible(Graph, function, inputs.tensors)
@@ -115,9 +119,12 @@ class Trace:
             flat_buffers[group][key] = flat_buffer.overwritten()
         with fork_rng(seed(), TorchGenerators(packed.devices)) if self.draws else NO_CONTEXT:
             results = self._function(*inputs.tensors, *outside, *targets)
-        (scalars, unpacked_slots, counts, buffers, scales), report = self._structure.unflatten(results[: self._count])
-        found = dict(zip(map(id, self._in_aux), results[self._count :]))
-        aux = map_tensors(lambda tensor: found[id(tensor)], self._aux, objects=True) if found else self._aux
+        leaves = map([*inputs.tensors, *results].__getitem__, self._positions)
+        (scalars, unpacked_slots, counts, buffers, scales), report = self._structure.unflatten(leaves)
+        aux = self._aux
+        if self._in_aux:
+            found = dict(zip(map(id, self._in_aux), results[self._count :]))
+            aux = map_tensors(lambda tensor: found[id(tensor)], aux, objects=True)
         aux = _fresh_containers(aux) if aux else aux
         new = packed.replace(
             flat_buffers=flat_buffers,
