@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from .._base.errors import describe, warn
 from .._base.modes import is_transformed, step_modes
 from .._base.selectors import Selector
-from .._distributed.gathering import jointly
+from .._distributed.gathering import on_all_ranks
 from .._distributed.process_groups import digest
 from .._state.packed import PackedState
 from .._state.train_state import TrainState, check_state
@@ -50,7 +50,7 @@ def save(path: PathLike, state: TrainState, *, extra: Any = None, frozen: bool =
     if not isinstance(frozen, bool):
         raise TypeError(f"frozen must be True or False, not {frozen!r}.")
     packed = to_save(state)
-    with jointly(packed.layout, "save" if frozen else "save without the frozen leaves") as process_groups:
+    with on_all_ranks(packed.layout, "save" if frozen else "save without the frozen leaves") as process_groups:
         file_path = _file_path(path, "save")
         description, sources = describe_state(packed, extra, frozen)
         if process_groups:
@@ -83,9 +83,9 @@ def load(path: PathLike, like: TrainState, *, only_weights: Selector = False) ->
     if not isinstance(like, TrainState):
         _file_path(path, "load")  # gives the clearer error if the arguments were swapped
     packed = _packed(like, "load")
-    with jointly(packed.layout, "load") as process_groups, opened(_file_path(path, "load")) as reader:
+    with on_all_ranks(packed.layout, "load") as process_groups, opened(_file_path(path, "load")) as reader:
         if process_groups:
-            process_groups.agree(
+            process_groups.check_in_sync(
                 {"the checkpoint, by its digest": digest(reader.tensors), "only_weights": only_weights is not False}
             )
         if only_weights is False:

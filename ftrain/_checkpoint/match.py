@@ -45,7 +45,7 @@ class Match:
         self.weights = self._weights(self.layout.paths if chosen is None else set(chosen[0]))
         """The saved entry for each leaf to load, by leaf id."""
         self.buffers = self._buffers(None if chosen is None else chosen[1])
-        self.numbers = {entry["names"][0]: i for i, entry in self.weights.items()}
+        self.leaf_ids = {entry["names"][0]: i for i, entry in self.weights.items()}
         """Leaf ids by the path that the checkpoint's slots use. A tied leaf's first name depends on dict order."""
         if self.is_whole:
             self._raise_mismatches(
@@ -150,7 +150,7 @@ class Match:
             if name not in layout.members:
                 continue
             where, optimizer, storage = f"of partition {name!r}", layout.optimizers.get(name), layout.storage[name]
-            members = [self.numbers[path] for path in saved["leaves"]]
+            members = [self.leaf_ids[path] for path in saved["leaves"]]
             paths = [[layout.paths[i] for i in leaf_ids] for leaf_ids in (members, layout.members[name])]
             has_same_leaves = self._compare(f"leaves {where}", *paths)
             has_same_rules = tuple(saved["rules"]) == storage.unfused_rules
@@ -174,7 +174,7 @@ class Match:
 
         paths, where = self.layout.paths, f"of partition {name!r}"
         slots = {
-            slot: {paths[self.numbers[path]]: outlined(node) for path, node in entry["leaves"].items()}
+            slot: {paths[self.leaf_ids[path]]: outlined(node) for path, node in entry["leaves"].items()}
             if "leaves" in entry
             else outlined(entry["value"])
             for slot, entry in saved["slots"].items()

@@ -21,7 +21,7 @@ def write_on_first(
 
     If writing fails, the first rank still joins the remaining gathers, so the others learn of the error and don't hang.
     """
-    process_groups.agree({"the number of the step": int(packed.calls)})
+    process_groups.check_in_sync({"the number of the step": int(packed.calls)})
     pending = deque(in_file_order(sources))
 
     def produce(key: str) -> Tensor:

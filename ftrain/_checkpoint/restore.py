@@ -30,7 +30,7 @@ def whole_state(reader: Reader, like: PackedState) -> PackedState:
         if storage.unfused_rules:
             unpacked_slots[name] = _unpacked_slots(match, name, saved)
         for slot in (*storage.scalars, *storage.slots):
-            nodes = {match.numbers[path]: node for path, node in saved["slots"][slot]["leaves"].items()}
+            nodes = {match.leaf_ids[path]: node for path, node in saved["slots"][slot]["leaves"].items()}
             for group in (group for group in like.flat_buffers if name in group.partitions):
                 if slot in storage.slots:
                     flat_buffers[group][name, slot] = flat_buffer = _empty(group)
@@ -143,13 +143,13 @@ def _unpacked_slots(match: Match, name: str, saved: Entry) -> dict[str, Any]:
         return decode(node, tensor)
 
     slots = {}
-    is_in_order = [match.numbers[path] for path in saved["leaves"]] == list(layout.members[name])
+    is_in_order = [match.leaf_ids[path] for path in saved["leaves"]] == list(layout.members[name])
     for slot, entry in saved["slots"].items():
         old = like.unpacked_slots[name].get(slot, {})
         if "value" in entry:
             slots[slot] = value(entry["value"], old, None)
             continue
-        nodes = {match.numbers[path]: node for path, node in entry["leaves"].items()}
+        nodes = {match.leaf_ids[path]: node for path, node in entry["leaves"].items()}
         leaf_ids = nodes if is_in_order else sorted(nodes)
         slots[slot] = {layout.paths[i]: value(nodes[i], old.get(layout.paths[i]), i) for i in leaf_ids}
     return slots

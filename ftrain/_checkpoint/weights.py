@@ -31,7 +31,7 @@ def weights_alone(
 ) -> PackedState:
     chosen = _chosen(reader, like, selector)
     if process_groups:
-        process_groups.agree({"what only_weights takes": sorted(chosen[0] | chosen[1])})
+        process_groups.check_in_sync({"what only_weights takes": sorted(chosen[0] | chosen[1])})
     match = Match(reader, like, chosen)
     flat_buffers = {group: dict(group_buffers) for group, group_buffers in like.flat_buffers.items()}
     for group, group_buffers in flat_buffers.items():
@@ -114,7 +114,7 @@ def _is_copy(
         return is_alike and torch.equal(real(value), weight)
 
     def anywhere(flag: bool) -> bool:
-        return bool(process_groups.agree({"the slot": slot}, [flag])[0]) if process_groups else flag
+        return bool(process_groups.check_in_sync({"the slot": slot}, [flag])[0]) if process_groups else flag
 
     if not isinstance(values, dict) or values.keys() != leaf_ids.keys():
         return False

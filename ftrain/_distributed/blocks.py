@@ -18,10 +18,10 @@ from .._base.interrupts import uninterruptible
 from .._base.tensors import CPU, is_readable
 from .._state.layout import Layout
 from .buckets import Bucket
-from .process_groups import ProcessGroups, on_host
-from .remote import Remote
+from .lazy_gather import LazyGatheredTensor
+from .process_groups import ProcessGroups, cpu_group
 
-HELD = 2
+MAX_LIVE_BLOCKS = 2
 """How many blocks of full weights a rank holds at a time, and how many blocks of full gradients."""
 
 _FORWARD, _BACKWARD = 0, 1
@@ -29,14 +29,14 @@ _GATHER, _REDUCE = 0, 1
 _FINISHED = 1 << 62
 
 
-class Blocks:
+class BlockScheduler:
     """Runs the collectives of one evaluation of the loss. `shards` are this rank's weights, by leaf id."""
 
     def __init__(
         self, process_groups: ProcessGroups, layout: Layout, blocks: Sequence[Bucket], shards: Sequence[Tensor]
     ) -> None:
         self.layout, self.blocks, self.shards = layout, blocks, shards
-        self._cpu_group = on_host(process_groups.data[-1])
+        self._cpu_group = cpu_group(process_groups.data[-1])
         self.block_of = {i: b for b, block in enumerate(blocks) for i in block.leaves}
         self._reduced: dict[int, Tensor] = {}
         """This rank's shard of the summed gradients, for each block in which any rank had a gradient."""
@@ -54,7 +54,7 @@ class Blocks:
         """Leaf `i` as a tensor without storage, whose block is all-gathered when an operator needs the values."""
         shard = self.shards[i]
         meta = torch.empty(self.layout.leaves[i].full_shape, dtype=shard.dtype, device="meta")
-        return Remote.of(meta, shard.device, partial(self._fetch, i), self.layout.paths[i])
+        return LazyGatheredTensor.of(meta, shard.device, partial(self._fetch, i), self.layout.paths[i])
 
     @contextmanager
     def microbatch(self, number: int, scale: Tensor) -> Iterator[None]:
@@ -77,7 +77,7 @@ class Blocks:
         b = self.block_of[i]
         block = self.blocks[b]
         if b not in self._staged:
-            if len(self._staged) == HELD:
+            if len(self._staged) == MAX_LIVE_BLOCKS:
                 self._request(_REDUCE, next(iter(self._staged)))
             self._staged[b] = block.empty(block.rows, block.dtype), set()
         buffer, arrived = self._staged[b]
@@ -111,7 +111,7 @@ class Blocks:
                 "during the loss. Keep a clone of it, or use ftrain.bind."
             )
         if (b := self.block_of[i]) not in self._gathered:
-            self._gathered = dict(list(self._gathered.items())[1 - HELD :])
+            self._gathered = dict(list(self._gathered.items())[1 - MAX_LIVE_BLOCKS :])
             self._request(_GATHER, b)
         self._gathered[b] = self._gathered.pop(b)  # mark it as the most recently used
         return self._gathered[b][i]

@@ -10,7 +10,7 @@ from .._base.tensors import as_bytes, to_device_async
 from .process_groups import ProcessGroups
 
 
-def agreed(
+def sync_buffers(
     process_groups: ProcessGroups, old: Mapping[str, Tensor], new: dict[str, Tensor], scalar_device: torch.device
 ) -> dict[str, Tensor]:
     """Give every rank each buffer's value from the lowest rank that changed it, without a host sync.
@@ -30,7 +30,7 @@ def agreed(
     winners = priorities.clone()
     for axis in process_groups.data:
         dist.all_reduce(winners, dist.ReduceOp.MIN, group=axis)
-    joined = process_groups.sum(
+    joined = process_groups.all_reduce_sum(
         torch.cat([local_bytes * wins for local_bytes, wins in zip(data, priorities == winners)])
     )
     return new | {

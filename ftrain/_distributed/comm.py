@@ -24,7 +24,7 @@ from .._optim_core.resolved import ResolvedSpec
 from .._state.layout import Layout
 from .._state.packed import PackedState
 from .._update.update import Norms, Update
-from .exchange import Exchange, strayed
+from .collectives import Collectives, differs_across_ranks
 from .grads import DistributedExternalGrads, DistributedLossGrads
 from .process_groups import ProcessGroups
 
@@ -55,7 +55,7 @@ LOCAL = Comm()
 class DistributedStep(Comm):
     """The `comm` for the states of one layout, under a mesh or with DTensors among their leaves."""
 
-    exchange: Exchange
+    collectives: Collectives
     structure: Mapping[str, Any]
     """From `step_structure`."""
     digests: Mapping[str, int]
@@ -67,8 +67,8 @@ class DistributedStep(Comm):
         if is_transformed():
             raise RuntimeError("A step on several ranks can't run inside a torch.func transform. Call it outside.")
         if isinstance(source, LossGrads):
-            return DistributedLossGrads(source, self.exchange, packed)
-        return DistributedExternalGrads(source, self.exchange)
+            return DistributedLossGrads(source, self.collectives, packed)
+        return DistributedExternalGrads(source, self.collectives)
 
     def check_in_sync(self, call: str, packed: PackedState, controls: Controls) -> Comm:
         paths, values, _ = tree.flatten_with_path(controls.overrides)
@@ -79,12 +79,12 @@ class DistributedStep(Comm):
             "hyper": sorted((".".join(map(str, path)), float(v)) for path, v in zip(paths, values) if is_number(v)),
             **self.digests,
         }
-        process_groups = self.exchange.process_groups
+        process_groups = self.collectives.process_groups
         with phase("collectives"):
-            (is_new,) = process_groups.agree(facts, [not self.exchange.is_known(packed)], self.structure)
+            (is_new,) = process_groups.check_in_sync(facts, [not self.collectives.is_synced(packed)], self.structure)
             if not is_new or call == "step.grad":
                 return self
-            return replace(self, must_match={"the weights or slots": strayed(process_groups, packed)})
+            return replace(self, must_match={"the weights or slots": differs_across_ranks(process_groups, packed)})
 
     def reduce_norm(self, update: Update, norms: Norms) -> Norms:
         plan, device = update.plan, update.unscale.device
@@ -96,20 +96,20 @@ class DistributedStep(Comm):
         flags = norms.finite_flags + ([] if norms.loss is None else [to_device_async(norms.loss.isfinite(), device)])
         is_finite = reduce(operator.and_, flags, constant(True, torch.bool, device))
         with phase("collectives"):
-            sum_squares, is_finite = self.exchange.pooled(
+            sum_squares, is_finite = self.collectives.reduce_norm(
                 dict(zip(plan.groups, norms.sum_squares)), is_finite, must_match
             )
         return norms._replace(sum_squares=list(sum_squares.values()), finite_flags=[is_finite])
 
     def finish(self, packed: PackedState) -> None:
-        self.exchange.know(packed)
+        self.collectives.mark_synced(packed)
 
 
 def propagate_errors(mesh: Any, layout: Layout) -> AbstractContextManager[Any]:
     """For the block before `check_in_sync`: if it raises on this rank, `check_in_sync` raises on the others."""
     if mesh is None and not layout.shard_specs:
         return NO_CONTEXT
-    return ProcessGroups(mesh, list(layout.shard_specs.values())).together()
+    return ProcessGroups(mesh, list(layout.shard_specs.values())).propagate_errors()
 
 
 def step_structure(resolved: ResolvedSpec, layout: Layout, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,23 +15,23 @@ def barrier(layout: Layout, call: str) -> ProcessGroups:
     process_groups = ProcessGroups(
         next((shard_spec.mesh for shard_spec in shard_specs if not shard_spec.given), None), shard_specs
     )
-    process_groups.agree({"the call": call})
+    process_groups.check_in_sync({"the call": call})
     return process_groups
 
 
 @contextmanager
-def jointly(layout: Layout, call: str) -> Iterator[ProcessGroups | None]:
+def on_all_ranks(layout: Layout, call: str) -> Iterator[ProcessGroups | None]:
     """Wrap code that every rank with a shard of the state runs. An error on one rank is raised on all ranks."""
     if not layout.shard_specs:
         yield None
         return
     process_groups = barrier(layout, call)
-    with process_groups.together():
+    with process_groups.propagate_errors():
         yield process_groups
-    process_groups.agree({"the call": f"the end of {call}"})
+    process_groups.check_in_sync({"the call": f"the end of {call}"})
 
 
-def as_given(layout: Layout, weights: Sequence[Tensor], call: str) -> list[Tensor]:
+def full_weights(layout: Layout, weights: Sequence[Tensor], call: str) -> list[Tensor]:
     """The weights in the form that the user gave: full tensors, or DTensors for leaves that were DTensors.
 
     If ftrain has sharded any leaf, this is a collective, which every rank must call.

@@ -19,16 +19,20 @@ from .._state.layout import LossKey
 from .._state.packed import PackedState
 from .._state.sharding import is_dtensor
 from .._state.streams import Stream
-from .blocks import Blocks
-from .buffers import agreed
-from .exchange import Exchange
-from .remote import fetched
+from .blocks import BlockScheduler
+from .buffers import sync_buffers
+from .collectives import Collectives
+from .lazy_gather import materialize
 
 
 class DistributedLossGrads(LossGrads):
-    def __init__(self, local: LossGrads, exchange: Exchange, packed: PackedState) -> None:
+    def __init__(self, local: LossGrads, collectives: Collectives, packed: PackedState) -> None:
         super().__init__(local.objectives, local.args, local.toggles)
-        self.exchange, self.process_groups, self.scalar_device = exchange, exchange.process_groups, packed.scalar_device
+        self.collectives, self.process_groups, self.scalar_device = (
+            collectives,
+            collectives.process_groups,
+            packed.scalar_device,
+        )
         self.batch_weight = next(iter(self.objectives.values())).batch_weight
         self.is_split = any(isinstance(arg, Microbatches) for arg in self.args)
         if self.batch_weight:
@@ -42,23 +46,27 @@ class DistributedLossGrads(LossGrads):
         """This rank's microbatch weights, and their sum over all ranks. Without `batch_weight`, ranks weigh alike."""
         if not self.batch_weight:
             return self._weights, sum(self._weights) * self.process_groups.size
-        total = self.process_groups.sum(self._tensor(sum(self._weights)))
+        total = self.process_groups.all_reduce_sum(self._tensor(sum(self._weights)))
         return (self._weights, float(total)) if is_readable(total) else (list(map(self._tensor, self._weights)), total)
 
     def evaluate_at(
         self, packed: PackedState, key: LossKey, wrt: Sequence[int], weights: Sequence[Tensor], args: Sequence[Any]
     ) -> LossOutput:
-        exchange, process_groups, objective = self.exchange, self.process_groups, self.objectives[key]
+        collectives, process_groups, objective = self.collectives, self.process_groups, self.objectives[key]
         with phase("collectives"):
             shares, total = self._shares
-            blocks = Blocks(process_groups, packed.layout, exchange.blocks, weights) if exchange.blocks else None
-            weights = exchange.for_loss(weights, blocks)
+            blocks = (
+                BlockScheduler(process_groups, packed.layout, collectives.blocks, weights)
+                if collectives.blocks
+                else None
+            )
+            weights = collectives.gather_weights(weights, blocks)
 
         def microbatch(args: Sequence[Any], buffers: dict[str, Tensor], scale: Tensor, number: int) -> LossOutput:
             stream = Stream.of(packed, key, number, process_groups.rank)
             with blocks.microbatch(number, scale) if blocks else NO_CONTEXT:
                 output = objective.evaluate(packed, weights, buffers, args, wrt, scale, stream, sink=blocks)
-                return output._replace(buffers={path: fetched(buffer) for path, buffer in output.buffers.items()})
+                return output._replace(buffers={path: materialize(buffer) for path, buffer in output.buffers.items()})
 
         with self._propagate_errors(blocks, flags=3 + len(wrt)):
             local = summed(microbatch, self.args, packed.buffers, self.scale(packed, key), shares, total)
@@ -69,33 +77,37 @@ class DistributedLossGrads(LossGrads):
         return output._replace(aux=output.aux[0]) if self.batch_weight and not self.is_split else output
 
     @contextmanager
-    def _propagate_errors(self, blocks: Blocks | None, flags: int) -> Iterator[None]:
+    def _propagate_errors(self, blocks: BlockScheduler | None, flags: int) -> Iterator[None]:
         """Raise an error in the block on every rank, unless the others may be waiting in a collective of the loss."""
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
             if not self.process_groups.model:
-                self.process_groups.give_up(error, flags, first=blocks.close if blocks else None)
+                self.process_groups.report_failure(error, flags, first=blocks.close if blocks else None)
             raise
         if blocks:
             blocks.close()
 
-    def _all_reduce(self, packed: PackedState, local_sum: Sum, wrt: Sequence[int], blocks: Blocks | None) -> LossOutput:
+    def _all_reduce(
+        self, packed: PackedState, local_sum: Sum, wrt: Sequence[int], blocks: BlockScheduler | None
+    ) -> LossOutput:
         """The mean loss and gradients over all ranks, and the buffers that they agree on."""
         process_groups, (local, counted, is_short) = self.process_groups, local_sum
         have = local.grads.keys() | (blocks.reached if blocks else set())
         shapes = {f"the buffer {path!r}": (tuple(buffer.shape), buffer.dtype) for path, buffer in local.buffers.items()}
         flags = [local.loss is not None, is_short, local.buffers is not packed.buffers, *(i in have for i in wrt)]
-        has_loss, any_short, any_ran, *reached = process_groups.agree(shapes, flags)
+        has_loss, any_short, any_ran, *reached = process_groups.check_in_sync(shapes, flags)
         if not has_loss:
             return local
-        grads = self.exchange.summed(local.grads, [i for i, flag in zip(wrt, reached) if flag], blocks)
-        loss, counted = process_groups.sum(
+        grads = self.collectives.reduce_grads(local.grads, [i for i, flag in zip(wrt, reached) if flag], blocks)
+        loss, counted = process_groups.all_reduce_sum(
             torch.stack([self._tensor(0 if local.loss is None else local.loss), self._tensor(counted)])
         )
         is_double = any(group.dtype == torch.float64 for group in packed.flat_buffers)
         buffers = (
-            agreed(process_groups, packed.buffers, local.buffers, self.scalar_device) if any_ran else packed.buffers
+            sync_buffers(process_groups, packed.buffers, local.buffers, self.scalar_device)
+            if any_ran
+            else packed.buffers
         )
         output = LossOutput(loss if is_double else loss.float(), local.aux, grads, buffers)
         return mean_of(Sum(output, float(counted) if is_readable(counted) else counted.float(), bool(any_short)))
@@ -109,14 +121,14 @@ class DistributedLossGrads(LossGrads):
 class DistributedExternalGrads(ExternalGrads):
     """A plain gradient is of one rank's batch, and is averaged over the ranks. A DTensor is of all their batches."""
 
-    def __init__(self, local: ExternalGrads, exchange: Exchange) -> None:
+    def __init__(self, local: ExternalGrads, collectives: Collectives) -> None:
         super().__init__(local.grads, local.scales)
-        self.exchange = exchange
+        self.collectives = collectives
 
     def value_and_grad(
         self, packed: PackedState, key: LossKey, wrt: Sequence[int], moved: Mapping[int, Tensor]
     ) -> LossOutput:
-        process_groups, layout = self.exchange.process_groups, packed.layout
+        process_groups, layout = self.collectives.process_groups, packed.layout
         given = {i: self.grads[i] for i in wrt if i in self.grads}
         sharded = [i for i, grad in given.items() if is_dtensor(grad) and i in layout.shard_specs]
         plain = {
@@ -124,7 +136,9 @@ class DistributedExternalGrads(ExternalGrads):
         }
         facts = {"the gradients that are DTensors": [layout.paths[i] for i in sharded]}
         with phase("collectives"):
-            reached = [i for i, flag in zip(wrt, process_groups.agree(facts, [i in plain for i in wrt])) if flag]
-            grads = self.exchange.summed(plain, reached, None)
+            reached = [
+                i for i, flag in zip(wrt, process_groups.check_in_sync(facts, [i in plain for i in wrt])) if flag
+            ]
+            grads = self.collectives.reduce_grads(plain, reached, None)
             grads |= {i: layout.shard_specs[i].to_local(given[i]) for i in sharded}
         return LossOutput(None, None, grads, packed.buffers)

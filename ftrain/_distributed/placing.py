@@ -92,7 +92,7 @@ def as_on_first(process_groups: ProcessGroups, packed: PackedState, slots: bool)
     def first(value: Any) -> Any:
         return process_groups.broadcast(value) if isinstance(value, Tensor) and value.layout == torch.strided else value
 
-    calls, seed = next(iter(process_groups.objects((packed.calls, packed.seed)).values()))
+    calls, seed = next(iter(process_groups.all_gather_object((packed.calls, packed.seed)).values()))
     buffers = packed.buffers | {path: first(packed.buffers[path]) for path in sorted(packed.buffers)}
     new = replace(packed, buffers=buffers, calls=calls, seed=seed)
     if not slots:
@@ -123,7 +123,7 @@ def _unpacked_slots_on_first(process_groups: ProcessGroups, packed: PackedState)
     """The other ranks may lack some of these slots, since a torch optimizer makes them at its first step."""
     leaves, structure = tree.flatten(packed.unpacked_slots)
     outlines = [(leaf.shape, leaf.dtype, leaf.is_cpu) for leaf in leaves]
-    structure, outlines = next(iter(process_groups.objects((structure, outlines)).values()))
+    structure, outlines = next(iter(process_groups.all_gather_object((structure, outlines)).values()))
     firsts = []
     for k, (shape, dtype, is_cpu) in enumerate(outlines):
         own = (

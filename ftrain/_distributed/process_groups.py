@@ -42,9 +42,9 @@ class ProcessGroups:
         self.size, self.rank = prod(map(dist.get_world_size, self.data)), _flat_rank(self.data)
         """The data-parallel world size and rank."""
         self.is_first = _flat_rank(self.axes) == 0
-        self._cpu_groups = list(map(on_host, self.axes))
+        self._cpu_groups = list(map(cpu_group, self.axes))
 
-    def sum(self, tensor: Tensor) -> Tensor:
+    def all_reduce_sum(self, tensor: Tensor) -> Tensor:
         """All-reduce `tensor` in place over the data axes."""
         for axis in self.data:
             dist.all_reduce(tensor, group=axis)
@@ -77,7 +77,7 @@ class ProcessGroups:
             dist.all_reduce(tensor, dist.ReduceOp.MAX, group=cpu_group)
         return tensor.tolist()
 
-    def objects(self, value: Any) -> dict[int, Any]:
+    def all_gather_object(self, value: Any) -> dict[int, Any]:
         """All-gather a picklable value, into a dict by global rank."""
         by_rank = {dist.get_rank(): value}
         for cpu_group in self._cpu_groups:
@@ -86,7 +86,7 @@ class ProcessGroups:
             by_rank = {rank: item for from_peer in gathered for rank, item in from_peer.items()}
         return dict(sorted(by_rank.items()))
 
-    def agree(self, must_match: Mapping[str, Any], flags: Sequence[int] = (0,), details: Any = ()) -> Any:
+    def check_in_sync(self, must_match: Mapping[str, Any], flags: Sequence[int] = (0,), details: Any = ()) -> Any:
         """Raise on every rank if `must_match` differs between ranks or a rank has failed. Returns each flag's maximum.
 
         Every ftrain call that needs the other ranks begins with `agree` and one flag, so ranks that are in different
@@ -96,26 +96,26 @@ class ProcessGroups:
         local_digest = digest(sorted(must_match.items()))
         failed, high, low, *flags = self.all_reduce_max([0, local_digest, -local_digest, *flags])
         if failed or high != -low:
-            raise _disagreement(self.objects(dict(details) | dict(must_match)))
+            raise _disagreement(self.all_gather_object(dict(details) | dict(must_match)))
         return flags
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def propagate_errors(self) -> Iterator[None]:
         """Wrap code that ends just before `agree`. If the code raises on this rank, `agree` raises on the others."""
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
             if not isinstance(error, RanksDisagree | RankInterrupted):
-                self.give_up(error, 1)
+                self.report_failure(error, 1)
             raise
 
-    def give_up(self, error: BaseException, flags: int, first: Callable[[], None] | None = None) -> None:
+    def report_failure(self, error: BaseException, flags: int, first: Callable[[], None] | None = None) -> None:
         """Report `error` to the other ranks by joining their `agree`, which has `flags` flags. `first` runs before."""
         try:
             if first:
                 first()
             self.all_reduce_max([1, 0, 0, *[0] * flags])
-            self.objects(f"{type(error).__name__}: {error}")
+            self.all_gather_object(f"{type(error).__name__}: {error}")
         except RuntimeError:
             error.add_note("The other ranks could not be told of this. One of them may have died.")
 
@@ -138,7 +138,7 @@ def all_gather_into(rows: Tensor, local: Tensor, axis: Any) -> None:
 
 
 @cache
-def on_host(axis: Any) -> Any:
+def cpu_group(axis: Any) -> Any:
     """A process group with the ranks of `axis` that takes CPU tensors: `axis` itself, or a new gloo group."""
     if "gloo" in dist.get_backend_config(axis):
         return axis

@@ -18,7 +18,7 @@ from .._state.streams import Stream
 from .errors import UnsupportedLossError
 from .forward import LossOutput
 from .objective import Objective
-from .rows import Rows, columns, cut, with_columns
+from .rows import ExampleBatch, batched_fields, slice_batch, with_batched_fields
 from .snapshot import snapshot
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -47,15 +47,15 @@ class Examples:
     scale: Tensor
     keeps_buffers: bool
 
-    def chunks(self, rows: Rows, size: int | None) -> Iterator[Chunk]:
+    def chunks(self, rows: ExampleBatch, size: int | None) -> Iterator[Chunk]:
         """Evaluate the examples, at most `size` at a time."""
         _refuse_batch_norm(self.packed)
-        for batch, numbers in rows.pieces(size):
+        for batch, numbers in rows.chunks(size):
             yield from self._chunk(batch, len(numbers), rows.shared, numbers.start)
 
     def _chunk(self, batch: Any, rows: int, shared: Sequence[Any], first: int) -> Iterator[Chunk]:
         objective, reason = self.objective, None
-        is_tensors = all(isinstance(column, Tensor) for _, column in columns(batch))
+        is_tensors = all(isinstance(column, Tensor) for _, column in batched_fields(batch))
         if rows > 1 and is_tensors and objective.is_mappable:
             restore = snapshot(shared)
             try:
@@ -70,7 +70,7 @@ class Examples:
                 yield mapped.pop()  # so that the caller can free it
                 return
         for row in range(rows):
-            one = self._evaluate((cut(batch, row, row + 1), *shared), first + row)
+            one = self._evaluate((slice_batch(batch, row, row + 1), *shared), first + row)
             objective.unmappable = objective.unmappable or reason
             yield Chunk(
                 [one.aux], None if one.loss is None else one.loss[None], {i: g[None] for i, g in one.grads.items()}
@@ -82,12 +82,12 @@ class Examples:
         def one(*row: Tensor) -> tuple[list[Tensor], dict[int, Tensor], list[Tensor]]:
             nonlocal shape
             evaluation = self._evaluate(
-                (with_columns(batch, [value[None] for value in row]), *shared), first, is_mapped=True
+                (with_batched_fields(batch, [value[None] for value in row]), *shared), first, is_mapped=True
             )
             shape = evaluation.aux
             return [] if evaluation.loss is None else [evaluation.loss], evaluation.grads, _tensors_in(shape)
 
-        tensors = [alias(column) for _, column in columns(batch)]
+        tensors = [alias(column) for _, column in batched_fields(batch)]
         # vmap has no rule for the CPU's fused attention, and would warn and loop.
         with sdpa_kernel(SDPBackend.MATH) if self.packed.scalar_device.type == "cpu" else nullcontext():
             losses, grads, found = torch.func.vmap(one, randomness="different")(*tensors)

@@ -14,7 +14,7 @@ from .._base.tensors import real, to_device_async
 from .._state.streams import Stream
 from .examples import Examples
 from .forward import LossOutput
-from .rows import Rows, check_chunk_size
+from .rows import ExampleBatch, check_chunk_size
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def clipped_mean(
     clip: ClipPerExample, examples: Examples, args: Sequence[Any], toggles: Mapping[int, Tensor]
 ) -> LossOutput:
     """The mean loss, and the gradients that `clip` describes, times the scale. `toggles` may switch leaves off."""
-    packed, scale, rows = examples.packed, examples.scale, Rows(args)
+    packed, scale, rows = examples.packed, examples.scale, ExampleBatch(args)
     sums: dict[int, Tensor] = {}
     losses, aux = [], list[Any]()
     for chunk in examples.chunks(rows, clip.chunk_size):

@@ -11,7 +11,7 @@ from .._base.numbers import is_integer
 from .microbatches import Microbatches, _map_batched
 
 
-class Rows:
+class ExampleBatch:
     """The examples of a batch, across all its microbatches. `shared` holds the other arguments, which aren't split."""
 
     def __init__(self, args: Sequence[Any]) -> None:
@@ -29,30 +29,30 @@ class Rows:
         lengths = {self.count, *(count for _, count in self.microbatches)} - {0, 1}
         map_tensors(partial(_check_not_batched, lengths), self.shared)
 
-    def pieces(self, size: int | None) -> Iterator[tuple[Any, range]]:
+    def chunks(self, size: int | None) -> Iterator[tuple[Any, range]]:
         """Yield chunks of at most `size` examples, each with its examples' indices in the whole batch."""
         offset = 0
         for microbatch, count in self.microbatches:
             for start in range(0, count, size or count or 1):
                 stop = min(start + (size or count), count)
-                yield cut(microbatch, start, stop), range(offset + start, offset + stop)
+                yield slice_batch(microbatch, start, stop), range(offset + start, offset + stop)
             offset += count
 
 
-def columns(batch: Any) -> list[tuple[str, Any]]:
+def batched_fields(batch: Any) -> list[tuple[str, Any]]:
     """The path and value of each field of `batch` that has a batch dimension."""
     fields: list[tuple[str, Any]] = []
     _map_batched(lambda path, field: fields.append((path, field)), batch, "batch")
     return fields
 
 
-def with_columns(batch: Any, values: Iterable[Any]) -> Any:
+def with_batched_fields(batch: Any, values: Iterable[Any]) -> Any:
     """Rebuild `batch` with `values` for its batched fields, in the order of `columns`."""
     remaining = iter(values)
     return _map_batched(lambda *_: next(remaining), batch, "batch")
 
 
-def cut(batch: Any, start: int, stop: int) -> Any:
+def slice_batch(batch: Any, start: int, stop: int) -> Any:
     return _map_batched(lambda _, field: field[start:stop], batch, "batch")
 
 
@@ -62,7 +62,7 @@ def check_chunk_size(size: Any) -> None:
 
 
 def _batch_size(batch: Any) -> int:
-    paths = {len(field): path for path, field in columns(batch)}
+    paths = {len(field): path for path, field in batched_fields(batch)}
     if len(paths) != 1:
         cause = ", ".join(f"{path!r} has {count}" for count, path in paths.items()) or "it has none"
         raise ValueError(

@@ -11,7 +11,7 @@ from .._base import internals
 from .._base.interrupts import defer_sigint
 from .._base.modes import is_transformed, step_modes
 from .._base.tensors import address
-from .._distributed.gathering import as_given
+from .._distributed.gathering import full_weights
 from .._modules.binding import Binding, buffer_tables, check_buffers_are_known, check_modules, is_bound
 from .._modules.model import RELEASED, Model
 from .._state.averages import averaged_weights
@@ -100,7 +100,7 @@ def _check_not_bound(model: Model, caller: str) -> None:
 
 
 def _weights(packed: PackedState, averaged: bool, caller: str) -> list[Tensor]:
-    return as_given(packed.layout, averaged_weights(packed) if averaged else packed.weights(), caller)
+    return full_weights(packed.layout, averaged_weights(packed) if averaged else packed.weights(), caller)
 
 
 def _checked_packed(state: TrainState, caller: str) -> PackedState:

@@ -13,7 +13,7 @@ from .._base import internals
 from .._base.errors import first_line
 from .._base.modes import tracing, without_onednn
 from .._grad.errors import NeedsAutograd, UnsupportedLossError
-from .reads import is_applied, is_installed
+from .reads import is_installed, is_user_or_model_code
 from .replay import is_recordable
 from .signature import is_plain
 
@@ -54,7 +54,7 @@ class Graph:
         outputs: Any = self._graph.output_node().args[0]
         self._outputs = list(outputs)
         self._graph.eliminate_dead_code()
-        self.outside: list[Tensor] = []
+        self.captured: list[Tensor] = []
         """The closed-over tensors. As inputs of the graph, they come after the function's arguments."""
         self._lift_outside_tensors()
         self.is_recordable = is_recordable(self._graph)
@@ -85,7 +85,7 @@ class Graph:
                     )
                 if id(tensor) not in lifted:
                     lifted[id(tensor)] = self._add_input(tensor)
-                    self.outside.append(tensor)
+                    self.captured.append(tensor)
                 node.replace_all_uses_with(lifted[id(tensor)])
                 self._graph.erase_node(node)
 
@@ -148,7 +148,7 @@ class _ValueReadError(UnsupportedLossError):
     pass
 
 
-def unwrapping(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+def with_autograd_fallback(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `loss_fn` to fall back to the autograd engine if a library reads a tensor's value under torch.func.
 
     transformers and `one_hot` skip their value checks on a fake tensor, but don't recognise a fake tensor that
@@ -184,7 +184,7 @@ def _user_frames(error: Exception) -> list[traceback.FrameSummary]:
     """The frames of the traceback that are in the user's code or a model library's."""
     frames = traceback.extract_tb(error.__traceback__)
     # "<string>" is the code that make_fx generates.
-    return [frame for frame in frames if is_applied(frame.filename) and frame.filename != "<string>"]
+    return [frame for frame in frames if is_user_or_model_code(frame.filename) and frame.filename != "<string>"]
 
 
 def _trace_error(error: Exception) -> RuntimeError:

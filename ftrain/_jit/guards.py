@@ -26,7 +26,7 @@ from .._base.containers import attributes
 from .._base.errors import is_library
 from .._state.named import FIELDS
 from .._state.train_state import TrainState
-from .reads import Reads
+from .reads import UsedNames
 from .signature import GENERATORS, of_tensor
 
 _PLAIN = (int, float, complex, str, bytes, type(None), np.generic, slice, range, torch.dtype, torch.device)
@@ -47,7 +47,7 @@ class Guards:
     """
 
     def __init__(
-        self, roots: Mapping[str, Any], reads: Reads, bound: Collection[int], ignored: Collection[str] = ()
+        self, roots: Mapping[str, Any], reads: UsedNames, bound: Collection[int], ignored: Collection[str] = ()
     ) -> None:
         self._roots, self._reads, self._bound, self._ignored = roots, reads, bound, ignored
         self.guarded_values: dict[str, object] = {}
@@ -91,7 +91,7 @@ class Guards:
         self._views = [view for view in self._views if view]
         self._expected_objects = self._watched_objects()
 
-    def again(self, ignored: Collection[str] = ()) -> "Guards":
+    def resnapshot(self, ignored: Collection[str] = ()) -> "Guards":
         """Take a new snapshot from the same roots, also leaving out the paths in `ignored`."""
         return Guards(self._roots, self._reads, self._bound, {*self._ignored, *ignored})
 
@@ -102,17 +102,17 @@ class Guards:
         now = self._watched_objects()
         return len(now) == len(self._expected_objects) and all(map(operator.is_, now, self._expected_objects))
 
-    def changes(self, other: "Guards") -> list[str]:
+    def changed_paths(self, other: "Guards") -> list[str]:
         """The outermost paths that both snapshots have, with different guarded values."""
         return [path for path, value in self.guarded_values.items() if other.guarded_values.get(path, value) != value]
 
-    def replaced(self, other: "Guards") -> list[str]:
+    def replaced_tensors(self, other: "Guards") -> list[str]:
         """The paths at which `other` has a new tensor, or a different tensor object."""
         return [path for path, tensor in other.tensors.items() if self.tensors.get(path) is not tensor]
 
-    def successors(self, other: "Guards") -> list[str]:
+    def replaced_objects(self, other: "Guards") -> list[str]:
         """The paths at which `other` has a new or different tensor or object."""
-        return self.replaced(other) + [
+        return self.replaced_tensors(other) + [
             path for path, value in other.objects.items() if self.objects.get(path) is not value
         ]
 

@@ -31,7 +31,7 @@ _VALUE_INDEPENDENT = (
 """The name prefixes of the random operators whose results depend on no tensor's values."""
 
 
-class Draws(internals.DispatchMode):
+class RandomOpRecorder(internals.DispatchMode):
     """Records each random operator's result while tracing, and reuses the result after the RNG state is restored.
 
     `same_weights` is whether the repeated operators get the same inputs again, as they do except under SAM.
@@ -43,13 +43,13 @@ class Draws(internals.DispatchMode):
         self._expected_seeds: set[int] | None = None
         """Inside a loss, the seeds that follow from ftrain's seeding. Any other means that the loss has reseeded."""
 
-    def watching(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+    def forbid_reseeding(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap `loss_fn` to raise if it draws from a generator that it seeded, or from Python's or NumPy's."""
 
         def watched(*args: Any) -> Any:
             self._expected_seeds = {torch.initial_seed()}
             try:
-                with no_host_draws("The loss"):
+                with forbid_host_rng("The loss"):
                     return loss_fn(*args)
             finally:
                 self._expected_seeds = None
@@ -97,7 +97,7 @@ class Draws(internals.DispatchMode):
 
 
 @contextmanager
-def no_host_draws(subject: str) -> Iterator[None]:
+def forbid_host_rng(subject: str) -> Iterator[None]:
     """Raise if the wrapped code advances Python's or NumPy's global RNG. `subject` names the code in the error."""
     before = _host_rng_state()
     yield

@@ -28,7 +28,7 @@ _NEW_GENERATOR_CODE = {method.__code__ for method in (random.Random.__init__, ra
 _DYNAMIC_LOOKUPS = {"vars", "asdict", "astuple", "attrgetter", "globals", "eval"}
 
 
-class Reads:
+class UsedNames:
     """The names in the bytecode of every function called under `recording`, collected by a `sys.setprofile` hook."""
 
     def __init__(self) -> None:
@@ -65,7 +65,7 @@ class Reads:
     def is_users(self, namespace: dict[str, Any]) -> bool:
         """Whether the module with these globals is the user's code, and not a library's."""
         package, file = _package(namespace), namespace.get("__file__") or ""
-        if is_library(file) or (package in sys.stdlib_module_names and not (file and is_applied(file))):
+        if is_library(file) or (package in sys.stdlib_module_names and not (file and is_user_or_model_code(file))):
             return False
         return package in self._packages or not is_installed(file)
 
@@ -87,7 +87,7 @@ class Reads:
         if id(code) in self._seen:
             return
         self._seen[id(code)] = code
-        if is_applied(code.co_filename):
+        if is_user_or_model_code(code.co_filename):
             if caller and caller.f_code is interruptible.__code__:
                 self._packages.add(_package(frame.f_globals))
             self._note_globals(list(dis.get_instructions(code)), frame.f_globals)
@@ -117,7 +117,7 @@ class Reads:
                 self.globals[id(sys.modules), name] = sys.modules
 
 
-def is_applied(file: str) -> bool:
+def is_user_or_model_code(file: str) -> bool:
     """Whether a source file is the user's or a model library's: not Python's, torch's or ftrain's."""
     is_standard = file.startswith((_STANDARD, "<frozen")) and not is_installed(file)
     return not is_standard and not is_library(file)

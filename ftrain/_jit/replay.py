@@ -26,7 +26,7 @@ class _Recording(NamedTuple):
     outputs: Sequence[Tensor]
 
 
-class Replay:
+class CudaGraphRunner:
     """Calls `function` through CUDA graphs where possible.
 
     A CUDA graph is tied to its tensors' addresses, and each replay overwrites the last one's outputs. So small inputs

@@ -26,10 +26,10 @@ from .._optim_core.resolved import ResolvedSpec
 from .._state.layout import Layout, LossKey
 from .._state.packed import PackedState
 from .._state.streams import Stream
-from .graph import unwrapping
+from .graph import with_autograd_fallback
 from .guards import Guards
-from .randomness import Draws
-from .reads import Reads
+from .randomness import RandomOpRecorder
+from .reads import UsedNames
 from .signature import of_tensor
 from .trace import Trace, TraceInputs
 
@@ -54,16 +54,16 @@ class _Entry:
     has_hidden: bool
     """Whether a captured tensor of the user's has no path. Any object that is replaced may then have held it."""
 
-    def outside(self) -> list[Tensor] | None:
+    def captured(self) -> list[Tensor] | None:
         """The captured tensors as they are now, or None if the trace is stale."""
         if not self.guards.is_current():
-            if (now := self.guards.again()).guarded_values != self.guards.guarded_values:
+            if (now := self.guards.resnapshot()).guarded_values != self.guards.guarded_values:
                 return None
-            if self.has_hidden and set(self.guards.successors(now)).difference(self.sources):
+            if self.has_hidden and set(self.guards.replaced_objects(now)).difference(self.sources):
                 return None
             self.guards = now
         found = [self.guards.tensors[source] if isinstance(source, str) else source for source in self.sources]
-        return found if list(map(of_tensor, found)) == self.trace.outside_key else None
+        return found if list(map(of_tensor, found)) == self.trace.captured_key else None
 
 
 class CompiledStep:
@@ -89,13 +89,13 @@ class CompiledStep:
         inputs = TraceInputs(packed, (args, *_as_tensors(controls, packed)), self.donate)
         entries = self._entries.setdefault(packed.layout, {}).setdefault(inputs.key, [])
         for entry in entries:
-            if (outside := entry.outside()) is not None:
+            if (captured := entry.captured()) is not None:
                 break
         else:
             self._count(entries)
             if (made := self._make(run_step, inputs)) is None:
                 return None
-            entry, outside = made, made.outside()
+            entry, captured = made, made.captured()
             entries[:] = [entry, *entries[:KEPT]]
 
         results: list[Any] = []
@@ -107,8 +107,8 @@ class CompiledStep:
             return Stream.of(packed, next(keys, None), 0).seed
 
         def write() -> PackedState:
-            assert outside is not None
-            results.extend(entry.trace.run(inputs, outside, seed))
+            assert captured is not None
+            results.extend(entry.trace.run(inputs, captured, seed))
             return results[0]
 
         with phase("compiled_step"):
@@ -117,8 +117,8 @@ class CompiledStep:
 
     def _make(self, run_step: RunStep, inputs: TraceInputs) -> _Entry | None:
         """Trace and compile. An eager warm-up run comes first, to raise any error and to show what the loss reads."""
-        reads = Reads()
-        draws = Draws(same_weights=not any(partition.sam for partition in self.resolved.partitions))
+        reads = UsedNames()
+        draws = RandomOpRecorder(same_weights=not any(partition.sam for partition in self.resolved.partitions))
 
         def run(packed: PackedState, arguments: Any, objectives: Any, commit: Commit) -> tuple[PackedState, Any, Any]:
             args, toggles, overrides = arguments
@@ -129,22 +129,22 @@ class CompiledStep:
         before = self._guards(inputs, reads)
         watched = {key: copy.copy(objective) for key, objective in self.objectives.items()}
         for objective in watched.values():
-            loss_fn = draws.watching(objective.loss_fn)
-            objective.loss_fn = unwrapping(loss_fn) if objective.autodiff == "auto" else loss_fn
+            loss_fn = draws.forbid_reseeding(objective.loss_fn)
+            objective.loss_fn = with_autograd_fallback(loss_fn) if objective.autodiff == "auto" else loss_fn
         try:
             trace = Trace(partial(run, objectives=watched, commit=operator.call), inputs, draws, self.donate)
         finally:
-            after = before.again()
-            if replaced := before.replaced(after):  # by fake tensors
+            after = before.resnapshot()
+            if replaced := before.replaced_tensors(after):  # by fake tensors
                 before.restore()
-        carried = [at for at in replaced if any(before.tensors.get(at) is tensor for tensor in trace.outside)]
-        guards = before.again(
-            _side_effects(before.changes(after) + [at for at in replaced if at in before.tensors], carried)
+        carried = [at for at in replaced if any(before.tensors.get(at) is tensor for tensor in trace.captured)]
+        guards = before.resnapshot(
+            _side_effects(before.changed_paths(after) + [at for at in replaced if at in before.tensors], carried)
         )
         paths = {id(tensor): path for path, tensor in guards.tensors.items()}
         tables = {id(table) for group in inputs.packed.flat_buffers for table in group.row_leaves}
-        has_hidden = any(id(tensor) not in paths and id(tensor) not in tables for tensor in trace.outside)
-        entry = _Entry(trace, guards, [paths.get(id(tensor), tensor) for tensor in trace.outside], has_hidden)
+        has_hidden = any(id(tensor) not in paths and id(tensor) not in tables for tensor in trace.captured)
+        entry = _Entry(trace, guards, [paths.get(id(tensor), tensor) for tensor in trace.captured], has_hidden)
         try:
             trace.compile(inputs)
         except Exception as error:
@@ -158,7 +158,7 @@ class CompiledStep:
             return None
         return entry
 
-    def _guards(self, inputs: TraceInputs, reads: Reads) -> Guards:
+    def _guards(self, inputs: TraceInputs, reads: UsedNames) -> Guards:
         model, resolved = inputs.packed.layout.model, self.resolved
         roots: dict[str, Any] = {path or "model": entry for path, entry in zip(model.entry_paths, model.entries)}
         for key, objective in self.objectives.items():
@@ -184,8 +184,8 @@ class CompiledStep:
             old = stale[0].guards if stale else None
             cause = "the shapes or the Python values of its arguments"
             if old:
-                now = old.again()
-                cause = listing(old.changes(now) or old.successors(now))
+                now = old.resnapshot()
+                cause = listing(old.changed_paths(now) or old.replaced_objects(now))
             warn(
                 f"jit=True is compiling this step for the {self.traces}th time, now because {cause} changed. Pad "
                 'batches to a few shapes, pass changing numbers as tensors, or use jit="auto".'

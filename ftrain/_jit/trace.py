@@ -19,8 +19,8 @@ from .._state.packed import PackedState, half_copy
 from .._state.slots import HALF, WEIGHTS, Key
 from .._update.operands import allocate
 from .graph import Graph
-from .randomness import Draws, no_host_draws
-from .replay import Function, Replay, can_replay
+from .randomness import RandomOpRecorder, forbid_host_rng
+from .replay import CudaGraphRunner, Function, can_replay
 from .signature import Signature, of_tensor
 
 Traced: TypeAlias = Callable[[PackedState, Any], tuple[PackedState, Any, Any]]
@@ -62,14 +62,14 @@ class TraceInputs:
 
 
 class Trace:
-    """Holds no tensor of any state. `outside` are the tensors that the loss reads from elsewhere."""
+    """Holds no tensor of any state. `captured` are the tensors that the loss reads from elsewhere."""
 
-    def __init__(self, run_step: Traced, inputs: TraceInputs, draws: Draws, donate: bool) -> None:
+    def __init__(self, run_step: Traced, inputs: TraceInputs, draws: RandomOpRecorder, donate: bool) -> None:
         self.donate = donate
 
         def function(tensors: Sequence[Tensor]) -> list[Tensor]:
             old, arguments = inputs.rebuilt(tensors)
-            with draws, no_host_draws("A schedule, a rule or batch_weight"):
+            with draws, forbid_host_rng("A schedule, a rule or batch_weight"):
                 new, report, self._aux = run_step(old, arguments)
             changed = {
                 (group, key): _ready(by_key, key, False).flat
@@ -90,8 +90,8 @@ class Trace:
             return [*changed.values(), *results]  # type: ignore[list-item]
 
         self._graph = interruptible(Graph, function, inputs.tensors)
-        self.outside, self.draws = self._graph.outside, bool(draws.drawn)
-        self.outside_key = list(map(of_tensor, self.outside))
+        self.captured, self.draws = self._graph.captured, bool(draws.drawn)
+        self.captured_key = list(map(of_tensor, self.captured))
         positions = list(inputs.flat_buffers)
         for k, position in enumerate(self._written):
             like: Any = inputs.flat_buffers[position].flat
@@ -101,13 +101,13 @@ class Trace:
         self._function: Function = interruptible(self._graph.compile)
         is_recordable = self._graph.is_recordable
         del self._graph
-        if is_recordable and can_replay(tensors := inputs.tensors + self.outside):
+        if is_recordable and can_replay(tensors := inputs.tensors + self.captured):
             last = len(tensors) + (0 if self.donate else len(self._written))
             in_place = [*range(len(inputs.flat_buffers) + len(inputs.packed.frozen)), *range(len(inputs.tensors), last)]
-            self._function = Replay(self._function, in_place, tensors[0].device)
-        self.outside = []
+            self._function = CudaGraphRunner(self._function, in_place, tensors[0].device)
+        self.captured = []
 
-    def run(self, inputs: TraceInputs, outside: list[Tensor], seed: Callable[[], int]) -> tuple[PackedState, Any, Any]:
+    def run(self, inputs: TraceInputs, captured: list[Tensor], seed: Callable[[], int]) -> tuple[PackedState, Any, Any]:
         packed = inputs.packed
         flat_buffers = {group: dict(by_key) for group, by_key in packed.flat_buffers.items()}
         targets = []
@@ -118,7 +118,7 @@ class Trace:
                 targets.append(flat_buffer.flat)
             flat_buffers[group][key] = flat_buffer.overwritten()
         with fork_rng(seed(), TorchGenerators(packed.devices)) if self.draws else NO_CONTEXT:
-            results = self._function(*inputs.tensors, *outside, *targets)
+            results = self._function(*inputs.tensors, *captured, *targets)
         leaves = map([*inputs.tensors, *results].__getitem__, self._positions)
         (scalars, unpacked_slots, counts, buffers, scales), report = self._structure.unflatten(leaves)
         aux = self._aux

@@ -36,7 +36,7 @@ from .config import StepConfig, read_losses
 from .donation import Donation
 from .grad import of_batch, of_examples
 from .init import first_state
-from .layout import as_given, converted, refit
+from .layout import converted, leaves_for_selectors, refit
 from .plan import Mode, Planner
 from .run import run_step
 from .skips import SkipWatch
@@ -148,7 +148,9 @@ class TrainStep:
             seed: Decides the random numbers of every step. The default is `torch.initial_seed()`.
         """
         state = first_state(self._config, params, seed)
-        self._planners[state._layout] = Planner(self._config, self._backend, state._layout, as_given(state._unspent()))
+        self._planners[state._layout] = Planner(
+            self._config, self._backend, state._layout, leaves_for_selectors(state._unspent())
+        )
         for objective in self._objectives.values():
             objective.has_modules = bool(state._layout.model.sites) and not is_transformed()
         return state
@@ -247,7 +249,7 @@ class TrainStep:
         if (planner := self._planners.get(layout)) is None:
             fitted = self._conversions.get(layout) or refit(config, packed)
             if (planner := self._planners.get(fitted)) is None:
-                planner = self._planners[fitted] = Planner(config, self._backend, fitted, as_given(packed))
+                planner = self._planners[fitted] = Planner(config, self._backend, fitted, leaves_for_selectors(packed))
             if fitted is not layout:
                 self._conversions[layout], packed = fitted, converted(config, state, fitted)
         if not packed.layout.dynamic:

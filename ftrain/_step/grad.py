@@ -9,7 +9,7 @@ from .._base.errors import listing
 from .._base.tensors import to_device_async
 from .._base.zero import Zero
 from .._grad.examples import Chunk, Examples
-from .._grad.rows import Rows, check_chunk_size
+from .._grad.rows import ExampleBatch, check_chunk_size
 from .._grad.sources import LossGrads, warn_of_no_gradient
 from .._state.layout import Layout
 from .._state.packed import PackedState
@@ -32,7 +32,7 @@ def of_batch(config: StepConfig, packed: PackedState, source: LossGrads) -> Any:
 def of_examples(config: StepConfig, packed: PackedState, source: LossGrads, chunk_size: int | None) -> Any:
     layout = packed.layout
     check_chunk_size(chunk_size)
-    batch = Rows(source.args)
+    batch = ExampleBatch(source.args)
     _check_one_loss_a_leaf(config, layout)
     grads: list[Any] = [Zero()] * len(layout.leaves)
     weights = packed.weights(low_precision=True)

@@ -28,17 +28,17 @@ from .._state.slots import WEIGHTS, Key
 from .._state.train_state import TrainState
 from .config import StepConfig
 from .layout import lay_out
-from .migrate import Carried
+from .migrate import Migration
 
 
 def first_state(config: StepConfig, params: Any, seed: int | None) -> TrainState:
     if seed is not None and (isinstance(seed, bool) or not isinstance(seed, Integral)):
         raise TypeError(f"seed must be an integer or None, not {seed!r}.")
-    old = Carried(_latest(params)) if isinstance(params, TrainState) else None
+    old = Migration(_latest(params)) if isinstance(params, TrainState) else None
     model, given, buffers = (old.model, old.given, old.buffers) if old else read_model(params)
     shard_specs = [ShardSpec.of(tensor) for tensor in given if is_dtensor(tensor)]
     process_groups = ProcessGroups(config.mesh, shard_specs) if config.mesh is not None or shard_specs else None
-    with process_groups.together() if process_groups else nullcontext():
+    with process_groups.propagate_errors() if process_groups else nullcontext():
         dtypes = old.dtypes if old else [tensor.dtype for tensor in given]
         layout = lay_out(config, model, given, dtypes, _fixed(given) | (old.fixed if old else set()))
         tensors = old.values(layout) if old else given
@@ -46,14 +46,14 @@ def first_state(config: StepConfig, params: Any, seed: int | None) -> TrainState
         layout = placed(layout, config.resolved, tensors, config.mesh, config.shard) if process_groups else layout
     if process_groups:
         shapes = {f"the buffer {path!r}": (tuple(buffer.shape), buffer.dtype) for path, buffer in buffers.items()}
-        process_groups.agree(
+        process_groups.check_in_sync(
             {"the call": "step.init"} | step_structure(config.resolved, layout, config.agreed_options) | shapes
         )
         tensors = first_pieces(process_groups, layout, tensors, layout.frozen)
-    with process_groups.together() if process_groups else nullcontext():
+    with process_groups.propagate_errors() if process_groups else nullcontext():
         packed = _fresh(config, layout, tensors, buffers)
     if process_groups:
-        process_groups.agree({"the call": "step.init"})
+        process_groups.check_in_sync({"the call": "step.init"})
     packed = old.into(packed) if old else packed
     packed = packed if seed is None else replace(packed, seed=int(seed) % 2**63)
     _warn_of_eval_mode(layout)

@@ -44,7 +44,7 @@ def lay_out(
 
 def refit(config: StepConfig, packed: PackedState) -> Layout:
     """The layout under which this step runs a state: the state's own, unless its precision or optimizer differ."""
-    layout, resolved, weights = packed.layout, config.resolved, as_given(packed)
+    layout, resolved, weights = packed.layout, config.resolved, leaves_for_selectors(packed)
     if layout.sharded_over != (config.mesh if config.shard else None):
         how = "is not sharded" if layout.sharded_over is None else f"is sharded over {layout.sharded_over}"
         raise ValueError(f"The state {how}, but this step has mesh={config.mesh}, shard={config.shard!r}. {CARRY_OVER}")
@@ -73,7 +73,7 @@ def refit(config: StepConfig, packed: PackedState) -> Layout:
     return layout if is_same and fitted.optimizers == layout.optimizers else fitted
 
 
-def as_given(packed: PackedState) -> list[Tensor]:
+def leaves_for_selectors(packed: PackedState) -> list[Tensor]:
     """The leaves for a selector's predicate: those that `init` showed it, where they are still at hand."""
     model, weights = packed.layout.model, [packed.layout.as_dtensor(*pair) for pair in enumerate(packed.weights())]
     originals = dict(model.original_tensors) | {i: model.parameter(i) for i in model.owners}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._base import internals
 from .._base.paths import join
-from .._distributed.gathering import as_given
+from .._distributed.gathering import full_weights
 from .._modules.model import RELEASED, Model, read_model
 from .._optim_core.fused_chain import COUNT, STEP
 from .._state.layout import Layout
@@ -23,12 +23,12 @@ _INCOMPATIBLE_MOMENTUM = {"rmsprop", "sgd"}
 """Both have a `momentum_buffer`, but rmsprop's accumulates normalised gradients, so it doesn't carry over."""
 
 
-class Carried:
+class Migration:
     """An old state, with its modules re-read for structure, flags and modes. The values still come from the state."""
 
     def __init__(self, state: TrainState) -> None:
         self.state, self.old = state, state._current()
-        old_model, self.weights = self.old.layout.model, as_given(self.old.layout, self.old.weights(), "step.init")
+        old_model, self.weights = self.old.layout.model, full_weights(self.old.layout, self.old.weights(), "step.init")
         plain_leaves = {i: _keep_tie(old_model, i, self.weights[i]) for i in old_model.entries if isinstance(i, int)}
         self.model, self.given, self.buffers = read_model(old_model.given(plain_leaves))
         self.old_leaf_ids = self._match_leaves(old_model)

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from torch import Tensor
 
+from .._distributed.collectives import Collectives
 from .._distributed.comm import LOCAL, Comm, DistributedStep, step_structure
-from .._distributed.exchange import Exchange
 from .._distributed.process_groups import digest
 from .._grad.objective import LossSpec, Objective
 from .._optim_core.controls import Controls
@@ -74,8 +74,8 @@ class Planner:
     def comm(self, packed: PackedState, objectives: Mapping[LossKey, Objective]) -> Comm:
         if self._comm is None:
             config = self.config
-            exchange = Exchange(packed, config.mesh, config.shard)
-            _require_autograd_for_shards(config, packed.layout, exchange, objectives.values())
+            collectives = Collectives(packed, config.mesh, config.shard)
+            _require_autograd_for_shards(config, packed.layout, collectives, objectives.values())
             structure = step_structure(config.resolved, packed.layout, config.agreed_options)
             digests = {
                 "the structure": digest(sorted(structure.items())),
@@ -83,7 +83,7 @@ class Planner:
                     (self.leaf_factors, self.polyak_sources)
                 ),
             }
-            self._comm = DistributedStep(exchange, structure, digests)
+            self._comm = DistributedStep(collectives, structure, digests)
         return self._comm
 
     def _plan_loss(
@@ -110,12 +110,12 @@ class Planner:
 
 
 def _require_autograd_for_shards(
-    config: StepConfig, layout: Layout, exchange: Exchange, objectives: Iterable[Objective]
+    config: StepConfig, layout: Layout, collectives: Collectives, objectives: Iterable[Objective]
 ) -> None:
     has_dtensors = any(shard_spec.given for shard_spec in layout.shard_specs.values())
     if has_dtensors and (config.jit is True or config.per_example):
         raise ValueError("Weights that are DTensors can't be trained with jit=True or per_example. Leave that out.")
-    reason = "the weights are DTensors" if has_dtensors else 'shard="params"' if exchange.blocks else None
+    reason = "the weights are DTensors" if has_dtensors else 'shard="params"' if collectives.blocks else None
     for objective in objectives if reason else ():
         if objective.autodiff == "func":
             raise ValueError(f'torch.func can\'t run this step: {reason}. Use autodiff="auto" or "autograd".')

@@ -29,7 +29,7 @@ def test_replays_match_the_eager_step(donate, monkeypatch):
         return replay._Recording(launch, outputs)
 
     monkeypatch.setattr(trace, "can_replay", lambda inputs: True)
-    monkeypatch.setattr(replay.Replay, "_record", record)
+    monkeypatch.setattr(replay.CudaGraphRunner, "_record", record)
     scenes.with_everything(donate=donate)
     assert len(launches) >= 4 if donate else not launches  # the scene keeps every pure state, so no address recurs
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import ftrain
 from ftrain import Microbatches, make_train_step, optim, tree
-from ftrain._distributed import exchange
+from ftrain._distributed import collectives
 from ftrain._state.sharding import full_tensor
 
 SHARDS = [None, "optimizer", "params"]
@@ -51,7 +51,7 @@ def batch_of(rows=6, route=(0,), kept=None):
 
 
 def step_for(mesh, shard, loss=regression, spec=SPEC, precision="fp32", **options):
-    exchange.SMALLEST_BLOCK = 1  # so that a tiny model has many blocks
+    collectives.SMALLEST_BLOCK = 1  # so that a tiny model has many blocks
     return make_train_step(loss, spec, precision, mesh=mesh, shard=shard, **options)
 
 

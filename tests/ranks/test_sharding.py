@@ -47,7 +47,7 @@ def holdings(mesh, shard):
         patch.setattr(buckets.Bucket, "gather", counting)
         step(state, torch.randn(3, 12))
     if shard == "params":
-        assert max(most) == blocks.HELD
+        assert max(most) == blocks.MAX_LIVE_BLOCKS
         assert len(most) == 1 + 8 + 4  # the vectors; each matrix; and those that backward needs and no longer holds
     else:
         assert len(most) == 1
@@ -91,7 +91,7 @@ def on_a_group_for_devices_only(world):
         patch.setattr(dist, "broadcast", lambda *args, **own: used.add(own["group"]) or broadcast(*args, **own))
         step = step_for(mesh, None)
         assert step(step.init(Experts()), batch_of())[1].applied
-    assert used == {process_groups.on_host(mesh.get_group())} - {mesh.get_group()} != set()
+    assert used == {process_groups.cpu_group(mesh.get_group())} - {mesh.get_group()} != set()
 
 
 def test_cpu_tensors_go_through_a_group_of_the_hosts(crews):

@@ -18,7 +18,7 @@ from .._state.flat_group import FlatGroup
 from .._state.packed import PackedState
 from .._state.pool import Pool
 from .._state.slots import HALF
-from .blocks import Blocks
+from .blocks import BlockScheduler
 from .buckets import BUCKET_SIZE, Bucket, assign_buckets, shard_dim
 from .placing import Shard, is_plain
 from .process_groups import ProcessGroups, RanksDisagree
@@ -28,7 +28,7 @@ TARGET_BLOCKS = 16
 SMALLEST_BLOCK, LARGEST_BLOCK = 1 << 16, 1 << 26
 
 
-class Exchange:
+class Collectives:
     """The buckets and collectives for all states that share one layout."""
 
     def __init__(self, packed: PackedState, mesh: Any, shard: Shard) -> None:
@@ -45,8 +45,8 @@ class Exchange:
         self._grad_buckets = lru_cache(8)(lambda leaf_ids: self._buckets(leaf_ids, BUCKET_SIZE))
         self._known: weakref.WeakValueDictionary[int, FlatBuffer | Tensor] = weakref.WeakValueDictionary()
 
-    def for_loss(self, shards: Sequence[Tensor], blocks: Blocks | None) -> list[Tensor]:
-        """Turn this rank's shards into the weights that the loss sees: full tensors, DTensors or lazy `Remote`s."""
+    def gather_weights(self, shards: Sequence[Tensor], blocks: BlockScheduler | None) -> list[Tensor]:
+        """Turn this rank's shards into the weights that the loss sees: full tensors, DTensors or lazy ones."""
         weights = list(shards)
         for i, leaf in enumerate(self.leaves):
             if leaf.shard_spec and leaf.shard_spec.given:
@@ -58,7 +58,9 @@ class Exchange:
                 weights[i] = full_weight
         return weights
 
-    def summed(self, grads: dict[int, Tensor], reached: Collection[int], blocks: Blocks | None) -> dict[int, Tensor]:
+    def reduce_grads(
+        self, grads: dict[int, Tensor], reached: Collection[int], blocks: BlockScheduler | None
+    ) -> dict[int, Tensor]:
         """Sum the gradients over the data axes, and return this rank's shards. `grads` is emptied on the way.
 
         `reached` holds the ids of the leaves that have a gradient on any rank.
@@ -85,7 +87,7 @@ class Exchange:
             for i, grad in bucket.shard_views(row, reached_ids & {*bucket.leaves}).items()
         }
 
-    def pooled(
+    def reduce_norm(
         self, squares: Mapping[FlatGroup, Tensor], is_finite: Tensor, must_match: Mapping[str, Tensor]
     ) -> tuple[dict[FlatGroup, Tensor], Tensor]:
         """All-reduce each group's squared gradient norm and the finite flag, so that all ranks clip and skip alike.
@@ -113,12 +115,12 @@ class Exchange:
             )
         return dict(zip(squares, sums.sum(0))), flags.all() & are_alike.all()
 
-    def is_known(self, packed: PackedState) -> bool:
+    def is_synced(self, packed: PackedState) -> bool:
         """Whether the weights and slots came from a step of these ranks, and can't have been edited since."""
         is_exposed = any(flat_buffer.exposed for flat_buffer in _flat_buffers(packed))
         return not is_exposed and all(id(marker) in self._known for marker in _version_markers(packed))
 
-    def know(self, packed: PackedState) -> None:
+    def mark_synced(self, packed: PackedState) -> None:
         """Record `packed` as the result of a step, so that the next step needn't compare checksums across ranks."""
         self._known.update({id(marker): marker for marker in _version_markers(packed)})
 
@@ -133,7 +135,7 @@ class Exchange:
         ]
 
 
-def strayed(process_groups: ProcessGroups, packed: PackedState) -> Tensor:
+def differs_across_ranks(process_groups: ProcessGroups, packed: PackedState) -> Tensor:
     """Whether this rank's weights, slots or counts differ by checksum from the first rank's with the same shards."""
     by_axes = defaultdict(list, {(): tree.leaves([packed.unpacked_slots, packed.counts, *packed.scalars.values()])})
     for flat_buffer in _flat_buffers(packed):
