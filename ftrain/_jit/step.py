@@ -24,7 +24,7 @@ from .._grad.sources import LossGrads
 from .._optim_core.controls import Controls
 from .._optim_core.resolved import ResolvedSpec
 from .._state.layout import Layout, LossKey
-from .._state.packed import PackedState
+from .._state.packed import Commit, PackedState
 from .._state.streams import Stream
 from .graph import with_autograd_fallback
 from .guards import Guards
@@ -37,8 +37,6 @@ MANY = 8
 """From this many traces on, something is probably changing at every step."""
 KEPT = 64
 
-Commit: TypeAlias = Callable[[Callable[[], PackedState]], PackedState]
-"""Calls a function that writes the next state, and returns that state."""
 RunStep: TypeAlias = Callable[[PackedState, LossGrads, Controls, Commit], tuple[PackedState, Any, Any]]
 """The step to trace. It returns the next state, a pytree of tensors, and anything else that may hold tensors."""
 

@@ -1,8 +1,8 @@
 """`PackedState`: what is inside a `TrainState`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -85,3 +85,7 @@ def half_copy(weights: FlatBuffer) -> FlatBuffer:
     if weights.flat is None or is_transformed():
         return FlatBuffer(weights.group, [leaf.to(dtype) for leaf in weights.leaves])
     return FlatBuffer(weights.group, weights.flat.to(dtype))
+
+
+Commit: TypeAlias = Callable[[Callable[[], PackedState]], PackedState]
+"""Calls a function that writes the next state, and returns that state. `Donation.commit` is one."""

@@ -6,10 +6,10 @@ from typing import Any
 
 from .._distributed.comm import LOCAL
 from .._grad.sources import LossGrads
-from .._jit.step import Commit, CompiledStep
+from .._jit.step import CompiledStep
 from .._optim_core.controls import Controls
 from .._state.layout import LossKey
-from .._state.packed import PackedState
+from .._state.packed import Commit, PackedState
 from .info import Info
 from .plan import Planner
 from .run import run_step

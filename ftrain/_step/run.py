@@ -12,12 +12,11 @@ from .._base.profiling import phase
 from .._distributed.comm import Comm
 from .._grad.forward import LossOutput
 from .._grad.sources import LossGrads, Source
-from .._jit.step import Commit
 from .._optim_core.controls import Controls
 from .._optim_core.leafwise import Leaves
 from .._state.layout import LossKey
 from .._state.loss_scale import ScaleState
-from .._state.packed import PackedState
+from .._state.packed import Commit, PackedState
 from .._update.buffers import choose_buffers, stayed_finite
 from .._update.closure import LateSkip
 from .._update.sam import sam_gradients
