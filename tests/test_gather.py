@@ -31,7 +31,7 @@ FORMS = [
 @pytest.mark.parametrize("kept", [0, gather._KEPT])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
 @pytest.mark.parametrize("run", [1, gather._SHORTEST_RUN + 1])
-def test_rows_hold_each_gradient_at_its_leafs_place(run, dtype, kept, monkeypatch):
+def test_rows_hold_each_gradient_at_its_leafs_offset(run, dtype, kept, monkeypatch):
     monkeypatch.setattr(gather, "_KEPT", kept)
     makers = [make for make in [*LEAVES.values(), lambda: torch.randn(4, 4, 2, 4)] for _ in range(run)]
     leaves = {i: Leaf(tuple(t.shape), t.stride(), dtype, dtype, False) for i, t in enumerate(m() for m in makers)}

@@ -222,7 +222,7 @@ def test_a_function_sees_only_single_counts_within_its_span():
     assert seen == [0, 0, 0, 0, 1, 2]
 
 
-def test_a_part_out_of_turn_cannot_spoil_the_value():
+def test_an_inactive_segment_cannot_spoil_the_value():
     assert s.join([0.5, lambda count: 1 / count], [3])(1) == 0.5
 
 

@@ -20,8 +20,8 @@ OPAQUE = (str, bytes, int, float, type(None), type, enum.Enum, nn.Module, types.
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any, *, objects: bool = False) -> Any:
     """Apply `function` once to each tensor in `value`, copying only the containers in which something changes.
 
-    It enters pytrees, subclasses of dict and list, `UserDict`s and dataclasses, and with `objects` the attributes of
-    any other object but a module.
+    It recurses into pytrees, subclasses of dict and list, `UserDict`s and dataclasses. With `objects`, it also recurses
+    into the attributes of any other object except a module.
     """
     done: dict[int, tuple[Any, Any]] = {}
 
@@ -51,21 +51,21 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any, *, objects: bo
         fields = changes(attributes(node).items()) if is_record else {}
         if not items and not fields:
             return node
-        twin = copy.copy(node)
+        copied = copy.copy(node)
         for key, item in items.items():
-            twin[key] = item
+            copied[key] = item
         for name, attribute in fields.items():
-            (setattr if isinstance(twin, types.SimpleNamespace) else object.__setattr__)(twin, name, attribute)
-        return twin
+            (setattr if isinstance(copied, types.SimpleNamespace) else object.__setattr__)(copied, name, attribute)
+        return copied
 
     try:
         return visit(value)
     finally:
-        visit = None  # type: ignore[assignment]  # its cycle would hold `function` and the tensors
+        visit = None  # type: ignore[assignment]  # break the ref cycle that holds `function` and the tensors
 
 
 def attributes(node: Any) -> dict[str, Any]:
-    """Those in an object's `__dict__` and in its slots."""
+    """An object's attributes, from both its `__dict__` and its `__slots__`."""
     slots = [
         name
         for cls in type(node).__mro__

@@ -1,4 +1,4 @@
-"""Gives each member of a stack of states, under vmap, the random numbers that it would draw by itself."""
+"""Under vmap over a stack of states, gives each member the random numbers that it would draw if run alone."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -18,9 +18,9 @@ _is_drawing: ContextVar[bool] = ContextVar("drawing for one member", default=Fal
 
 
 def per_member_rng(*parts: Any) -> AbstractContextManager[Any]:
-    """A context in which each member draws from `fold_in` of its own values of `parts`.
+    """A context in which each vmap member has an RNG stream seeded by `fold_in` of that member's values of `parts`.
 
-    It does nothing unless the members are those of the outermost vmap that has `randomness="different"`.
+    It does nothing unless `parts` are batched by the outermost vmap that has `randomness="different"`.
     """
     stacked = [k for k, part in enumerate(parts) if isinstance(part, Tensor) and internals.vmaps_over(part)]
     if not stacked or any(internals.vmaps_over(parts[k]) != internals.independent_vmaps()[:1] for k in stacked):
@@ -32,48 +32,48 @@ def per_member_rng(*parts: Any) -> AbstractContextManager[Any]:
 
 
 class _PerMemberRng(internals.DispatchMode):
-    """Below vmap, a random kernel is called once, with the members first. This calls it for each member in turn."""
+    """Splits each random op, which vmap calls once with the members along dim 0, into one call per member."""
 
     def __init__(self, seeds: Sequence[int]) -> None:
         super().__init__()
         self.seeds = seeds
         self.states: dict[tuple[int, torch.device], Tensor] = {}
-        self.turns = cycle(range(len(seeds)))
+        self.member_cycle = cycle(range(len(seeds)))
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not _draws(func) or kwargs.get("generator") is not None or _is_drawing.get():
+        if not _is_per_member_random_op(func) or kwargs.get("generator") is not None or _is_drawing.get():
             return func(*args, **kwargs)
         name = func.__name__.partition(".")[0]
         device = next((arg.device for arg in args if isinstance(arg, Tensor)), kwargs.get("device") or CPU)
         if name == "randperm":  # vmap itself calls randperm for each member
-            with self._drawing_for(next(self.turns), device):
+            with self._drawing_for(next(self.member_cycle), device):
                 return func(*args, **kwargs)
         results = []
         for member in range(len(self.seeds)):
             with self._drawing_for(member, device):
-                results.append(func(*self._share(member, args), **kwargs))
+                results.append(func(*self._member_args(member, args), **kwargs))
         if name.endswith("_"):
             return args[0]
         return torch.cat(results) if isinstance(results[0], Tensor) else tuple(map(torch.cat, zip(*results)))
 
-    def _share(self, member: int, args: Sequence[Any]) -> list[Any]:
-        """One member's part of the tensors and sizes. A tensor of lower rank is broadcast to all."""
+    def _member_args(self, member: int, args: Sequence[Any]) -> list[Any]:
+        """Slice one member's rows out of the tensor and size arguments. A lower-rank tensor is broadcast to all."""
         count, rank = len(self.seeds), max((arg.ndim for arg in args if isinstance(arg, Tensor)), default=0)
 
-        def share(arg: Any) -> Any:
+        def select(arg: Any) -> Any:
             if isinstance(arg, Tensor) and arg.ndim == rank and len(arg) >= count:
                 rows = len(arg) // count
                 return arg[member * rows : (member + 1) * rows]
             return [arg[0] // count, *arg[1:]] if isinstance(arg, list) else arg
 
-        return list(map(share, args))
+        return list(map(select, args))
 
     @contextmanager
     def _drawing_for(self, member: int, device: torch.device) -> Iterator[None]:
-        """Not every kernel takes a generator, so the member's state is loaded into the device's default one."""
+        """Load the member's RNG state into the device's default generator, since not every op takes `generator=`."""
         key = (member, torch.empty(0, device=device).device)
         generators = TorchGenerators([device])
         if key not in self.states:
@@ -87,7 +87,10 @@ class _PerMemberRng(internals.DispatchMode):
             _is_drawing.reset(token)
 
 
-def _draws(func: Any) -> bool:
-    """Fused attention and RNN kernels are left to the shared generator: their results aren't laid out by member."""
+def _is_per_member_random_op(func: Any) -> bool:
+    """Whether `func` is a random op to run per member.
+
+    Fused attention and RNN kernels keep the shared generator, since their results aren't laid out by member.
+    """
     is_random = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
     return is_random and "attention" not in func.__name__ and "rnn" not in func.__name__

@@ -1,4 +1,4 @@
-"""The precision policy: which dtype each leaf is kept in, and computed in."""
+"""The mixed-precision policy: the storage dtype and the compute dtype of each leaf."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,12 +16,12 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass(frozen=True)
 class Policy:
-    """A precision, with exceptions. `"fp16"` is short for `Policy(torch.float16)`.
+    """A mixed-precision policy. `"fp16"` is short for `Policy(torch.float16)`.
 
     Args:
         compute: The dtype of the weights that the forward pass sees, and of autocast.
-        keep_fp32: A selector of leaves that it sees in float32. Vectors, scalars, and the weights of norm layers and
-            embedding modules always are.
+        keep_fp32: A selector of leaves that stay in float32 in the forward pass. Vectors, scalars, and the weights of
+            norm layers and embedding modules always do.
         emulate: Whether half-precision matrix products on a CPU are computed in float32 and rounded, as a GPU's matrix
             units do. The default is to do so unless the CPU has such units itself.
     """
@@ -56,7 +56,7 @@ def master_dtype(policy: Policy, dtype: torch.dtype) -> torch.dtype:
 
 
 def check_weight(path: str, weight: Tensor, half: torch.dtype | None) -> None:
-    """Refuse a weight that would make every step a skip."""
+    """Raise a ValueError if `weight` is not finite, or overflows in `half`, since every step would then be skipped."""
     if weight.is_meta or not weight.numel():
         return
     extremes = torch.stack(torch.aminmax(real(weight)))

@@ -1,4 +1,4 @@
-"""Small operations on single tensors: aliases, cached constants, and transfers that don't wait."""
+"""Small tensor utilities: aliases, cached constants, and non-blocking transfers."""
 
 import functools
 
@@ -13,9 +13,9 @@ CPU = torch.device("cpu")
 
 
 def alias(tensor: Tensor) -> Tensor:
-    """A new tensor over the same memory, with no graph and no inference mode.
+    """Like `tensor.detach()`, but also turns an inference tensor into a normal tensor.
 
-    A tensor that an enclosing transform or an outer step is tracking is returned as it is, so that it stays tracked.
+    A tensor that an enclosing transform or an outer step is tracking is returned unchanged, so that it stays tracked.
     """
     if internals.level_of(tensor) > 0 or (in_autograd_loss.get() and tensor.requires_grad):
         return tensor
@@ -29,7 +29,7 @@ def alias(tensor: Tensor) -> Tensor:
 
 
 def address(tensor: Tensor) -> int:
-    """Where a tensor's storage begins, through any transform. 0 if it has none."""
+    """The address of a tensor's storage, below any torch.func wrappers, or 0 if it has no storage."""
     try:
         storage = torch.func.debug_unwrap(tensor).untyped_storage()
         return id(storage) if is_tracing() else storage.data_ptr()
@@ -38,17 +38,17 @@ def address(tensor: Tensor) -> int:
 
 
 def is_readable(tensor: Tensor) -> bool:
-    """Whether Python can look at the value without waiting for a device or breaking a transform."""
+    """Whether Python can read the tensor's value without a device sync, and without breaking a transform or trace."""
     return tensor.is_cpu and not is_transformed() and not is_tracing()
 
 
 def widest(device: torch.device) -> torch.dtype:
-    """The dtype for the arithmetic of hyperparameters: `1 - 0.9999` is off by 1.7e-4 in float32."""
+    """The dtype for hyperparameter arithmetic: float64 except on MPS. `1 - 0.9999` is off by 1.7e-4 in float32."""
     return torch.float64 if device == CPU or device.type != "mps" else torch.float32
 
 
 def constant(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A 0-d tensor, made without a transfer. It is shared: never write to it, or hand it to the user."""
+    """A cached 0-d tensor, made without a transfer. It is shared: never write to it or return it to the user."""
     return torch.full((), value, dtype=dtype, device=device) if is_tracing() else _constant(value, dtype, device)
 
 
@@ -79,12 +79,12 @@ def to_device_async(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def real(tensor: Tensor) -> Tensor:
-    """A complex tensor as pairs of reals, which is how torch.optim steps it."""
+    """View a complex tensor as pairs of reals, as torch.optim does. A real tensor is returned unchanged."""
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """A vector of its bytes, in row-major order."""
+    """The tensor's bytes as a uint8 vector, in row-major order."""
     return tensor.resolve_conj().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 

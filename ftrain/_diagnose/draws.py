@@ -1,4 +1,4 @@
-"""Makes the passes of a diagnosis draw the random numbers that the step does."""
+"""Makes the passes of `diagnose` draw the same random numbers as the step."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -15,12 +15,12 @@ _FACTORIES = {"rand", "randn", "rand_like", "randn_like"}
 
 
 class OneStream:
-    """With `jit=True` a step is seeded once, and each loss and microbatch goes on where the one before stopped."""
+    """Reproduces the RNG of `jit=True`: seeded once per step, then continued across losses and microbatches."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self.generators = TorchGenerators(devices)
         self.starts: dict[int, list[Tensor]] = {}
-        """By the seed that an eager step gives that loss and microbatch."""
+        """The generator states at the start of each loss and microbatch, keyed by the seed an eager step would use."""
         self.latest: tuple[int, list[Tensor]] | None = None
 
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,10 +37,11 @@ class OneStream:
 
 
 class HalfDraws(internals.DispatchMode):
-    """From one seed, a draw may give other numbers in half precision than in float32.
+    """Replays the step's half-precision random draws in the float32 pass.
 
-    So this notes which of the step's draws are in half precision, and has the float32 pass make them so too. A draw is
-    known by the generators' state before it, which also finds its repetition in a checkpointed block.
+    With the same seed, a random op may give different numbers in half precision than in float32. This mode records
+    which draws were in half precision, and repeats them in that dtype. A draw is identified by the generator state
+    before it, which also matches its recomputation under activation checkpointing.
     """
 
     def __init__(self, devices: Iterable[torch.device]) -> None:

@@ -1,4 +1,4 @@
-"""`diagnose`: which passes it runs, and what it makes of them."""
+"""`diagnose`: reruns the loss in several ways, and turns the results into a report."""
 
 import math
 from typing import Any
@@ -19,14 +19,15 @@ from .passes import Passes
 from .report import Diagnoses, Diagnosis, worst_first
 
 _EXPONENTS = (-40, 64)
-"""Of the least and the greatest scale that are tried."""
+"""The base-2 exponents of the smallest and largest loss scales to try."""
 
 
 def diagnose(step: TrainStep, state: TrainState, *args: Any, active: Active = None) -> Any:
-    """What `step(state, *args)` would meet, leaf by leaf: a `Diagnosis`, or for a dict of losses, a dict of them.
+    """Report on the loss and each leaf's gradient in `step(state, *args)`, and locate the source of any NaN or inf.
 
-    It changes nothing, and draws the random numbers that the step would. It calls the loss several times, and waits
-    for the device. Every loss is taken at the state's weights.
+    Returns a `Diagnosis`, or a dict of them for a dict of losses. It changes nothing, and draws the same random numbers
+    as the step. It calls the loss several times, and waits for the device. Every loss is evaluated at the state's
+    weights.
 
     >>> step = make_train_step(lambda p, x: (p["w"] * x.log()).sum(), optim.sgd(0.5))
     >>> report = ftrain.diagnose(step, step.init({"w": torch.ones(2), "b": torch.ones(2)}), torch.zeros(2))
@@ -37,11 +38,11 @@ def diagnose(step: TrainStep, state: TrainState, *args: Any, active: Active = No
     with defer_sigint(), step_modes():
         (packed, _), config = step._open(state), step._config
         warn_of_ignored_edits(packed)
-        on = [name for name, flag in read_active(config.resolved, active).items() if flag is None or flag]
+        active_names = [name for name, flag in read_active(config.resolved, active).items() if flag is None or flag]
         stream = OneStream(packed.devices) if step._compiled and not step._compiled.failure else None
         reports = Diagnoses()
         for loss in config.losses:
-            wrt = packed.layout.union([name for name in loss.partitions if name in on])
+            wrt = packed.layout.union([name for name in loss.partitions if name in active_names])
             reports[loss.key] = _examine(Passes(config, step._objectives[loss.key], loss, packed, wrt, args, stream))
     return reports.get(None, reports)
 
@@ -72,10 +73,10 @@ def _examine(passes: Passes) -> Diagnosis:
     dtype, scale = passes.config.policy.compute, passes.scale
     first = measure(passes)
     leaves, notes = first.leaves, list(first.notes)
-    is_sound = first.loss is None or math.isfinite(first.loss)
+    loss_is_finite = first.loss is None or math.isfinite(first.loss)
     has_overflow = any(leaf.nonfinite for leaf in leaves.values())
     fault, largest = None, None
-    if not is_sound:
+    if not loss_is_finite:
         fault = passes.forward_fault()
         if first.is_finite_in_float32:
             remedy = "use bf16" if dtype == torch.float16 else "rewrite it"
@@ -84,30 +85,35 @@ def _examine(passes: Passes) -> Diagnosis:
         fault = passes.backward_fault(in_float32=first.is_finite_in_float32 is False)
         if first.is_finite_in_float32 is False:
             notes.append("The gradient isn't finite in float32 either, so no loss scale helps.")
-    inputs = nonfinite_inputs(passes.args) if has_overflow or not is_sound else []
+    inputs = nonfinite_inputs(passes.args) if has_overflow or not loss_is_finite else []
     if inputs and inputs != [fault and fault.source]:
         notes.append(f"There is NaN or infinity in {listing(inputs, 3)}.")
 
-    can_scale = is_sound and first.is_finite_in_float32 is not False and any(leaf.reached for leaf in leaves.values())
+    can_scale = (
+        loss_is_finite and first.is_finite_in_float32 is not False and any(leaf.reached for leaf in leaves.values())
+    )
     if dtype == torch.float16 and can_scale:
-        room = min((leaf.headroom for leaf in leaves.values() if leaf.headroom), default=1.0)
-        largest = _largest_scale(passes, not has_overflow, room)
+        headroom = min((leaf.headroom for leaf in leaves.values() if leaf.headroom), default=1.0)
+        largest = _largest_scale(passes, not has_overflow, headroom)
         if largest is None:
             notes.append(
                 "No loss scale gives finite gradients in fp16. An input or an activation may be beyond its range: make "
                 "that smaller, or use bf16."
             )
-    found_inf = not is_sound or has_overflow or first.norm_overflows or bool(first.spoiled_buffers)
+    found_inf = not loss_is_finite or has_overflow or first.norm_overflows or bool(first.spoiled_buffers)
     leaves = worst_first(leaves, dtype == torch.float16)
-    facts = first.loss, scale, first.norm, found_inf, leaves, fault, largest, first.spoiled_buffers
-    return Diagnosis(*facts, dtype, str(passes.loss), tuple(notes))
+    fields = first.loss, scale, first.norm, found_inf, leaves, fault, largest, first.spoiled_buffers
+    return Diagnosis(*fields, dtype, str(passes.loss), tuple(notes))
 
 
-def _largest_scale(passes: Passes, fits_now: bool, room: float) -> float | None:
-    """By trial, as an activation's gradient may overflow before any leaf's. The leaves' `room` is the first guess."""
+def _largest_scale(passes: Passes, fits_now: bool, headroom: float) -> float | None:
+    """Search for the largest loss scale with finite gradients, starting from the leaves' `headroom`.
+
+    A search is needed because an activation's gradient may overflow before any leaf's gradient does.
+    """
     least, most = (round(bound - math.log2(passes.scale)) for bound in _EXPONENTS)
     good, bad = (0, max(most, 0) + 1) if fits_now else (min(least, 0) - 1, 0)
-    guess, stride, has_fitted = math.floor(min(math.log2(room), bad - 1)), 1, fits_now
+    guess, stride, has_fitted = math.floor(min(math.log2(headroom), bad - 1)), 1, fits_now
     guess = max(guess, good + 1)
     while bad - good > 1:
         k = guess if good < guess < bad else (good + bad) // 2

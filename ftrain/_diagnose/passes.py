@@ -1,4 +1,4 @@
-"""One loss on one batch, evaluated as the step would, and in the other ways that a diagnosis needs."""
+"""Evaluates one loss on one batch for `diagnose`: as the step would, in float32, or watching for NaN and inf."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ from .report import Fault
 
 
 class Passes:
-    """Each runs eagerly, on a copy of the step's objective, and leaves the generators among `args` as they were."""
+    """Runs each pass eagerly on a copy of the step's objective, and restores any generators in `args` afterwards."""
 
     def __init__(
         self,
@@ -38,9 +38,8 @@ class Passes:
         args: Sequence[Any],
         stream: OneStream | None,
     ) -> None:
-        objective = replace(
-            objective, _plans=weakref.WeakKeyDictionary()
-        )  # a watch's calls must not count as the loss's
+        # Use a separate plan cache, so that a watch's torch calls aren't recorded as the loss's.
+        objective = replace(objective, _plans=weakref.WeakKeyDictionary())
         if config.per_example:  # its noise would hide every underflow
             objective.per_example = replace(config.per_example, noise_multiplier=0.0)
         self.config, self.loss, self.packed, self.wrt, self.args = config, loss, packed, wrt, args
@@ -48,13 +47,13 @@ class Passes:
         self.scale: float = packed.scales[loss.key].scale.item()
 
     def as_the_step(self, scale: float | None = None) -> LossOutput:
-        """The gradients are multiplied by the scale: the state's, unless another is given."""
+        """Evaluate in the step's precision. The gradients are multiplied by `scale`, by default the state's."""
         is_first = scale is None and self.config.policy.compute in HALF_DTYPES
         with self.draws.recording() if is_first else nullcontext():
             return self._run(self.loss.function, scale or self.scale, in_float32=False)
 
     def in_float32(self, scale: float) -> LossOutput:
-        """On the master weights, with no autocast."""
+        """Evaluate on the master weights, with autocast off."""
         return self._run(self.loss.function, scale, in_float32=True)
 
     def forward_fault(self) -> Fault | None:
@@ -73,24 +72,24 @@ class Passes:
         before = packed.scales[key]
         packed = replace(packed, scales={key: before._replace(scale=torch.full_like(before.scale, scale))})
         weights = packed.weights(low_precision=not in_float32)
-        is_widened = in_float32 and self.config.policy.compute in HALF_DTYPES
-        if is_widened:
-            # The policy stays, since it mends calls that mix dtypes, as with a half tensor that the loss closes over.
+        is_upcast = in_float32 and self.config.policy.compute in HALF_DTYPES
+        if is_upcast:
+            # Keep the policy: it fixes mixed-dtype calls, such as with a half tensor that the loss closes over.
             function, model = _without_autocast(function, packed.devices), packed.layout.model
-            is_special = {i for i in model.owners if type(model.parameter(i)) is not nn.Parameter}
-            weights = [weight if i in is_special else _wide(weight) for i, weight in enumerate(weights)]
-            packed = replace(packed, buffers={path: _wide(buffer) for path, buffer in packed.buffers.items()})
-            args = map_tensors(_wide, tuple(args))
+            subclass_ids = {i for i in model.owners if type(model.parameter(i)) is not nn.Parameter}
+            weights = [weight if i in subclass_ids else _upcast(weight) for i, weight in enumerate(weights)]
+            packed = replace(packed, buffers={path: _upcast(buffer) for path, buffer in packed.buffers.items()})
+            args = map_tensors(_upcast, tuple(args))
         self.objective.loss_fn = self.stream.around(function) if self.stream else function
         source, restore = LossGrads({key: self.objective}, args, {}), snapshot(self.args)
         try:
-            with self.draws.repeating() if is_widened else nullcontext():
+            with self.draws.repeating() if is_upcast else nullcontext():
                 return source.evaluate_at(packed, key, self.wrt, weights, args)
         finally:
             restore()
 
 
-def _wide(tensor: Tensor) -> Tensor:
+def _upcast(tensor: Tensor) -> Tensor:
     return tensor.float().requires_grad_(tensor.requires_grad) if tensor.dtype in HALF_DTYPES else tensor
 
 
@@ -105,5 +104,8 @@ def _without_autocast(function: Callable[..., Any], devices: Sequence[torch.devi
 
 
 def _uncompiled() -> AbstractContextManager[Any]:
-    """A watch can't see into compiled modules. There are none unless the compiler, slow to import, has been."""
+    """Force eager mode, since a watch can't see inside compiled modules.
+
+    If the compiler hasn't been imported, nothing is compiled, so its slow import is avoided.
+    """
     return torch.compiler.set_stance("force_eager") if internals.has_imported_compiler() else nullcontext()

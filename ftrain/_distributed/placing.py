@@ -1,4 +1,4 @@
-"""Decides which rank holds which piece of each leaf, and gives every rank its pieces of the first rank's weights."""
+"""Decides how each leaf is sharded, and broadcasts the first rank's initial state to the other ranks."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -21,43 +21,45 @@ Shard: TypeAlias = Literal["optimizer", "params"] | None
 
 
 def placed(layout: Layout, resolved: ResolvedSpec, tensors: Sequence[Any], mesh: Any, shard: Shard) -> Layout:
-    """A layout of whole leaves, with the shapes of this rank's pieces instead."""
+    """Return `layout` with a shard spec and this rank's local shape for each sharded leaf."""
     modules = layout.model.owners
-    given = {i: ShardSpec.of(t) for i, t in enumerate(tensors) if is_dtensor(t)}
-    needs_whole = _whole_partitions(resolved)
-    for i, shard_spec in given.items():
-        if any(how.is_partial() for how in shard_spec.placements):
+    dtensor_specs = {i: ShardSpec.of(t) for i, t in enumerate(tensors) if is_dtensor(t)}
+    unshardable = _unshardable_partitions(resolved)
+    for i, shard_spec in dtensor_specs.items():
+        if any(placement.is_partial() for placement in shard_spec.placements):
             raise ValueError(f"{layout.paths[i]!r} is a DTensor with a partial sum. Redistribute it before init.")
-        if names := needs_whole.keys() & layout.partitions_of.get(i, ()):
+        if names := unshardable.keys() & layout.partitions_of.get(i, ()):
             raise ValueError(
-                f"{layout.paths[i]!r} is a DTensor, but {needs_whole[names.pop()]} needs whole leaves. Give it an "
+                f"{layout.paths[i]!r} is a DTensor, but {unshardable[names.pop()]} needs whole leaves. Give it an "
                 "elementwise optimizer such as optim.adamw, in a partition of its own."
             )
-    if mesh is not None and (strays := [i for i in layout.partitions_of if tensors[i].device.type != mesh.device_type]):
+    if mesh is not None and (
+        off_mesh := [i for i in layout.partitions_of if tensors[i].device.type != mesh.device_type]
+    ):
         raise ValueError(
-            f"{listing(layout.paths[i] for i in strays)}: on {tensors[strays[0]].device}, but the mesh is of "
+            f"{listing(layout.paths[i] for i in off_mesh)}: on {tensors[off_mesh[0]].device}, but the mesh is of "
             f"{mesh.device_type} devices. Move the model to this rank's device before init."
         )
-    shard_specs, process_groups = dict(given), ProcessGroups(mesh, list(given.values()))
+    shard_specs, process_groups = dict(dtensor_specs), ProcessGroups(mesh, list(dtensor_specs.values()))
     if shard and process_groups.data:
         sources = polyak_sources(resolved, layout.model.index, tensors, layout.members)
-        whole = {i for name in needs_whole for i in layout.members[name]} | given.keys()
-        whole |= {i for pair in sources.items() if whole.intersection(pair) for i in pair}
-        for name, rule in needs_whole.items():
+        not_to_shard = {i for name in unshardable for i in layout.members[name]} | dtensor_specs.keys()
+        not_to_shard |= {i for pair in sources.items() if not_to_shard.intersection(pair) for i in pair}
+        for name, rule in unshardable.items():
             warn(
                 f"{rule} needs whole leaves, so those of partition {name!r} are not sharded: every rank holds and "
                 "updates them all. To shard them, use an elementwise optimizer such as optim.adamw."
             )
         for i, tensor in enumerate(tensors):
             is_matrix = i in modules and is_plain(tensor.detach()) and tensor.is_floating_point() and tensor.ndim > 1
-            is_cut = i in layout.partitions_of or (
+            wants_shard = i in layout.partitions_of or (
                 shard == "params" and is_matrix and tensor.device.type == mesh.device_type
             )
-            if is_cut and i not in whole and tensor.ndim and tensor.numel():
-                shard_specs[i] = _cut(tensor.shape, mesh, process_groups)
+            if wants_shard and i not in not_to_shard and tensor.ndim and tensor.numel():
+                shard_specs[i] = _choose_shard_spec(tensor.shape, mesh, process_groups)
     leaves = list(layout.leaves)
     for i, shard_spec in shard_specs.items():
-        shape = tuple(to_local(tensors[i]).shape) if shard_spec.given else _piece_shape(shard_spec)
+        shape = tuple(to_local(tensors[i]).shape) if shard_spec.given else _local_shape(shard_spec)
         leaves[i] = replace(
             leaves[i], shape=shape, strides=torch.empty(shape, device="meta").stride(), shard_spec=shard_spec
         )
@@ -67,33 +69,36 @@ def placed(layout: Layout, resolved: ResolvedSpec, tensors: Sequence[Any], mesh:
 def first_pieces(
     process_groups: ProcessGroups, layout: Layout, tensors: Sequence[Any], shared: Collection[int]
 ) -> list[Tensor]:
-    """Where a leaf is `shared` with the user and is the same as the first rank's, it stays the very tensor."""
-    pieces = []
+    """Broadcast the first rank's weights, and return this rank's local shard (or full copy) of each leaf.
+
+    A leaf in `shared` keeps sharing memory with the user's tensor if it already equals the first rank's.
+    """
+    local_tensors = []
     for i, (tensor, leaf) in enumerate(zip(tensors, layout.leaves)):
         if leaf.shard_spec and leaf.shard_spec.given:
-            own = alias(leaf.shard_spec.to_local(tensor))
-            piece = process_groups.broadcast(own, but=leaf.shard_spec.axes)
-        elif is_dtensor(tensor) or is_plain(own := alias(tensor)):
-            own = alias(tensor.full_tensor() if is_dtensor(tensor) else tensor)
-            piece = process_groups.broadcast(own)
+            local = alias(leaf.shard_spec.to_local(tensor))
+            synced = process_groups.broadcast(local, but=leaf.shard_spec.axes)
+        elif is_dtensor(tensor) or is_plain(local := alias(tensor)):
+            local = alias(tensor.full_tensor() if is_dtensor(tensor) else tensor)
+            synced = process_groups.broadcast(local)
         else:
-            piece = own  # a sparse or quantized weight, which is frozen
+            synced = local  # a sparse or quantized weight, which is frozen
         if leaf.shard_spec and not leaf.shard_spec.given:
-            piece = leaf.shard_spec.to_local(piece).clone()
-        elif i in shared and piece is not own and torch.equal(as_bytes(piece), as_bytes(own)):
-            piece = own
-        pieces.append(piece)
-    return pieces
+            synced = leaf.shard_spec.to_local(synced).clone()
+        elif i in shared and synced is not local and torch.equal(as_bytes(synced), as_bytes(local)):
+            synced = local
+        local_tensors.append(synced)
+    return local_tensors
 
 
 def as_on_first(process_groups: ProcessGroups, packed: PackedState, slots: bool) -> PackedState:
-    """New contents with the first rank's buffers and seed, and if `slots`, all else that was carried over."""
+    """Broadcast the first rank's buffers, step count and seed. With `slots`, its optimizer state and scales too."""
 
-    def first(value: Any) -> Any:
+    def broadcast(value: Any) -> Any:
         return process_groups.broadcast(value) if isinstance(value, Tensor) and value.layout == torch.strided else value
 
     calls, seed = next(iter(process_groups.all_gather_object((packed.calls, packed.seed)).values()))
-    buffers = packed.buffers | {path: first(packed.buffers[path]) for path in sorted(packed.buffers)}
+    buffers = packed.buffers | {path: broadcast(packed.buffers[path]) for path in sorted(packed.buffers)}
     new = replace(packed, buffers=buffers, calls=calls, seed=seed)
     if not slots:
         return new
@@ -105,38 +110,41 @@ def as_on_first(process_groups: ProcessGroups, packed: PackedState, slots: bool)
                 process_groups.broadcast(flat_buffer.flat, but=shard_spec.axes if shard_spec else ())
             )
     scalars = {}
-    for group, own in new.scalars.items():
-        order = torch.tensor(group.leaf_ids).argsort()  # a group is packed by the shapes of this rank's pieces
-        scalars[group] = {key: first(vector[order])[order.argsort()] for key, vector in own.items()}
-    counts, scales = tree.map(first, (new.counts, new.scales))
+    for group, vectors in new.scalars.items():
+        order = torch.tensor(group.leaf_ids).argsort()  # the packing order depends on this rank's shard shapes
+        scalars[group] = {key: broadcast(vector[order])[order.argsort()] for key, vector in vectors.items()}
+    counts, scales = tree.map(broadcast, (new.counts, new.scales))
     return replace(
         new, scalars=scalars, unpacked_slots=_unpacked_slots_on_first(process_groups, new), counts=counts, scales=scales
     )
 
 
 def is_plain(value: Any) -> bool:
-    """Whether it is a tensor whose bytes are its values."""
+    """Whether `value` is a dense, unquantized tensor and not a subclass, so that it can be sent as raw bytes."""
     return type(value) is Tensor and value.layout == torch.strided and not value.is_quantized
 
 
 def _unpacked_slots_on_first(process_groups: ProcessGroups, packed: PackedState) -> dict[str, dict[str, Any]]:
-    """The other ranks may lack some of these slots, since a torch optimizer makes them at its first step."""
+    """Broadcast the first rank's unpacked slots, and their tree structure.
+
+    Other ranks may lack some of the slots, since a torch optimizer creates its state at its first step.
+    """
     leaves, structure = tree.flatten(packed.unpacked_slots)
-    outlines = [(leaf.shape, leaf.dtype, leaf.is_cpu) for leaf in leaves]
-    structure, outlines = next(iter(process_groups.all_gather_object((structure, outlines)).values()))
-    firsts = []
-    for k, (shape, dtype, is_cpu) in enumerate(outlines):
-        own = (
+    metadata = [(leaf.shape, leaf.dtype, leaf.is_cpu) for leaf in leaves]
+    structure, metadata = next(iter(process_groups.all_gather_object((structure, metadata)).values()))
+    received = []
+    for k, (shape, dtype, is_cpu) in enumerate(metadata):
+        local = (
             leaves[k]
             if process_groups.is_first
             else torch.empty(shape, dtype=dtype, device=CPU if is_cpu else packed.scalar_device)
         )
-        firsts.append(process_groups.broadcast(own))
-    return tree.unflatten(structure, firsts)
+        received.append(process_groups.broadcast(local))
+    return tree.unflatten(structure, received)
 
 
-def _whole_partitions(resolved: ResolvedSpec) -> dict[str, str]:
-    """The partitions that can't be updated piece by piece, each with the name of the rule to blame."""
+def _unshardable_partitions(resolved: ResolvedSpec) -> dict[str, str]:
+    """Map each partition that can't be updated shard by shard to the name of the rule that needs full tensors."""
     found: dict[str, str] = {}
     for name, partition in resolved.kept.items():
         rules = ["sam"] * bool(partition.sam) + [
@@ -146,8 +154,8 @@ def _whole_partitions(resolved: ResolvedSpec) -> dict[str, str]:
     return found
 
 
-def _cut(shape: Sequence[int], mesh: Any, process_groups: ProcessGroups) -> ShardSpec:
-    """Along the last data axis, and the first dimension that divides evenly, or else the longest."""
+def _choose_shard_spec(shape: Sequence[int], mesh: Any, process_groups: ProcessGroups) -> ShardSpec:
+    """Shard over the last data axis, along the first dimension that divides evenly, or else along the longest."""
     from torch.distributed.tensor import Replicate, Shard
 
     ranks = process_groups.data[-1].size()
@@ -156,8 +164,8 @@ def _cut(shape: Sequence[int], mesh: Any, process_groups: ProcessGroups) -> Shar
     return ShardSpec(mesh, tuple(placements), tuple(shape), False)
 
 
-def _piece_shape(shard_spec: ShardSpec) -> tuple[int, ...]:
-    """As `torch.chunk` cuts, so the last pieces may be short or empty."""
+def _local_shape(shard_spec: ShardSpec) -> tuple[int, ...]:
+    """The shape of this rank's shard. As with `torch.chunk`, the last shards may be short or empty."""
     (axis,), shape = shard_spec.axes, list(shard_spec.shape)
     dim = shard_spec.cut_along
     chunk = -(-shape[dim] // axis.size())

@@ -1,4 +1,4 @@
-"""The weighted mean of a loss and its gradients over microbatches."""
+"""Gradient accumulation: the weighted mean of a loss and its gradients over microbatches."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from .forward import LossOutput
 from .microbatches import Microbatches
 
 EvaluateMicrobatch: TypeAlias = Callable[[Sequence[Any], dict[str, Tensor], Tensor, int], LossOutput]
-"""Evaluates one microbatch, given its arguments, the buffers, the loss scale and its number."""
+"""Evaluates one microbatch, given its arguments, the buffers, the loss scale and its index."""
 
 
 class Sum(NamedTuple):
@@ -25,9 +25,9 @@ class Sum(NamedTuple):
 
     output: LossOutput
     counted: float | Tensor
-    """The shares of the parts that had a loss."""
+    """The total share of the microbatches that returned a loss."""
     is_short: bool
-    """Whether some returned None instead, so that the shares don't add up to 1."""
+    """Whether some microbatch returned None, so that the shares don't add up to 1."""
 
 
 def accumulate(
@@ -37,11 +37,11 @@ def accumulate(
     scale: Tensor,
     batch_weight: Callable[..., Any] | None,
 ) -> LossOutput:
-    """`evaluate` for each microbatch in `args`, as one loss and one set of gradients."""
+    """Call `evaluate` on each microbatch in `args`, and return the weighted mean loss and gradients."""
     if not any(map(isinstance, args, repeat(Microbatches))):
         return evaluate(args, buffers, scale, 0)
     weights = part_weights(args, batch_weight, scale.device)
-    exact = scale.to(widest(scale.device))  # a share of it must not round a float64 model's gradients
+    exact = scale.to(widest(scale.device))  # a float32 `scale * share` would round float64 gradients
     return mean_of(summed(evaluate, args, buffers, exact, weights, sum(weights)))
 
 
@@ -53,7 +53,7 @@ def summed(
     weights: list[Any],
     total: Any,
 ) -> Sum:
-    """Evaluate the microbatches in turn, and add up their results.
+    """Evaluate the microbatches sequentially, and sum their weighted results.
 
     Each backward pass starts from the microbatch's share of the scale, so its values are as large as in a whole batch.
     A microbatch of weight 0 is not run if the host can read the weight. Otherwise it runs, and its effects are dropped.
@@ -63,25 +63,25 @@ def summed(
         only = evaluate(args, buffers, scale / total, 0)
         return Sum(only, 0, True) if only.loss is None else Sum(only._replace(loss=only.loss / total), 1 / total, False)
     is_on_device = isinstance(total, Tensor)
-    whole = torch.where(total > 0, total, 1.0) if is_on_device else total
+    denominator = torch.where(total > 0, total, 1.0) if is_on_device else total
 
     sums: dict[int, Tensor] = {}
     aux: list[Any] = [None] * len(weights)
     shares, terms = [], []
-    for number, (weight, parts) in enumerate(zip(weights, zip(*split.values()))):
+    for index, (weight, microbatch) in enumerate(zip(weights, zip(*split.values()))):
         if not is_on_device and weight == 0:
             continue
-        share, slices = weight / whole, dict(zip(split, parts))
-        part = evaluate([slices.get(k, arg) for k, arg in enumerate(args)], buffers, scale * share, number)
-        aux[number] = part.aux
-        if part.loss is not None:
-            part = _dropped_unless(weight != 0, part, buffers) if is_on_device else part
-            assert part.loss is not None
-            _add(sums, part.grads)
+        share, slices = weight / denominator, dict(zip(split, microbatch))
+        output = evaluate([slices.get(k, arg) for k, arg in enumerate(args)], buffers, scale * share, index)
+        aux[index] = output.aux
+        if output.loss is not None:
+            output = _dropped_unless(weight != 0, output, buffers) if is_on_device else output
+            assert output.loss is not None
+            _add(sums, output.grads)
             shares.append(share)
-            terms.append(to_device_async(part.loss, scale.device) * share)
-            buffers = part.buffers
-        del part  # before the next one's gradients exist
+            terms.append(to_device_async(output.loss, scale.device) * share)
+            buffers = output.buffers
+        del output  # free these gradients before computing the next microbatch's
     is_short = len(terms) < sum(is_on_device or weight != 0 for weight in weights)
     return Sum(LossOutput(torch.stack(terms).sum() if terms else None, aux, sums, buffers), sum(shares), is_short)
 
@@ -102,15 +102,18 @@ def mean_of(total: Sum) -> LossOutput:
 def part_weights(
     args: Sequence[Any], batch_weight: Callable[..., Any] | None, scalar_device: torch.device
 ) -> list[Any]:
-    """Each microbatch's weight: all numbers, or all tensors if the host can't read one. A whole batch is one."""
+    """Return each microbatch's weight: all numbers, or all tensors if any weight can't be read on the host.
+
+    An unsplit batch counts as a single microbatch of weight 1.
+    """
     if not (split := [arg for arg in args if isinstance(arg, Microbatches)]):
         return [1]
-    rows = {parts._rows for parts in split} - {None}
-    if len({len(parts) for parts in split}) > 1 or len(rows) > 1:
+    rows = {microbatches._rows for microbatches in split} - {None}
+    if len({len(microbatches) for microbatches in split}) > 1 or len(rows) > 1:
         raise ValueError(f"The step's Microbatches arguments don't match: {split}. Split them together, as a tuple.")
     if batch_weight is None:
         return list(rows.pop() or ()) if rows else [1] * len(split[0])
-    weights = [_checked(batch_weight(*parts), number) for number, parts in enumerate(zip(*split))]
+    weights = [_checked_weight(batch_weight(*microbatch), index) for index, microbatch in enumerate(zip(*split))]
     if not any(isinstance(weight, Tensor) for weight in weights):
         return weights
     return [
@@ -119,35 +122,37 @@ def part_weights(
     ]
 
 
-def _checked(weight: Any, number: int) -> float | Tensor:
+def _checked_weight(weight: Any, index: int) -> float | Tensor:
     if isinstance(weight, Tensor) and weight.numel() == 1:
         if not is_readable(weight):
             weight = alias(weight).reshape(()).float()
-            return torch.where(weight >= 0, weight, torch.nan)  # which makes the step a skip
+            return torch.where(weight >= 0, weight, torch.nan)  # a NaN weight makes the step skip
         weight = weight.item()
     elif isinstance(weight, np.ndarray | np.generic) and weight.size == 1:
         weight = weight.item()
     if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
         shown = weight if isinstance(weight, Real) else describe(weight)
         raise ValueError(
-            f"batch_weight must give a finite number, at least 0, but gave {shown} for microbatch {number}."
+            f"batch_weight must give a finite number, at least 0, but gave {shown} for microbatch {index}."
         )
     return float(weight)
 
 
-def _dropped_unless(keep: Tensor, part: LossOutput, before: dict[str, Tensor]) -> LossOutput:
+def _dropped_unless(keep: Tensor, output: LossOutput, before: dict[str, Tensor]) -> LossOutput:
+    """Where `keep` is False, zero the microbatch's loss and gradients, and restore the buffers to `before`."""
+
     def choose(new: Tensor, old: Any) -> Tensor:
         return torch.where(to_device_async(keep, new.device), new, old)
 
-    assert part.loss is not None
-    grads = {i: choose(grad, 0.0) for i, grad in part.grads.items()}
-    same = {path for path, new in part.buffers.items() if path in before and before[path].shape == new.shape}
-    buffers = {path: choose(new, before[path]) if path in same else new for path, new in part.buffers.items()}
-    return part._replace(loss=choose(part.loss, 0.0), grads=grads, buffers=buffers)
+    assert output.loss is not None
+    grads = {i: choose(grad, 0.0) for i, grad in output.grads.items()}
+    same = {path for path, new in output.buffers.items() if path in before and before[path].shape == new.shape}
+    buffers = {path: choose(new, before[path]) if path in same else new for path, new in output.buffers.items()}
+    return output._replace(loss=choose(output.loss, 0.0), grads=grads, buffers=buffers)
 
 
 def _add(sums: dict[int, Tensor], grads: dict[int, Tensor]) -> None:
-    """Takes the gradients out of `grads` one by one, so that each is freed as it is added."""
+    """Add `grads` to `sums`, popping each gradient so that it is freed as soon as it has been added."""
     while grads:
         i, grad = grads.popitem()
         if i not in sums:

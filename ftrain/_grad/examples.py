@@ -1,4 +1,4 @@
-"""A loss and its gradients for each row of a batch by itself: under vmap, or where that can't run it, in a loop."""
+"""Computes per-example losses and gradients: under vmap, or in a loop if vmap can't run the loss."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -26,18 +26,18 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 @dataclass(frozen=True)
 class Chunk:
-    """Consecutive examples. Each tensor has a row for each of them."""
+    """The results for consecutive examples. Each tensor has one row per example."""
 
     aux: list[Any]
     losses: Tensor | None
-    """None if the loss sat out for them."""
+    """None if the loss function returned None for these examples."""
     grads: dict[int, Tensor]
-    """Of the leaves that were reached, multiplied by the scale."""
+    """Gradients by leaf id, multiplied by the loss scale. Leaves that the loss doesn't depend on are absent."""
 
 
 @dataclass(frozen=True)
 class Examples:
-    """One loss at one set of weights. With `keeps_buffers`, a forward pass that changes a buffer is refused."""
+    """Evaluates one loss per example. With `keeps_buffers`, a forward pass that changes a buffer raises an error."""
 
     objective: Objective
     key: LossKey
@@ -50,12 +50,12 @@ class Examples:
     def chunks(self, rows: ExampleBatch, size: int | None) -> Iterator[Chunk]:
         """Evaluate the examples, at most `size` at a time."""
         _refuse_batch_norm(self.packed)
-        for batch, numbers in rows.chunks(size):
-            yield from self._chunk(batch, len(numbers), rows.shared, numbers.start)
+        for batch, indices in rows.chunks(size):
+            yield from self._chunk(batch, len(indices), rows.shared, indices.start)
 
     def _chunk(self, batch: Any, rows: int, shared: Sequence[Any], first: int) -> Iterator[Chunk]:
         objective, reason = self.objective, None
-        is_tensors = all(isinstance(column, Tensor) for _, column in batched_fields(batch))
+        is_tensors = all(isinstance(field, Tensor) for _, field in batched_fields(batch))
         if rows > 1 and is_tensors and objective.is_mappable:
             restore = snapshot(shared)
             try:
@@ -70,29 +70,31 @@ class Examples:
                 yield mapped.pop()  # so that the caller can free it
                 return
         for row in range(rows):
-            one = self._evaluate((slice_batch(batch, row, row + 1), *shared), first + row)
+            output = self._evaluate((slice_batch(batch, row, row + 1), *shared), first + row)
             objective.unmappable = objective.unmappable or reason
             yield Chunk(
-                [one.aux], None if one.loss is None else one.loss[None], {i: g[None] for i, g in one.grads.items()}
+                [output.aux],
+                None if output.loss is None else output.loss[None],
+                {i: g[None] for i, g in output.grads.items()},
             )
 
     def _mapped(self, batch: Any, rows: int, shared: Sequence[Any], first: int) -> Chunk:
-        shape: Any = None  # of aux, whose tensors alone can leave vmap
+        aux_template: Any = None  # vmap can return only tensors, so aux's structure is kept here
 
-        def one(*row: Tensor) -> tuple[list[Tensor], dict[int, Tensor], list[Tensor]]:
-            nonlocal shape
+        def evaluate_row(*row: Tensor) -> tuple[list[Tensor], dict[int, Tensor], list[Tensor]]:
+            nonlocal aux_template
             evaluation = self._evaluate(
                 (with_batched_fields(batch, [value[None] for value in row]), *shared), first, is_mapped=True
             )
-            shape = evaluation.aux
-            return [] if evaluation.loss is None else [evaluation.loss], evaluation.grads, _tensors_in(shape)
+            aux_template = evaluation.aux
+            return [] if evaluation.loss is None else [evaluation.loss], evaluation.grads, _tensors_in(aux_template)
 
-        tensors = [alias(column) for _, column in batched_fields(batch)]
+        tensors = [alias(field) for _, field in batched_fields(batch)]
         # vmap has no rule for the CPU's fused attention, and would warn and loop.
         with sdpa_kernel(SDPBackend.MATH) if self.packed.scalar_device.type == "cpu" else nullcontext():
-            losses, grads, found = torch.func.vmap(one, randomness="different")(*tensors)
-        by_row = zip(*(alias(tensor).unbind() for tensor in found))
-        aux = [_filled(shape, iter(row)) for row in by_row] if found else [shape] * rows
+            losses, grads, aux_tensors = torch.func.vmap(evaluate_row, randomness="different")(*tensors)
+        by_row = zip(*(alias(tensor).unbind() for tensor in aux_tensors))
+        aux = [_with_tensors(aux_template, iter(row)) for row in by_row] if aux_tensors else [aux_template] * rows
         return Chunk(aux, alias(losses[0]) if losses else None, grads)
 
     def _evaluate(self, args: Sequence[Any], first: int, is_mapped: bool = False) -> LossOutput:
@@ -112,8 +114,8 @@ def _tensors_in(aux: Any) -> list[Tensor]:
     return found
 
 
-def _filled(shape: Any, tensors: Iterator[Tensor]) -> Any:
-    return map_tensors(lambda _: next(tensors), shape, objects=True)
+def _with_tensors(template: Any, tensors: Iterator[Tensor]) -> Any:
+    return map_tensors(lambda _: next(tensors), template, objects=True)
 
 
 def _refuse_batch_norm(packed: PackedState) -> None:

@@ -1,4 +1,4 @@
-"""Decides whether an error under torch.func is the engine's fault, and says what to do about it."""
+"""Decides whether an error under torch.func calls for falling back to autograd, and explains it to the user."""
 
 import dis
 
@@ -12,8 +12,8 @@ _NO_AUTOGRAD = "A loss that needs the autograd engine can't run inside a torch.f
 
 
 def explain(error: Exception) -> None:
-    """Raise a clearer error than `error`, or add a note to it, where the loss can't move to autograd."""
-    if is_transformed() and (explanation := _under_a_transform(error)):
+    """Raise a clearer error than `error`, or add a note to it, when falling back to autograd isn't possible."""
+    if is_transformed() and (explanation := _explain_transform_error(error)):
         raise RuntimeError(explanation) from error
     remedy = (
         _NO_AUTOGRAD if is_transformed() else 'A loss that torch.func can\'t run needs autodiff="auto" or "autograd".'
@@ -29,8 +29,8 @@ def fallback_reason(error: Exception) -> str:
     return f"torch.func raised {first_line(error)}"
 
 
-def _under_a_transform(error: Exception) -> str | None:
-    """What to say of an error that torch blames on a transform. Any other may be an ordinary bug in the loss."""
+def _explain_transform_error(error: Exception) -> str | None:
+    """Explain an error that torch attributes to a transform. Return None for others, which may be bugs in the loss."""
     text = str(error)
     if text.startswith("vmap") and "randomness" in text:
         return (
@@ -49,7 +49,10 @@ def _under_a_transform(error: Exception) -> str | None:
 
 
 def may_be_funcs_fault(error: BaseException) -> bool:
-    """False for ftrain's own refusals, for a lack of memory, and for what the user's code raised on purpose."""
+    """Whether torch.func may have caused `error`, so that retrying with autograd could help.
+
+    False for `UnsupportedLossError`, warnings, out-of-memory errors, and errors that user code raised explicitly.
+    """
     if isinstance(error, NeedsAutograd):
         return True
     if (

@@ -1,6 +1,7 @@
-"""Keeps the NaNs of a skipped step out of a derivative that is taken through it.
+"""Keeps a skipped step's NaNs out of derivatives taken through the step, such as meta-gradients.
 
-A skip sends zeros back into the graph of its gradients. Zero times NaN is NaN, so that graph is cut at its inputs.
+A skipped step backpropagates zeros into the graph of its gradients. Zero times NaN is NaN, so that graph is detached at
+its inputs.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -22,10 +23,10 @@ def stop_gradient_if_nonfinite(
     args: Sequence[Any],
     toggles: Mapping[int, Tensor],
 ) -> LossOutput:
-    """`evaluate(weights, args)`, detached if the step will skip. `toggles` are the leaves' tensor toggles, by id."""
+    """Return `evaluate(weights, args)`, detached if the step will skip. `toggles` has `active=` tensors by leaf id."""
     output = evaluate(weights, args)
     loss, grads = output.loss, output.grads
-    if loss is None or not grads or _are_plainly_finite([loss, *grads.values()]):
+    if loss is None or not grads or _are_known_finite([loss, *grads.values()]):
         return output
     applies = loss.isfinite()
     for i, grad in grads.items():
@@ -46,11 +47,11 @@ def stop_gradient_if_nonfinite(
 
 
 def _can_look(tensor: Tensor) -> bool:
-    """Whether the values beneath the transforms can be read without waiting for a device."""
+    """Whether the host can read the tensor's values, below any torch.func wrappers, without a device sync."""
     return tensor.is_cpu and not is_tracing()
 
 
-def _are_plainly_finite(tensors: Sequence[Tensor]) -> bool:
+def _are_known_finite(tensors: Sequence[Tensor]) -> bool:
     """Whether the tensors are finite for every member of every vmap. False if the host can't tell."""
     if not all(map(_can_look, tensors)):
         return False

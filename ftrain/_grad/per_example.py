@@ -19,7 +19,9 @@ from .rows import ExampleBatch, check_chunk_size
 
 @dataclass(frozen=True)
 class ClipPerExample:
-    """For `make_train_step(..., per_example=)`. With `g_k` the gradient of example `k`, the optimizer gets
+    """Per-example gradient clipping and noise, for `make_train_step(..., per_example=)`.
+
+    With `g_k` the gradient of example `k`, the optimizer gets
 
         (sum of g_k * min(1, max_norm / norm(g_k))  +  noise_multiplier * max_norm * standard normal noise) / n
 
@@ -30,7 +32,7 @@ class ClipPerExample:
     Args:
         max_norm: The largest norm that an example's gradient keeps.
         noise_multiplier: The standard deviation of the noise, in units of `max_norm`. It is added once a step, to
-            every active leaf, reached or not.
+            every active leaf, even if the loss doesn't depend on it.
         expected_batch_size: `n`, for batches of random size. The default is the number of examples in the step.
         chunk_size: How many examples' gradients are in memory at a time. The default is a whole microbatch.
 
@@ -57,7 +59,10 @@ class ClipPerExample:
 def clipped_mean(
     clip: ClipPerExample, examples: Examples, args: Sequence[Any], toggles: Mapping[int, Tensor]
 ) -> LossOutput:
-    """The mean loss, and the gradients that `clip` describes, times the scale. `toggles` may switch leaves off."""
+    """Return the mean loss, and the clipped and noised mean gradient times the loss scale.
+
+    A leaf whose flag in `toggles` is False doesn't count towards an example's norm.
+    """
     packed, scale, rows = examples.packed, examples.scale, ExampleBatch(args)
     sums: dict[int, Tensor] = {}
     losses, aux = [], list[Any]()
@@ -67,9 +72,9 @@ def clipped_mean(
             losses.append(to_device_async(chunk.losses, packed.scalar_device))
         for i, total in _clipped_sums(chunk.grads, clip.max_norm, scale, toggles).items():
             sums[i] = sums[i] + total if i in sums else total
-        del chunk  # before the next one's gradients exist
+        del chunk  # free these gradients before computing the next chunk's
     count = clip.expected_batch_size or sum(map(len, losses))
-    # An empty batch of random size still takes its noise. A loss that sits out, or reaches nothing, takes none.
+    # An empty batch of random size still gets noise. A loss that returns None, or depends on no leaf, gets none.
     if clip.noise_multiplier and (sums or (count and not rows.count)):
         deviation = scale * (clip.noise_multiplier * clip.max_norm)
         for i, noise in _noise(examples).items():
@@ -90,13 +95,19 @@ def _clipped_sums(
     norms = []
     for i, grad in grads.items():
         values = real(grad).reshape(len(grad), -1)
-        norm = to_device_async(torch.linalg.vector_norm(values, dim=1, dtype=_wide(values.dtype)), scale.device)
+        norm = to_device_async(
+            torch.linalg.vector_norm(values, dim=1, dtype=_at_least_float32(values.dtype)), scale.device
+        )
         norms.append(torch.where(to_device_async(toggles[i], scale.device), norm, 0.0) if i in toggles else norm)
     norm = torch.linalg.vector_norm(torch.stack(norms) / scale, dim=0)
     # A factor of 0 would drop an example whose norm overflows, and hide that from the step, which must skip.
     factors = torch.where(norm.isfinite(), max_norm / norm.clamp(min=max_norm), torch.nan)
     return {
-        i: torch.tensordot(to_device_async(factors, grad.device).to(_wide(grad.dtype)), grad.to(_wide(grad.dtype)), 1)
+        i: torch.tensordot(
+            to_device_async(factors, grad.device).to(_at_least_float32(grad.dtype)),
+            grad.to(_at_least_float32(grad.dtype)),
+            1,
+        )
         for i, grad in grads.items()
     }
 
@@ -117,7 +128,7 @@ def _noise(examples: Examples) -> dict[int, Tensor]:
     return noise
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
+def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 

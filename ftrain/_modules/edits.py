@@ -1,4 +1,4 @@
-"""Notices the edits of a module after `init` that its state ignores."""
+"""Detects edits made to a module after `init`, which the state ignores, so that the step can warn."""
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,10 @@ _latest: weakref.WeakKeyDictionary[nn.Module, object] = weakref.WeakKeyDictionar
 
 
 class Reading:
-    """The modules' parameters as one `init` found them. It holds none of them, and a copy of it never warns."""
+    """A snapshot of the parameters' `requires_grad` flags and version counters at `init`.
+
+    It holds no reference to a parameter, and a copied or unpickled snapshot never causes a warning.
+    """
 
     def __init__(self, modules: Sequence[nn.Module], params: Mapping[int, Tensor]) -> None:
         self._token = object()
@@ -21,11 +24,14 @@ class Reading:
         _latest.update(dict.fromkeys(modules, self._token))
 
     def is_latest(self, module: nn.Module) -> bool:
-        """If not, a change was made for the sake of a later state."""
+        """Whether this is the last `init` that read `module`. If not, edits were meant for a later state."""
         return _latest.get(module) is self._token
 
     def toggled(self, params: Mapping[int, Tensor]) -> list[int]:
-        """Those whose `requires_grad` has changed, each once. The stand-ins in a loss or in `bind` don't count."""
+        """The ids of the leaves whose `requires_grad` has changed. Each is reported only once.
+
+        Tensors swapped into the module during a loss or by `bind` are ignored.
+        """
         flags = self._flags
         found = [i for i, param in params.items() if flags.get(i) == (id(param), not param.requires_grad)]
         for i in found:
@@ -34,11 +40,14 @@ class Reading:
 
     @property
     def may_be_loaded(self) -> bool:
-        """False once `loaded` has looked."""
+        """False once `loaded` has been called."""
         return bool(self._writes)
 
-    def loaded(self, own: Callable[[int], Tensor]) -> list[int]:
-        """Those that were written once, as `load_state_dict` does and training doesn't. Only the first call looks."""
+    def loaded(self, get_parameter: Callable[[int], Tensor]) -> list[int]:
+        """The ids of the leaves written in place exactly once, as by `load_state_dict` but not by training.
+
+        Only the first call checks. Later calls return an empty list.
+        """
         writes, self._writes = self._writes, {}
-        params = {i: own(i) for i in writes}
+        params = {i: get_parameter(i) for i in writes}
         return [i for i, p in params.items() if writes[i] == (id(p), internals.writes(p) - 1) and p.grad is None]

@@ -1,4 +1,4 @@
-"""What `init` was given: the tree, the modules in it, and where each leaf stands."""
+"""Describes the pytree passed to `init`: its modules, and the paths and owners of each parameter."""
 
 import copy
 import dataclasses
@@ -21,13 +21,13 @@ from .edits import Reading
 from .supported import check_module, check_no_shared_memory
 
 RELEASED = "_ftrain_released"
-"""Marks a parameter whose values are in a state only."""
+"""The attribute that marks an emptied parameter, whose values now live only in a state."""
 
 CARRY_OVER = "Call step.init(state), which carries over all that still fits."
 
 
 class Watched(weakref.WeakValueDictionary[int, Tensor]):
-    """Tensors by leaf number, for as long as the user has them. A copy is empty, as nobody has its tensors."""
+    """Weak references to the user's tensors, by leaf id. Pickling or deep-copying gives an empty mapping."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watched, ()
@@ -43,12 +43,12 @@ class Site:
     module: nn.Module
     path: str
     entry: int
-    """Which leaf of the given tree it is, or is inside."""
+    """The index in `Model.entries` of the top-level module that is, or contains, this module."""
     params: dict[str, int | None]
     children: dict[str, nn.Module | None]
     training: bool
     buffer_names: set[str]
-    """With those that `write_back` has added since."""
+    """Includes the buffers that `write_back` has added since `init`."""
 
     @cached_property
     def is_norm(self) -> bool:
@@ -57,27 +57,29 @@ class Site:
 
 @dataclass(frozen=True, eq=False)
 class Model:
+    """The structure of the pytree of modules and tensors that was passed to `init`."""
+
     treespec: optree.PyTreeSpec
     entries: tuple[nn.Module | int, ...]
-    """The leaves of the given tree: a module, or the number of a tensor."""
+    """The leaves of the user's pytree: a module, or the leaf id of a plain tensor."""
     sites: tuple[Site, ...]
     index: Index
     devices: tuple[torch.device, ...]
-    """Where each leaf was."""
+    """Each leaf's device at `init`."""
     shapes: tuple[torch.Size, ...]
     buffer_ties: dict[str, str]
-    """The first path of each buffer that has several."""
+    """Maps each additional path of a tied buffer to its first path."""
     original_tensors: "Watched"
-    """The plain tensors that were given and that require grad."""
+    """The user's plain tensors (outside any module) that require grad."""
     reading: Reading
 
     def __getstate__(self) -> dict[str, Any]:
-        """The fields alone, without the cached properties."""
+        """Pickle only the dataclass fields, not the cached properties."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     @cached_property
     def caches(self) -> dict[str, Any]:
-        """Where `binding.py` keeps what it has prepared for these modules."""
+        """Storage for what `binding.py` precomputes for these modules."""
         return {}
 
     @cached_property
@@ -91,20 +93,20 @@ class Model:
 
     @cached_property
     def owners(self) -> dict[int, tuple[Site, str]]:
-        """For each leaf that is a module's parameter, the first site that has it, and its name there."""
+        """Map the leaf id of each module parameter to the first site that holds it, and its name there."""
         return {i: (site, name) for site in reversed(self.sites) for name, i in site.params.items() if i is not None}
 
     def parameter(self, i: int) -> nn.Parameter:
-        """The module's own parameter for a leaf."""
+        """The `nn.Parameter` that the module holds for leaf `i`."""
         site, name = self.owners[i]
         return internals.parameter_table(site.module)[name]
 
     def given(self, leaves: Sequence[Tensor] | Mapping[int, Tensor]) -> Any:
-        """The tree that was given, with its modules, and with `leaves` for its plain tensors."""
+        """Rebuild the user's pytree, with the original modules and with `leaves` as its plain tensors."""
         return self.treespec.unflatten([leaves[entry] if isinstance(entry, int) else entry for entry in self.entries])
 
     def buffer_tree(self, buffers: Mapping[str, Any]) -> Any:
-        """Buffers by path, shaped like the given tree: a dict for a module, and None for a tensor."""
+        """Arrange `{path: buffer}` like the user's pytree: a dict for each module, and None for each tensor."""
         if not self.sites:
             return {}
         found: list[Any] = [None if isinstance(entry, int) else {} for entry in self.entries]
@@ -122,15 +124,15 @@ class Model:
             return {}
         try:
             found = self.treespec.flatten_up_to(buffer_tree)
-            pairs = [(path, dict({} if own is None else own)) for path, own in zip(self.entry_paths, found)]
+            pairs = [(path, dict({} if buffers is None else buffers)) for path, buffers in zip(self.entry_paths, found)]
         except (ValueError, TypeError):
             raise mismatch("the buffers", self.entry_paths, dotted_paths(tree.structure(buffer_tree))) from None
-        return {join(path, name): value for path, own in pairs for name, value in own.items()}
+        return {join(path, name): value for path, buffers in pairs for name, value in buffers.items()}
 
     def check_unchanged(self, devices: Sequence[torch.device]) -> None:
-        """Refuse modules that no longer fit a state whose leaves are on `devices`."""
-        numbers: dict[int, int] = {}
-        firsts: dict[int, Tensor] = {}
+        """Raise an error if a module was restructured, tied, untied, resized or moved away from `devices`."""
+        leaf_ids: dict[int, int] = {}
+        param_of_leaf: dict[int, Tensor] = {}
         for site in self.sites:
             params, children = internals.parameter_table(site.module), internals.child_table(site.module)
             if params.keys() != site.params.keys() or children != site.children:
@@ -147,9 +149,9 @@ class Model:
                         f"but the state is on {devices[i]}. Move the state too, with state.to({str(param.device)!r}), "
                         "or move the module before init."
                     )
-                if numbers.setdefault(id(param), i) != i:
+                if leaf_ids.setdefault(id(param), i) != i:
                     raise changed_after_init(site, name, "tied to another weight")
-                if firsts.setdefault(i, param) is not param:
+                if param_of_leaf.setdefault(i, param) is not param:
                     raise changed_after_init(site, name, f"untied from {self.index.paths[i]!r}")
                 if param.shape != self.shapes[i] and not getattr(param, RELEASED, False):
                     raise changed_after_init(
@@ -157,7 +159,7 @@ class Model:
                     )
 
     def warn_of_toggles(self, trained: Container[int]) -> None:
-        """Of a `requires_grad` that was changed after `init`, and now disagrees with which leaves are `trained`."""
+        """Warn if a parameter's `requires_grad` changed after `init` and now disagrees with `trained`."""
         params = {i: self.parameter(i) for i in self.owners}
         toggled = [i for i in sorted(self.reading.toggled(params)) if params[i].requires_grad != (i in trained)]
         if paths := [self.index.paths[i] for i in toggled if self.reading.is_latest(self.owners[i][0].module)]:
@@ -167,7 +169,7 @@ class Model:
             )
 
     def emptied(self) -> "Model":
-        """A copy whose modules hold no weights or buffers, since a state has them all."""
+        """Deep-copy the model with empty parameters and buffers, since the state holds their values."""
         memo: dict[int, Any] = {}
         for site in self.sites:
             for param in internals.parameter_table(site.module).values():
@@ -184,14 +186,14 @@ class Model:
 
 
 def read_model(params: Any) -> tuple[Model, list[Tensor], dict[str, Tensor]]:
-    """The model, its distinct leaves, and its buffers by path."""
+    """Return the `Model` for `params`, its leaves (tied weights only once), and its buffers by path."""
     given, treespec = tree.flatten(params)
-    numbers: dict[int, int] = {}
+    leaf_ids: dict[int, int] = {}
     leaves: list[Tensor] = []
     names: list[list[str]] = []
 
-    def number(tensor: Tensor, path: str) -> int:
-        i = numbers.setdefault(id(tensor), len(leaves))
+    def register_leaf(tensor: Tensor, path: str) -> int:
+        i = leaf_ids.setdefault(id(tensor), len(leaves))
         if i == len(leaves):
             leaves.append(tensor)
             names.append([])
@@ -199,36 +201,40 @@ def read_model(params: Any) -> tuple[Model, list[Tensor], dict[str, Tensor]]:
         return i
 
     sites: dict[int, Site] = {}
-    shape: list[Any] = []
+    id_trees: list[Any] = []
     for entry, (path, value) in enumerate(zip(dotted_paths(treespec), given)):
         if isinstance(value, Tensor):
-            shape.append(number(value, path))
+            id_trees.append(register_leaf(value, path))
             continue
         if not isinstance(value, nn.Module):
             raise _not_a_leaf(path, value)
-        for where, module in value.named_modules(prefix=path, remove_duplicate=False):
-            check_module(where, module)
+        for module_path, module in value.named_modules(prefix=path, remove_duplicate=False):
+            check_module(module_path, module)
             table = internals.parameter_table(module).items()
-            own = {name: None if param is None else number(param, join(where, name)) for name, param in table}
+            param_ids = {
+                name: None if param is None else register_leaf(param, join(module_path, name)) for name, param in table
+            }
             children, buffer_names = dict(internals.child_table(module)), set(internals.buffer_table(module))
-            sites.setdefault(id(module), Site(module, where, entry, own, children, module.training, buffer_names))
-        shape.append({name: numbers[id(param)] for name, param in value.named_parameters()})
+            sites.setdefault(
+                id(module), Site(module, module_path, entry, param_ids, children, module.training, buffer_names)
+            )
+        id_trees.append({name: leaf_ids[id(param)] for name, param in value.named_parameters()})
 
-    positions, params_spec = tree.flatten(treespec.unflatten(shape))
+    positions, params_spec = tree.flatten(treespec.unflatten(id_trees))
     index = Index(params_spec, tuple(positions), tuple(map(tuple, names)))
     buffers, ties = distinct_buffers(list(sites.values()))
-    entries = tuple(value if isinstance(value, nn.Module) else i for value, i in zip(given, shape))
+    entries = tuple(value if isinstance(value, nn.Module) else i for value, i in zip(given, id_trees))
     original_tensors = Watched({i: leaves[i] for i in entries if isinstance(i, int) and leaves[i].requires_grad})
     devices, shapes = tuple(leaf.device for leaf in leaves), tuple(leaf.shape for leaf in leaves)
-    owned = {i: leaves[i] for site in sites.values() for i in site.params.values() if i is not None}
-    reading = Reading([site.module for site in sites.values()], owned)
+    module_params = {i: leaves[i] for site in sites.values() for i in site.params.values() if i is not None}
+    reading = Reading([site.module for site in sites.values()], module_params)
     model = Model(treespec, entries, tuple(sites.values()), index, devices, shapes, ties, original_tensors, reading)
     check_no_shared_memory({index.paths[i]: leaves[i] for i in sorted(model.owners)})
     return model, leaves, buffers
 
 
 def distinct_buffers(sites: Sequence[Site]) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The buffers that the modules hold now, by their first paths, and the first path for each other path."""
+    """Return the modules' current buffers by first path, and a map from each tied path to that first path."""
     first: dict[int, str] = {}
     buffers, ties = {}, {}
     for path, buffer in all_buffers(sites):

@@ -1,4 +1,4 @@
-"""The packing of leaves that are updated alike into one buffer of equal rows."""
+"""Packs leaves that are updated the same way into one flat buffer of fixed-width rows."""
 
 import itertools
 from collections.abc import Sequence
@@ -19,28 +19,31 @@ from .sharding import ShardSpec
 from .slots import HALF, Key, SlotSpec
 
 BLOCK = 128
-"""The values in a row. Each leaf is padded to whole rows, so that a row has one leaf's flags and counts."""
+"""Elements per row. Each leaf is padded to whole rows, so per-leaf flags and step counts can be applied by row."""
 
 CHUNK = {"cpu": 1 << 21, "other": 1 << 26}
-"""Gradients are gathered this many values at a time, so that there is never a second copy of them all."""
+"""Gradients are gathered in chunks of about this many elements, to avoid a second copy of all of them."""
 ALONE = {"cpu": 1 << 17, "other": 1 << 24}
-"""A leaf of this many values is a window by itself, and its gradient is read where it lies."""
+"""A leaf with at least this many elements is a chunk by itself, so its gradient can be read without a copy."""
 
 
 @dataclass(frozen=True)
 class Leaf:
+    """The static metadata of one parameter."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    """Dense, in the order that the given tensor had: a channels-last weight stays so."""
+    """Dense strides in the original tensor's memory format, so a channels-last weight stays channels-last."""
     given: torch.dtype
+    """The dtype of the tensor that the user passed to `init`."""
     dtype: torch.dtype
-    """In the state."""
+    """The dtype in which the state stores the leaf."""
     fixed: bool
-    """Whether it is frozen whatever the spec says."""
+    """Whether the leaf is frozen regardless of the optimizer spec."""
     half: torch.dtype | None = None
     """The dtype of its low-precision copy, if it has one."""
     shard_spec: ShardSpec | None = None
-    """If this rank has a piece of it only. `shape` and `strides` are then the piece's."""
+    """Set if the leaf is sharded. `shape` and `strides` then describe the local shard."""
 
     @property
     def full_shape(self) -> tuple[int, ...]:
@@ -48,12 +51,12 @@ class Leaf:
 
     @cached_property
     def size(self) -> int:
-        """In real values."""
+        """The number of real elements. A complex element counts as two."""
         return prod(self.shape) * (2 if self.dtype.is_complex else 1)
 
     @cached_property
     def order(self) -> tuple[int, ...] | None:
-        """The permutation of its dimensions that is contiguous, unless it is contiguous already."""
+        """The permutation of dimensions that makes the leaf contiguous, or None if it already is."""
         order = sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim])
         moved = [dim for dim in order if self.shape[dim] > 1]
         return None if moved == sorted(moved) else tuple(order)
@@ -76,7 +79,7 @@ class FlatGroup:
         self._spec, self._half_spec = SlotSpec(self.dtype), SlotSpec(self.half or self.dtype)
 
         self.chunks: list[range] = []
-        """Runs of leaves, by their positions in the group."""
+        """Each chunk's leaves, as a range of positions in the group."""
         start = 0
         for end, leaf in enumerate(self.leaves, 1):
             is_last = end == len(self.leaves) or self.leaves[end].size >= ALONE[kind]
@@ -87,7 +90,7 @@ class FlatGroup:
 
     @cached_property
     def row_leaves(self) -> tuple[Tensor, ...]:
-        """For each window, the position of the leaf that each of its rows belongs to."""
+        """For each chunk, a tensor that maps each row to its leaf's position in the group."""
         positions = torch.arange(len(self.leaves), dtype=torch.int32, device=CPU)
         table = positions.repeat_interleave(torch.tensor(self.leaf_rows, device=CPU))
         return to_device_async(table, self.device).split(self.chunk_rows)
@@ -97,7 +100,7 @@ class FlatGroup:
         return self._half_spec if key == HALF else self._spec
 
     def views(self, flat: Tensor) -> list[Tensor]:
-        """The leaves inside a flat buffer. Neighbours of one shape are cut out in one call."""
+        """Return a view of `flat` for each leaf. Adjacent leaves of the same shape share one `as_strided` call."""
         values = torch.view_as_complex(flat.view(-1, 2)) if self.is_complex else flat
         found: list[Tensor] = []
         for count, geometry in self._runs:
@@ -106,7 +109,7 @@ class FlatGroup:
 
     @cached_property
     def _runs(self) -> list[tuple[int, tuple[Any, ...]]]:
-        """For each run of leaves that are alike: their number, and the arguments of `as_strided` for them all."""
+        """For each run of leaves with equal shape and strides: its length, and `as_strided` arguments that cover it."""
         width, runs, k = 2 if self.is_complex else 1, [], 0
         for (shape, strides), alike in itertools.groupby(self.leaves, lambda leaf: (leaf.shape, leaf.strides)):
             count, step = len(list(alike)), (self.offsets[k + 1] - self.offsets[k]) // width
@@ -116,7 +119,7 @@ class FlatGroup:
         return runs
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
-        """A new buffer that holds a copy of one tensor for each leaf."""
+        """Copy `tensors`, one per leaf, into a new flat buffer."""
         if is_tracing():
             return self.joined(tensors, self.dtype)
         flat = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
@@ -124,11 +127,11 @@ class FlatGroup:
         return flat
 
     def joined(self, tensors: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
-        """The same out of place, as a compiler wants it, with zeros for None."""
-        pieces = []
+        """Like `pack`, but with no in-place operation, for tracing. A None becomes zeros."""
+        segments = []
         for tensor, leaf in zip(tensors, self.leaves):
             if tensor is not None:
-                pieces.append(real(tensor.permute(leaf.order) if leaf.order else tensor).reshape(-1).to(dtype))
+                segments.append(real(tensor.permute(leaf.order) if leaf.order else tensor).reshape(-1).to(dtype))
             missing = -leaf.size % BLOCK + (leaf.size if tensor is None else 0)
-            pieces.append(torch.zeros(missing, dtype=dtype, device=self.device))
-        return torch.cat(pieces).view(self.shape)
+            segments.append(torch.zeros(missing, dtype=dtype, device=self.device))
+        return torch.cat(segments).view(self.shape)

@@ -1,4 +1,4 @@
-"""The static part of a state: everything but the values."""
+"""The static part of a state: shapes, dtypes, partitions and sharding, but no tensor values."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -25,15 +25,15 @@ class Layout:
     model: Model
     leaves: tuple[Leaf, ...]
     members: dict[str, tuple[int, ...]]
-    """The leaves of each partition that is not frozen."""
+    """The leaf ids of each partition that is not frozen."""
     storage: dict[str, Storage]
     losses: tuple[LossKey, ...]
     dynamic: bool
-    """Whether the loss scales are."""
+    """Whether the loss scales are dynamic."""
     optimizers: dict[str, str] = field(default_factory=dict)
     """The name of each partition's optimizer, such as "adamw" or "from_torch(LBFGS)"."""
     sharded_over: Any = None
-    """The mesh, if the step that made it has a `shard`."""
+    """The device mesh, if the step that made this layout has `shard=` set."""
     _groups: dict[tuple[torch.device, ...], tuple[FlatGroup, ...]] = field(default_factory=dict, init=False, repr=False)
     _expected: dict[tuple[torch.device, ...], GradientSpec] = field(default_factory=dict, init=False, repr=False)
 
@@ -56,7 +56,7 @@ class Layout:
 
     @cached_property
     def recast(self) -> set[torch.dtype]:
-        """The dtypes that trained leaves were given in, and whose masters are float32 instead."""
+        """The original dtypes, other than float32, of the trained leaves that have float32 master weights."""
         leaves = [self.leaves[i] for i in self.partitions_of]
         return {leaf.given for leaf in leaves if leaf.dtype == torch.float32} - {torch.float32}
 
@@ -66,48 +66,53 @@ class Layout:
 
     @cached_property
     def shard_specs(self) -> dict[int, ShardSpec]:
-        """Of the leaves of which this rank has a piece only."""
+        """The shard spec of each sharded leaf, by leaf id."""
         return {i: leaf.shard_spec for i, leaf in enumerate(self.leaves) if leaf.shard_spec}
 
     def as_dtensor(self, i: int, tensor: Tensor) -> Tensor:
-        """A leaf or a slot of one, as the user sees it."""
+        """Wrap the local shard of leaf `i`, or of one of its slots, as a DTensor. Unsharded tensors pass through."""
         return self.shard_specs[i].as_dtensor(tensor) if i in self.shard_specs else tensor
 
     def full_tensor(self, i: int, tensor: Tensor) -> Tensor:
-        """A leaf or a slot of one, with every rank's piece. A collective, if there are pieces."""
+        """All-gather leaf `i`, or one of its slots. This is a collective only if the leaf is sharded."""
         return self.shard_specs[i].full_tensor(tensor) if i in self.shard_specs else tensor
 
     def union(self, partitions: Collection[str]) -> Sequence[int]:
-        """The leaves of any of these partitions."""
+        """The ids of the leaves that are in any of `partitions`."""
         if len(partitions) == 1:
             return self.members[next(iter(partitions))]
         return sorted({i for name in partitions for i in self.members[name]})
 
     def groups(self, devices: tuple[torch.device, ...]) -> tuple[FlatGroup, ...]:
-        """The packing for leaves on these devices."""
+        """Group the trained leaves into `FlatGroup`s, given each leaf's device. The result is cached."""
         if devices not in self._groups:
-            alike: dict[Any, dict[int, Leaf]] = defaultdict(dict)
+            by_key: dict[Any, dict[int, Leaf]] = defaultdict(dict)
             for i, partitions in self.partitions_of.items():
                 leaf = self.leaves[i]
-                alike[partitions, devices[i], leaf.dtype, leaf.half, leaf.shard_spec and leaf.shard_spec.axes][i] = leaf
-            self._groups[devices] = tuple(FlatGroup(leaves, key[0], key[1]) for key, leaves in alike.items())
+                by_key[partitions, devices[i], leaf.dtype, leaf.half, leaf.shard_spec and leaf.shard_spec.axes][i] = (
+                    leaf
+                )
+            self._groups[devices] = tuple(FlatGroup(leaves, key[0], key[1]) for key, leaves in by_key.items())
         return self._groups[devices]
 
     def expected(self, devices: tuple[torch.device, ...]) -> GradientSpec:
-        """What gradients must be like for leaves on these devices."""
+        """The shapes, devices and complexness that gradients must have, given each leaf's device."""
         if devices not in self._expected:
-            places = [(device, leaf.dtype.is_complex) for leaf, device in zip(self.leaves, devices)]
-            self._expected[devices] = GradientSpec([leaf.full_shape for leaf in self.leaves], places)
+            kinds = [(device, leaf.dtype.is_complex) for leaf, device in zip(self.leaves, devices)]
+            self._expected[devices] = GradientSpec([leaf.full_shape for leaf in self.leaves], kinds)
         return self._expected[devices]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        own = self.leaves, self.members, self.storage, self.losses, self.dynamic, self.optimizers, self.sharded_over
-        return Layout, (self.model.emptied(), *own)
+        fields = self.leaves, self.members, self.storage, self.losses, self.dynamic, self.optimizers, self.sharded_over
+        return Layout, (self.model.emptied(), *fields)
 
 
 @dataclass(frozen=True)
 class Structure:
-    """A layout as pytrees compare it: states of twin modules, or of other precisions, can be mapped together."""
+    """The pytree context of a state.
+
+    Equality ignores module identity and precision, so states that differ only in those can be mapped together.
+    """
 
     layout: Layout = field(compare=False)
     signature: Any = field(repr=False)

@@ -29,33 +29,33 @@ _KEEP: Any = object()
 class TrainState:
     """Everything that changes in training, made by `step.init`. It is a pytree, and can be pickled and copied.
 
-    Editing the tensors or dicts that it hands out changes this state, and no other. Frozen leaves are the exception:
-    every state shares them with what `init` was given.
+    Editing the tensors or dicts that its properties return changes this state, and no other. Frozen leaves are the
+    exception: every state shares their memory with the tensors passed to `init`.
     """
 
     __slots__ = ("__weakref__", "_first_params", "_is_traced", "_layout", "_named", "_packed", "_successor")
 
     _layout: Layout
     _packed: PackedState | None
-    """None if the state was unflattened, and so has named tensors only, or was donated, and has nothing."""
+    """None if the state was unflattened (only `_named` holds tensors) or donated (nothing does)."""
     _named: dict[str, Any]
-    """The fields that the user has seen. They overrule `_packed`."""
+    """The fields that the user has accessed, and so may have edited. They take precedence over `_packed`."""
     _first_params: list[Any]
     _is_traced: bool
     _successor: list[Any]
-    """Shared by a donated state and the next one until that is first used: a weak reference to it, and its contents."""
+    """`[weakref to the successor, its packed state]`, shared with the donated state until the successor is used."""
 
     def __init__(self) -> None:
         raise TypeError("A TrainState comes from step.init(params).")
 
     @property
     def params(self) -> Any:
-        """The master weights, in the shape given to `init`. A module stands as the dict of its `named_parameters()`."""
+        """The master weights, in the pytree given to `init`. A module becomes a dict of its `named_parameters()`."""
         return self._field("params")
 
     @property
     def buffers(self) -> Any:
-        """The modules' buffers, shaped likewise."""
+        """The modules' buffers, in the pytree given to `init`. A module becomes a dict of its buffers."""
         return self._field("buffers")
 
     @property
@@ -70,14 +70,14 @@ class TrainState:
 
     @property
     def step(self) -> Tensor:
-        """The calls so far, skipped ones included. It stays on the CPU, since it seeds the generators."""
+        """The number of steps so far, skipped ones included. It stays on the CPU, since it seeds the generators."""
         return self._field("step")
 
     @step_modes()
     def replace(
         self, *, params: Any = _KEEP, buffers: Any = _KEEP, opt_state: Any = _KEEP, loss_scale: Any = _KEEP
     ) -> "TrainState":
-        """A new state with copies of the given fields, each shaped as this state's is."""
+        """Return a new state with copies of the given fields, which must have the same structure as this state's."""
         given = {"params": params, "buffers": buffers, "opt_state": opt_state, "loss_scale": loss_scale}
         if loss_scale is not _KEEP and not self._layout.dynamic:
             raise ValueError("This state's loss scale is static. Give make_train_step another loss_scale instead.")
@@ -101,7 +101,7 @@ class TrainState:
         return self._copied(lambda tensor, copy: tensor.to(device, copy=copy))
 
     def __deepcopy__(self, memo: Any) -> "TrainState":
-        """The copy has the same modules, so that `write_back` of a best state so far reaches them."""
+        """Copy the tensors but share the modules, so that `write_back` of a saved best state updates the model."""
         return self._copied(lambda tensor, copy: tensor.clone() if copy else tensor)
 
     def __copy__(self) -> "TrainState":
@@ -133,26 +133,26 @@ class TrainState:
         return state
 
     def _hold(self, layout: Layout, packed: PackedState | None) -> None:
-        """With None, the state is spent."""
+        """Reset this state to hold `packed`. None marks the state as donated."""
         self._layout, self._packed, self._named, self._first_params = layout, packed, {}, []
         self._is_traced, self._successor = is_transformed(), []
 
     def _fill(self, fields: dict[str, Any], layout: Layout) -> None:
-        """Make this a state of named tensors only, as unflattening and unpickling do."""
+        """Reset this state to hold only named fields and no packed state, for unflattening and unpickling."""
         self._hold(layout, None)
         for field in FIELDS:
             self._show(field, fields[field])
 
     def _set_successor(self, successor: "TrainState") -> None:
-        """A Ctrl-C can land after a step has returned and before its result is assigned."""
+        """Keep the step's result recoverable, as a Ctrl-C can arrive before the caller has assigned it."""
         self._successor = successor._successor = [weakref.ref(successor), successor._packed]
 
     def _dropped_successor(self) -> PackedState | None:
-        """The contents of the state that this one was donated for, if that was dropped unused."""
+        """The successor's packed state, if this state was donated and the successor was dropped unused."""
         return self._successor[1] if self._successor and self._successor[0]() is None else None
 
     def _current(self) -> PackedState:
-        """The contents, with every edit that the user has made."""
+        """The packed state, with the user's edits to the named fields applied."""
         if not self._named:
             return self._unspent()
         if isinstance(calls := self._named.get("step"), Tensor) and calls.ndim:
@@ -164,6 +164,7 @@ class TrainState:
         return absorb(self._layout, self._packed, fields)
 
     def _unspent(self) -> PackedState:
+        """The packed state, without the user's edits. Raises an error if this state was donated."""
         if self._dropped_successor():
             raise RuntimeError(
                 "This state was donated to a step (donate=True) whose result was dropped, perhaps by a Ctrl-C. Nothing "
@@ -184,6 +185,7 @@ class TrainState:
         return self._named[field]
 
     def _show(self, field: str, flat: Any) -> None:
+        """Store `flat`, which is keyed by path, in `_named`, in the structure that the user sees."""
         model = self._layout.model
         if field == "params":
             self._first_params = [flat[path] for path in model.index.paths]
@@ -191,13 +193,14 @@ class TrainState:
         self._named[field] = model.buffer_tree(flat) if field == "buffers" else flat
 
     def _flat(self, field: str, value: Any) -> Any:
+        """Convert a field from the structure that the user sees to one keyed by path."""
         model = self._layout.model
         if field == "params":
             return dict(zip(model.index.paths, model.index.flatten(value, "params", self._untie)))
         return model.buffers_by_path(value) if field == "buffers" else value
 
     def _untie(self, i: int, values: list[Any]) -> Any:
-        """An assignment under one name of a tied leaf holds for all."""
+        """Choose the value of tied leaf `i`: an assignment under any one of its names applies to all of them."""
         new = [value for value in values if not self._first_params or value is not self._first_params[i]] or values
         if not all(_agree(new[0], other) for other in new[1:]):
             raise ValueError(

@@ -1,4 +1,4 @@
-"""The arguments of `make_train_step`, checked."""
+"""Validates and holds the arguments of `make_train_step`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class StepConfig:
     mesh: Any
     shard: Shard
     arguments: tuple[Any, ...] | None = None
-    """The loss and the spec as `make_train_step` got them. None in a step that the first release pickled."""
+    """The loss and the spec as passed to `make_train_step`. None in a step pickled by the first release."""
 
     def __post_init__(self) -> None:
         choices: dict[str, tuple[Any, ...]] = {
@@ -71,7 +71,7 @@ class StepConfig:
 
     @property
     def agreed_options(self) -> dict[str, Any]:
-        """The options that every rank must share, keyed by the words to report a difference in."""
+        """The options that must match on all ranks, keyed by their label in the mismatch error."""
         return {
             "the precision": repr((self.policy.compute, self.loss_scale)),
             "the options": (self.shard, self.unused, self.batch_weight is not None),

@@ -1,4 +1,4 @@
-"""Gradients for the user: those that a step would compute, and each example's."""
+"""Computes gradients without an update: for a whole batch, as a step would, or per example."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -18,7 +18,7 @@ from .config import StepConfig
 
 def of_batch(config: StepConfig, packed: PackedState, source: LossGrads) -> Any:
     layout, weights = packed.layout, packed.weights(low_precision=True)
-    _check_one_loss_a_leaf(config, layout)
+    _check_one_loss_per_leaf(config, layout)
     grads: list[Any] = [Zero()] * len(layout.leaves)
     for loss in config.losses:
         scale = source.scale(packed, loss.key)
@@ -33,13 +33,13 @@ def of_examples(config: StepConfig, packed: PackedState, source: LossGrads, chun
     layout = packed.layout
     check_chunk_size(chunk_size)
     batch = ExampleBatch(source.args)
-    _check_one_loss_a_leaf(config, layout)
+    _check_one_loss_per_leaf(config, layout)
     grads: list[Any] = [Zero()] * len(layout.leaves)
     weights = packed.weights(low_precision=True)
     for loss in config.losses:
         scale, wrt = source.scale(packed, loss.key), layout.union(loss.partitions)
         examples = Examples(source.objectives[loss.key], loss.key, packed, weights, wrt, scale, keeps_buffers=False)
-        rows, has_loss = _gathered(examples.chunks(batch, chunk_size), batch.count, layout, scale)
+        rows, has_loss = _concatenate_chunks(examples.chunks(batch, chunk_size), batch.count, layout, scale)
         if has_loss and not rows:
             warn_of_no_gradient(loss)
         for i, grad in rows.items():
@@ -47,8 +47,13 @@ def of_examples(config: StepConfig, packed: PackedState, source: LossGrads, chun
     return layout.model.index.unflatten(grads)
 
 
-def _gathered(chunks: Iterable[Chunk], count: int, layout: Layout, scale: Tensor) -> tuple[dict[int, Tensor], bool]:
-    """Each leaf's unscaled gradients, with zeros for the examples that didn't reach it, and whether any had a loss."""
+def _concatenate_chunks(
+    chunks: Iterable[Chunk], count: int, layout: Layout, scale: Tensor
+) -> tuple[dict[int, Tensor], bool]:
+    """Concatenate the chunks into unscaled per-example gradients, by leaf id. Also return whether any had a loss.
+
+    An example whose loss doesn't depend on a leaf gets zeros.
+    """
     rows: dict[int, Tensor] = {}
     start, has_loss = 0, False
     for chunk in chunks:
@@ -66,9 +71,9 @@ def _gathered(chunks: Iterable[Chunk], count: int, layout: Layout, scale: Tensor
     return rows, has_loss
 
 
-def _check_one_loss_a_leaf(config: StepConfig, layout: Layout) -> None:
-    for i, parts in layout.partitions_of.items():
-        if len(keys := [loss.key for loss in config.losses if set(parts) & set(loss.partitions)]) > 1:
+def _check_one_loss_per_leaf(config: StepConfig, layout: Layout) -> None:
+    for i, partitions in layout.partitions_of.items():
+        if len(keys := [loss.key for loss in config.losses if set(partitions) & set(loss.partitions)]) > 1:
             raise ValueError(
                 f"{layout.paths[i]!r} is trained by the losses {listing(keys)}, so it has no single gradient. "
                 "Make a step of each loss, and call its grad."

@@ -1,4 +1,4 @@
-"""What a step reports."""
+"""`Info`: the metrics that a step returns."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,18 +12,18 @@ from .._display.tables import Table
 
 @dataclass(frozen=True, eq=False)
 class Info:
-    """What one loss did in one step. The tensors are 0-d, detached and on the device."""
+    """The metrics of one loss in one step. The tensors are 0-d, detached and on the device."""
 
     loss: Tensor | None
-    """Unscaled. None where none was computed."""
+    """The unscaled loss, or None if no loss was computed."""
     applied: Tensor
-    """Whether the weights moved."""
+    """Whether the update was applied to the weights."""
     found_inf: Tensor
     """Whether the step was skipped for a loss, gradient, norm or buffer that wasn't finite."""
     loss_scale: Tensor
-    """The scale that this step used."""
+    """The loss scale that this step used."""
     grad_norm: Tensor
-    """Over the active partitions, unscaled and before clipping."""
+    """The gradient norm over the active partitions, unscaled and before clipping."""
     skipped_in_a_row: Tensor
     lr: Any
     """The learning rate: a tensor, or where there are partitions, a dict of them."""
@@ -47,7 +47,7 @@ class Info:
 
 
 def _flatten(info: Info) -> tuple[dict[str, Any], None]:
-    """torch's pytrees would take a None for a leaf, and vmap would refuse it."""
+    """Omit the None fields: torch's pytrees treat None as a leaf, which vmap rejects."""
     return {name: value for name, value in vars(info).items() if value is not None}, None
 
 

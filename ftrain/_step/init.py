@@ -1,8 +1,7 @@
-"""`step.init`: the first state, from parameters or from a state that another step made."""
+"""`step.init`: builds the initial state, from parameters or from another step's state."""
 
 from contextlib import nullcontext
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from .._base.errors import warn
 from .._base.modes import is_transformed
+from .._base.numbers import is_integer
 from .._base.precision import check_weight
 from .._base.tensors import address, alias, constant, real, widest
 from .._distributed.comm import step_structure
@@ -32,7 +32,7 @@ from .migrate import Migration
 
 
 def first_state(config: StepConfig, params: Any, seed: int | None) -> TrainState:
-    if seed is not None and (isinstance(seed, bool) or not isinstance(seed, Integral)):
+    if seed is not None and not is_integer(seed):
         raise TypeError(f"seed must be an integer or None, not {seed!r}.")
     old = Migration(_latest(params)) if isinstance(params, TrainState) else None
     model, given, buffers = (old.model, old.given, old.buffers) if old else read_model(params)
@@ -40,7 +40,7 @@ def first_state(config: StepConfig, params: Any, seed: int | None) -> TrainState
     process_groups = ProcessGroups(config.mesh, shard_specs) if config.mesh is not None or shard_specs else None
     with process_groups.propagate_errors() if process_groups else nullcontext():
         dtypes = old.dtypes if old else [tensor.dtype for tensor in given]
-        layout = lay_out(config, model, given, dtypes, _fixed(given) | (old.fixed if old else set()))
+        layout = lay_out(config, model, given, dtypes, _untrainable_ids(given) | (old.fixed if old else set()))
         tensors = old.values(layout) if old else given
         _check_not_released(layout, tensors)
         layout = placed(layout, config.resolved, tensors, config.mesh, config.shard) if process_groups else layout
@@ -51,7 +51,7 @@ def first_state(config: StepConfig, params: Any, seed: int | None) -> TrainState
         )
         tensors = first_pieces(process_groups, layout, tensors, layout.frozen)
     with process_groups.propagate_errors() if process_groups else nullcontext():
-        packed = _fresh(config, layout, tensors, buffers)
+        packed = _initial_packed_state(config, layout, tensors, buffers)
     if process_groups:
         process_groups.check_in_sync({"the call": "step.init"})
     packed = old.into(packed) if old else packed
@@ -61,10 +61,12 @@ def first_state(config: StepConfig, params: Any, seed: int | None) -> TrainState
 
 
 def _latest(state: TrainState) -> TrainState:
+    """Return `state`, or its successor if `state` was donated and the step's result was dropped."""
     return TrainState._of(lost) if (lost := state._dropped_successor()) else state
 
 
-def _fixed(tensors: list[Tensor]) -> set[int]:
+def _untrainable_ids(tensors: list[Tensor]) -> set[int]:
+    """The ids of the leaves that no spec can train: integer or bool tensors, and parameters that don't require grad."""
     return {
         i
         for i, tensor in enumerate(tensors)
@@ -82,12 +84,14 @@ def _check_not_released(layout: Layout, tensors: list[Tensor]) -> None:
             )
 
 
-def _fresh(config: StepConfig, layout: Layout, tensors: list[Tensor], buffers: dict[str, Tensor]) -> PackedState:
+def _initial_packed_state(
+    config: StepConfig, layout: Layout, tensors: list[Tensor], buffers: dict[str, Tensor]
+) -> PackedState:
     devices = tuple(tensor.device for tensor in tensors)
     groups = layout.groups(devices)
     scalar_device = groups[0].device
     flat_buffers = {
-        group: _first_flat_buffers(config, group, [alias(tensors[i]) for i in group.leaf_ids]) for group in groups
+        group: _initial_flat_buffers(config, group, [alias(tensors[i]) for i in group.leaf_ids]) for group in groups
     }
     masters = {i: leaf for group in groups for i, leaf in zip(group.leaf_ids, flat_buffers[group][WEIGHTS].leaves)}
     for i, weight in () if is_transformed() else masters.items():
@@ -97,7 +101,7 @@ def _fresh(config: StepConfig, layout: Layout, tensors: list[Tensor], buffers: d
         layout,
         devices,
         flat_buffers,
-        scalars={group: _first_scalars(config, group, scalar_device) for group in groups},
+        scalars={group: _initial_scalars(config, group, scalar_device) for group in groups},
         unpacked_slots={
             name: first_slots(partition, layout.paths, {i: masters[i] for i in layout.members[name]}, scalar_device)
             for name, partition in config.resolved.kept.items()
@@ -112,8 +116,8 @@ def _fresh(config: StepConfig, layout: Layout, tensors: list[Tensor], buffers: d
     )
 
 
-def _first_flat_buffers(config: StepConfig, group: FlatGroup, tensors: list[Tensor]) -> dict[Key, FlatBuffer]:
-    if is_transformed():  # where a copy keeps its dtype, as nothing is packed
+def _initial_flat_buffers(config: StepConfig, group: FlatGroup, tensors: list[Tensor]) -> dict[Key, FlatBuffer]:
+    if is_transformed():  # nothing is packed under a transform, so the copy below wouldn't cast
         tensors = [tensor.to(leaf.dtype) for tensor, leaf in zip(tensors, group.leaves)]
     weights = FlatBuffer(group, tensors).copy()
     flat_buffers = {WEIGHTS: weights}
@@ -122,22 +126,22 @@ def _first_flat_buffers(config: StepConfig, group: FlatGroup, tensors: list[Tens
         if partition.storage.unfused_rules:
             continue
         if weights.flat is None:
-            made = [dict(partition.first_slots(real(leaf))) for leaf in weights.leaves]
+            slots_by_leaf = [dict(partition.first_slots(real(leaf))) for leaf in weights.leaves]
             for slot in partition.storage.slots:
                 flat_buffers[name, slot] = FlatBuffer(
-                    group, [like(own[slot], t) for own, t in zip(made, tensors)]
+                    group, [like(slots[slot], t) for slots, t in zip(slots_by_leaf, tensors)]
                 ).copy()
             continue
         for slot, flat in partition.first_slots(weights.flat):
-            is_taken = any(
+            is_aliased = any(
                 flat_buffer.flat is not None and address(flat_buffer.flat) == address(flat)
                 for flat_buffer in flat_buffers.values()
             )
-            flat_buffers[name, slot] = FlatBuffer(group, flat.clone() if is_taken else flat.contiguous())
+            flat_buffers[name, slot] = FlatBuffer(group, flat.clone() if is_aliased else flat.contiguous())
     return flat_buffers
 
 
-def _first_scalars(config: StepConfig, group: FlatGroup, scalar_device: torch.device) -> dict[Key, Tensor]:
+def _initial_scalars(config: StepConfig, group: FlatGroup, scalar_device: torch.device) -> dict[Key, Tensor]:
     scalars = {}
     for name in group.partitions:
         if not (partition := config.resolved.kept[name]).storage.unfused_rules:

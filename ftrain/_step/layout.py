@@ -1,4 +1,4 @@
-"""Lays a model out for a step, and checks that a state which another step made fits this one."""
+"""Builds a model's `Layout` for a step, and checks that another step's state is compatible with this step."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,9 +26,9 @@ from .config import StepConfig
 def lay_out(
     config: StepConfig, model: Model, tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype], fixed: set[int]
 ) -> Layout:
-    """`dtypes` are those that the user gave, and `fixed` the leaves that no spec can train."""
+    """Build the layout. `dtypes` are the leaves' original dtypes, and `fixed` the leaf ids that no spec can train."""
     members = config.resolved.assign(model.index, tensors, set(range(len(tensors))) - fixed)
-    trained = {i for numbers in members.values() for i in numbers}
+    trained = {i for leaf_ids in members.values() for i in leaf_ids}
     leaves = []
     for i, (tensor, given) in enumerate(zip(tensors, dtypes)):
         if i in trained:
@@ -43,7 +43,10 @@ def lay_out(
 
 
 def refit(config: StepConfig, packed: PackedState) -> Layout:
-    """The layout under which this step runs a state: the state's own, unless its precision or optimizer differ."""
+    """Check that this step can run `packed`, and return the layout to run it with.
+
+    That is the state's layout, unless the step has another precision or optimizer.
+    """
     layout, resolved, weights = packed.layout, config.resolved, leaves_for_selectors(packed)
     if layout.sharded_over != (config.mesh if config.shard else None):
         how = "is not sharded" if layout.sharded_over is None else f"is sharded over {layout.sharded_over}"
@@ -74,14 +77,17 @@ def refit(config: StepConfig, packed: PackedState) -> Layout:
 
 
 def leaves_for_selectors(packed: PackedState) -> list[Tensor]:
-    """The leaves for a selector's predicate: those that `init` showed it, where they are still at hand."""
+    """The tensors to pass to a selector's predicate: the originals from `init` if available, else the state's."""
     model, weights = packed.layout.model, [packed.layout.as_dtensor(*pair) for pair in enumerate(packed.weights())]
     originals = dict(model.original_tensors) | {i: model.parameter(i) for i in model.owners}
-    return [own if (own := originals.get(i)) is not None and own.shape == w.shape else w for i, w in enumerate(weights)]
+    return [
+        original if (original := originals.get(i)) is not None and original.shape == weight.shape else weight
+        for i, weight in enumerate(weights)
+    ]
 
 
 def converted(config: StepConfig, state: TrainState, layout: Layout) -> PackedState:
-    """A state's contents under another layout that `refit` gave."""
+    """Repack `state` into `layout`, which `refit` returned."""
     packed = absorb(layout, None, state._flatten()[0])
     if layout.dynamic and not state._layout.dynamic:
         return replace(
@@ -114,7 +120,10 @@ def _low_precision_leaves(policy: Policy, layout: Layout, tensors: Sequence[Tens
 
 
 def _float32_parameters(site: Site) -> list[int | None]:
-    """Tables sum many small gradients, and the others meet float32 operands in kernels that autocast leaves alone."""
+    """The ids of the module's parameters that stay in float32 under mixed precision.
+
+    Embeddings sum many small gradients. The others meet float32 operands in kernels that autocast doesn't cover.
+    """
     kinds = (nn.Embedding, nn.EmbeddingBag, nn.Bilinear, nn.RNNBase, nn.RNNCellBase, parametrize.ParametrizationList)
     if site.is_norm or isinstance(site.module, kinds):
         return list(site.params.values())
@@ -123,7 +132,7 @@ def _float32_parameters(site: Site) -> list[int | None]:
 
 
 def _dense_strides(tensor: Tensor) -> tuple[int, ...]:
-    """Those of a contiguous tensor, unless this one is a permutation of one, as a channels-last weight is."""
+    """The tensor's strides if it is dense in some dimension order (such as channels-last), else contiguous strides."""
     order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim])
     if tensor.numel() and tensor.permute(order).is_contiguous():
         return tensor.stride()

@@ -1,4 +1,4 @@
-"""Warns of a long run of skipped steps, without ever waiting for a device."""
+"""Warns about a long run of skipped steps, with no host-device sync."""
 
 import torch
 from torch import Tensor
@@ -7,11 +7,11 @@ from .._base.errors import warn
 from .info import Info
 
 LONG_RUN = 32
-"""The default dynamic scale gets from its first value to its floor in 30 skips."""
+"""The number of consecutive skips that triggers a warning. The default dynamic scale reaches its minimum in 30."""
 
 
 class SkipWatch:
-    """Watches one loss. A GPU's count is copied in the background, and read at a later step once it has arrived."""
+    """Tracks one loss's consecutive skips. A GPU count is copied asynchronously, and read at a later step."""
 
     def __init__(self, subject: str) -> None:
         self.subject = subject

@@ -1,4 +1,4 @@
-"""How a step prints: what it was asked to do, then how it does that, and why."""
+"""The repr of a step: its configuration, then the autodiff engine and update backend in use, and why."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from ..optim._summary import call, stages
 from .config import StepConfig
 
 MOST = 6
-"""Of losses, and of partitions."""
+"""The maximum number of losses, and of partitions, to list."""
 
 Facts: TypeAlias = Iterator[tuple[str, str]]
 
@@ -82,7 +82,7 @@ class Summary:
             yield "ranks", " x ".join(map(str, config.mesh.shape))
 
     def _engines(self) -> Facts:
-        """The losses that had to give up torch.func come first."""
+        """One line per loss for its autodiff engine. Losses that fell back from torch.func come first."""
         objectives = sorted(self.objectives.items(), key=lambda pair: not pair[1].fallback)
         for key, objective in islice(objectives, MOST):
             yield f"autodiff{_for(key)}", str(objective)

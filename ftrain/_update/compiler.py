@@ -1,4 +1,4 @@
-"""Compiles a kernel once with `torch.compile`, for every number of rows."""
+"""Compiles an update kernel once with `torch.compile`, with a dynamic number of rows."""
 
 import itertools
 import types
@@ -12,12 +12,12 @@ from .._base import internals
 from .._base.interrupts import interruptible
 
 _OPTIONS = {
-    "assert_indirect_indexing": False,  # the only index is the group's own table of rows
+    "assert_indirect_indexing": False,  # the only index is the group's row-to-leaf table
     "size_asserts": False,  # every operand is contiguous rows of one group
     "cpp.dynamic_threads": True,
-    "compile_threads": 1,  # one kernel at a time doesn't repay a pool of workers
+    "compile_threads": 1,  # a worker pool isn't worth starting for a single kernel
     "deterministic": True,  # on a GPU, tuning a sum by timing would change its order from run to run
-    "triton.cudagraphs": False,  # whatever the user's setting: a graph would copy every buffer in and out
+    "triton.cudagraphs": False,  # overrides the user's setting: a CUDA graph would copy every buffer in and out
 }
 _EXAMPLE_LEAVES, _EXAMPLE_ROWS = 7, 4099
 """The sizes that the compiler tunes for. They are fixed, so that its disk cache serves every model."""
@@ -31,9 +31,9 @@ class Kernel(Hashable, Protocol):
 
 
 def compiled(kernel: Kernel, arguments: Sequence[Tensor]) -> Callable[..., None]:
-    """The kernel, compiled for contiguous tensors like `arguments`, which are not touched.
+    """Return `kernel` compiled for contiguous tensors like `arguments`, which are not modified.
 
-    The first of them is 0-d or has a row for each leaf. The others have one number of rows.
+    The first argument is 0-d or has one row per leaf. The other arguments all have the same number of rows.
     """
     key = (kernel, *((tensor.dtype, tensor.device, tensor.shape[1:]) for tensor in arguments))
     if key not in _compiled:
@@ -44,10 +44,10 @@ def compiled(kernel: Kernel, arguments: Sequence[Tensor]) -> Callable[..., None]
 
 
 def _compile(kernel: Kernel, examples: list[Tensor]) -> Callable[..., None]:
-    """Run `torch.compile` on the examples, and keep the backend's function to call directly.
+    """Run `torch.compile` on the examples, and return Inductor's function, bypassing Dynamo's guards.
 
-    The key above fixes all that its guards would check. Without them a call is several times cheaper, and no global
-    setting can cause a recompilation halfway through an update.
+    The cache key in `compiled` covers all that the guards would check. Without guards a call is several times cheaper,
+    and no global setting can cause a recompilation halfway through an update.
     """
     calls = []
 
@@ -63,13 +63,13 @@ def _compile(kernel: Kernel, examples: list[Tensor]) -> Callable[..., None]:
     def entry(*tensors: Tensor) -> None:
         kernel(*tensors)
 
-    # Dynamo keeps its variants, and their limit, by code object.
+    # Dynamo's cache and recompile limit are per code object, so each kernel gets a new code object.
     code = entry.__code__.replace(co_name=f"ftrain_kernel_{next(_serial)}")
     for example in examples:
         if example.ndim:
             internals.mark_rows_dynamic(example)
-    own_entry = types.FunctionType(code, entry.__globals__, closure=entry.__closure__)
-    torch.compile(own_entry, backend=backend, fullgraph=True, dynamic=False)(*examples)
+    unique_entry = types.FunctionType(code, entry.__globals__, closure=entry.__closure__)
+    torch.compile(unique_entry, backend=backend, fullgraph=True, dynamic=False)(*examples)
     if not calls:
         raise RuntimeError("torch.compile is disabled")
     ((function, arguments),) = calls
@@ -78,7 +78,7 @@ def _compile(kernel: Kernel, examples: list[Tensor]) -> Callable[..., None]:
 
 
 def _getter(argument: Any, examples: list[Tensor]) -> Callable[[Sequence[Tensor]], Any]:
-    """How to get one of the graph's inputs from the kernel's arguments: it is one of them, or its number of rows."""
+    """Return a function that extracts a graph input from the kernel's arguments: a tensor, or its number of rows."""
     for position, example in enumerate(examples):
         if argument is example:
             return lambda tensors: tensors[position]

@@ -1,4 +1,4 @@
-"""Lays a group's gradients out in rows, as its weights are, one chunk at a time."""
+"""Gathers a group's gradients into the row layout of its flat buffers, one chunk at a time."""
 
 import functools
 import types
@@ -15,16 +15,16 @@ from .._base.tensors import constant, real
 from .._state.flat_group import BLOCK, FlatGroup
 
 _KEPT = 1 << 20
-"""The first chunk has the smallest leaves. Up to this many values, its buffer and its views are kept for reuse.
+"""The first chunk, which has the smallest leaves, reuses a staging buffer if it has at most this many elements.
 
-That is for a CPU only. A GPU may still be reading the buffer when an update on another stream takes it.
+CPU only: a GPU may still be reading the buffer when an update on another stream takes it.
 """
 _SHORTEST_RUN = 3
-"""From this many neighbours of one shape, joining their gradients costs no more than copying each."""
+"""For at least this many adjacent leaves of one shape, one `torch.cat` costs no more than a copy per gradient."""
 
 
 class StagingBuffer:
-    """A buffer for the first chunk, and the views through which it is filled. Its padding stays zero."""
+    """A reusable buffer for the first chunk's gradients, with a view for each leaf. The padding stays zero."""
 
     def __init__(self, group: FlatGroup, dtype: torch.dtype) -> None:
         self.flat = torch.zeros(group.chunk_rows[0], BLOCK, dtype=dtype, device=group.device)
@@ -33,10 +33,10 @@ class StagingBuffer:
         self.views = [values.as_strided(leaf.shape, leaf.strides, start // width) for leaf, start in first_chunk]
         self.singles: list[int] = []
         self.joins: list[tuple[slice, Tensor]] = []
-        """Runs of alike leaves, each with the tensor that their gradients are joined in."""
+        """Runs of leaves with equal shape and strides, each with the output tensor for its `torch.cat`."""
         self.targets: list[Tensor] = []
         self.staged: list[Tensor] = []
-        """A run that is padded or permuted is joined outside the buffer, and then copied to its target."""
+        """Temporaries for padded or permuted runs, which are concatenated here and then copied to `targets`."""
         for _, alike in groupby(group.chunks[0], lambda k: (group.leaves[k].shape, group.leaves[k].strides)):
             run = list(alike)
             first = self.views[run[0]]
@@ -65,7 +65,7 @@ _idle_staging: weakref.WeakKeyDictionary[FlatGroup, dict[torch.dtype, StagingBuf
 
 
 class GradientRows:
-    """One update's gradients for a group, with zeros for the missing ones. They stay half if they all came so."""
+    """A group's gradients as rows, with zeros for missing gradients. They stay in half precision if all are half."""
 
     def __init__(self, group: FlatGroup, grads: Sequence[Tensor | None]) -> None:
         self.group, self.grads = group, grads
@@ -77,16 +77,16 @@ class GradientRows:
         self.first = self._staged_first_chunk() if is_kept else self._gathered(0)
 
     def __getitem__(self, chunk: int) -> Tensor:
-        """One chunk's rows, which may be a view of a gradient. Only the first chunk is kept between the two passes."""
+        """One chunk's rows, possibly a view of a gradient. Only chunk 0 is cached between the norm and the update."""
         return self._gathered(chunk) if chunk else self.first
 
     def release(self) -> None:
-        """Offer the staging buffer to the next update."""
+        """Return the staging buffer to the cache, for the next update to reuse."""
         if self._staging:
             _idle_staging.setdefault(self.group, {})[self.dtype] = self._staging
 
     def _staged_first_chunk(self) -> Tensor:
-        taken = _idle_staging.get(self.group, {}).pop(self.dtype, None)  # so that no other thread has it
+        taken = _idle_staging.get(self.group, {}).pop(self.dtype, None)  # popped, so no other thread can use it
         self._staging = taken or StagingBuffer(self.group, self.dtype)
         return self._staging.fill(self.grads, self._zero)
 
@@ -94,25 +94,26 @@ class GradientRows:
         run = self.group.chunks[chunk]
         if len(run) == 1 and (grad := self.grads[run[0]]) is not None and self._is_rows(grad, run[0]):
             return grad.view(-1, BLOCK)
-        pieces, paddings = [], _paddings(self.dtype, self.group.device)
+        segments, paddings = [], _paddings(self.dtype, self.group.device)
         for k in run:
             grad, leaf = self.grads[k], self.group.leaves[k]
             if grad is None:
-                pieces.append(self._zero.expand(leaf.size))
+                segments.append(self._zero.expand(leaf.size))
             else:
-                pieces.append(real(grad.permute(leaf.order) if leaf.order else grad))
+                segments.append(real(grad.permute(leaf.order) if leaf.order else grad))
             if leaf.size % BLOCK:
-                pieces.append(paddings[-leaf.size % BLOCK])
-        return internals.concatenate(pieces).to(self.dtype).resolve_neg().contiguous().view(-1, BLOCK)
+                segments.append(paddings[-leaf.size % BLOCK])
+        return internals.concatenate(segments).to(self.dtype).resolve_neg().contiguous().view(-1, BLOCK)
 
     def _is_rows(self, grad: Tensor, k: int) -> bool:
+        """Whether `grad`, of the leaf at position `k`, can be viewed as rows without a copy."""
         leaf = self.group.leaves[k]
-        is_whole = leaf.size > 0 and not leaf.size % BLOCK and not leaf.order
-        return is_whole and grad.dtype is self.dtype and grad.is_contiguous() and not grad.is_neg()
+        fills_rows = leaf.size > 0 and not leaf.size % BLOCK and not leaf.order
+        return fills_rows and grad.dtype is self.dtype and grad.is_contiguous() and not grad.is_neg()
 
 
 @functools.cache
 def _paddings(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    """Zeros of each length below a row's. Being contiguous, they cost a GPU no launch of their own."""
+    """Zero vectors of each length below `BLOCK`. They are contiguous, so they need no extra kernel launch on a GPU."""
     row = torch.zeros(BLOCK, dtype=dtype, device=device)
     return [row[:length] for length in range(BLOCK)]

@@ -1,4 +1,4 @@
-"""Tries a user's rule on a few numbers, for the mistakes that would otherwise give wrong updates in silence."""
+"""Runs a user-defined rule on small test tensors, to catch mistakes that would silently give wrong updates."""
 
 import copy
 import dataclasses
@@ -21,16 +21,17 @@ from ..schedules._schedule import Schedule
 
 _SHAPES = [(4, 6), (24,), (2, 3, 4), (2, 2, 2, 3), (2, 2, 1, 2, 3)]
 _STEPS = [1.0, 2.0, 720720.0]
-"""The last is past any warm-up, and a multiple of most periods."""
+"""The step counts to test. The last is past any warm-up, and is a multiple of most periods."""
 _VALUE_READS = {"__bool__", "__float__", "__int__", "__index__", "__array__", "item", "tolist", "numpy", "is_nonzero"}
 _SHAPE_READS = {"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__"}
 
 
 class RuleError(TypeError):
-    """A fault in a rule, as against an error that the rule raises on a leaf that it isn't meant for."""
+    """A bug in a rule, as opposed to an error that the rule raises for a leaf that it doesn't support."""
 
 
 def check_rule(rule: Any, partition: Partition) -> None:
+    """Raise a TypeError if `rule` breaks the contract of its declared role and scope."""
     if rule.role not in ("gradient", "optimizer", "weights") or rule.scope not in ("elementwise", "leaf"):
         raise TypeError(
             f'{rule._kind()} needs a role ("gradient", "optimizer" or "weights") and a scope ("elementwise" or "leaf").'
@@ -39,17 +40,17 @@ def check_rule(rule: Any, partition: Partition) -> None:
         _check_names(rule)
         resolved = ResolvedSpec((partition,))
         h = HyperValues.at(resolved, partition.name, torch.tensor(1)).values[0]
-        h |= {name: _wide(value) for name, value in rule.scalars().items()} | (
-            {"leaf": _wide(0)} if rule._reads_leaf else {}
+        h |= {name: _float64(value) for name, value in rule.scalars().items()} | (
+            {"leaf": _float64(0)} if rule._reads_leaf else {}
         )
-        by_step = [_coefficients(rule, h | {"step": _wide(step)}) for step in _STEPS]
+        by_step = [_coefficients(rule, h | {"step": _float64(step)}) for step in _STEPS]
         if rule.scope == "leaf":
             _check_on_a_leaf(rule, by_step[0])
             return
         _check_fields(rule)
         _check_coefficients_by_leaf(rule, h, by_step)
-        # Then with none 0 or tiny, since `hyper=` can turn on what this spec has off.
-        for c in (*by_step, {name: _wide(0.3 + 0.5 / k) for k, name in enumerate(by_step[0], 1)}):
+        # Also test with every coefficient well above 0, since `hyper=` can enable a term that this spec disables.
+        for c in (*by_step, {name: _float64(0.3 + 0.5 / k) for k, name in enumerate(by_step[0], 1)}):
             _check_elementwise(rule, c)
 
 
@@ -65,7 +66,7 @@ def _check_names(rule: Any) -> None:
 
 
 def _check_fields(rule: Any) -> None:
-    """Equal rules share one compiled kernel, so equality must cover all that `apply` can read."""
+    """Check that `==` covers every attribute that `apply` can read, since equal rules share a compiled kernel."""
     compared = {field.name for field in dataclasses.fields(rule) if field.compare}
     if extra := [name for name in vars(rule) if name not in compared and not name.startswith("_")]:
         raise TypeError(
@@ -81,31 +82,38 @@ def _check_fields(rule: Any) -> None:
 
 
 def _coefficients(rule: Any, h: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Call `rule.coefficients`, checking that it returns 0-d tensors and reads hyperparameters only from `h`."""
     name = rule._kind()
-    c = _watched(rule, rule.coefficients, dict(h))
-    if odd := [key for key, value in c.items() if not isinstance(value, Tensor) or value.ndim]:
-        raise TypeError(f"{name}.coefficients must give 0-d tensors, computed from `h`, but {odd[0]!r} is not one.")
-    for own, declared in rule._hyperparameters.items():
-        twin = copy.copy(rule)
-        object.__setattr__(twin, own, (math.nan,) * declared.length if declared.length else math.nan)
-        if any(key in c and value.isnan() > c[key].isnan() for key, value in twin.coefficients(dict(h)).items()):
-            raise TypeError(f"{name}.coefficients reads self.{own}, which hyper= doesn't change. Read h[{own!r}].")
+    c = _call_checked(rule, rule.coefficients, dict(h))
+    if invalid := [key for key, value in c.items() if not isinstance(value, Tensor) or value.ndim]:
+        raise TypeError(f"{name}.coefficients must give 0-d tensors, computed from `h`, but {invalid[0]!r} is not one.")
+    for hyper_name, declared in rule._hyperparameters.items():
+        with_nan = copy.copy(rule)
+        object.__setattr__(with_nan, hyper_name, (math.nan,) * declared.length if declared.length else math.nan)
+        if any(key in c and value.isnan() > c[key].isnan() for key, value in with_nan.coefficients(dict(h)).items()):
+            raise TypeError(
+                f"{name}.coefficients reads self.{hyper_name}, which hyper= doesn't change. Read h[{hyper_name!r}]."
+            )
     return c
 
 
 def _check_coefficients_by_leaf(rule: Any, h: Mapping[str, Any], by_step: list[dict[str, Tensor]]) -> None:
+    """Check that `coefficients` gives the same results for a vector of step counts as for each count alone."""
     scalars = {name: h[name].expand(len(_STEPS)) for name in rule.scalars()}
-    together = rule.coefficients({**h, **scalars, "step": _wide(_STEPS)})
+    together = rule.coefficients({**h, **scalars, "step": _float64(_STEPS)})
     for name, values in together.items():
         if not _close(values.double(), torch.stack([c[name].double() for c in by_step])):
             raise _not_elementwise(rule, f"its coefficient {name!r} mixes the counts of several leaves")
 
 
 def _check_on_a_leaf(rule: Any, c: Mapping[str, Tensor]) -> None:
-    """On every shape that it takes, since it may branch on them. It may also fail on those that it isn't for."""
+    """Run a leaf-scope rule on every test shape that it accepts, since it may branch on the shape.
+
+    The rule may not support every shape, so an error other than `RuleError` is raised only if all shapes fail.
+    """
     c, failures, tried = {name: value.float() for name, value in c.items()}, list[Exception](), 0
     for shape in [*_SHAPES, ()]:
-        grad, param = _numbers(2, math.prod(shape)).view(2, *shape)
+        grad, param = _test_values(2, math.prod(shape)).view(2, *shape)
         try:
             rule.check("leaf", param)
         except ValueError:
@@ -132,29 +140,32 @@ def _slots(rule: Any, param: Tensor) -> dict[str, Tensor]:
 
 
 def _check_elementwise(rule: Any, c: Mapping[str, Tensor]) -> None:
-    """A leaf must get the same alone as shuffled among other values, with its coefficients in columns."""
-    firsts = [(param, _slots(rule, param)) for param in (torch.ones(shape) for shape in [(), *_SHAPES])]
-    names = list(firsts[0][1])
-    if any(list(slots) != names or not all(_alike(s, param) for s in slots.values()) for param, slots in firsts):
+    """Check that a leaf gets the same update alone as when shuffled into a flat buffer with per-row coefficients."""
+    initial = [(param, _slots(rule, param)) for param in (torch.ones(shape) for shape in [(), *_SHAPES])]
+    names = list(initial[0][1])
+    if any(
+        list(slots) != names or not all(_same_shape_and_dtype(s, param) for s in slots.values())
+        for param, slots in initial
+    ):
         raise _not_elementwise(rule, "its slots aren't each like the weights (`scalars` keeps a number for each leaf)")
 
     def run(values: Tensor, shape: tuple[int, ...]) -> Tensor:
         grad, param, *slots = values
-        columns = {name: value.float().expand(shape).clone() for name, value in c.items()}
-        value, new = _apply(rule, grad, param, dict(zip(names, slots)), columns)
-        if not all(_alike(tensor, param) for tensor in (value, *new.values())):
+        row_coefficients = {name: value.float().expand(shape).clone() for name, value in c.items()}
+        value, new = _apply(rule, grad, param, dict(zip(names, slots)), row_coefficients)
+        if not all(_same_shape_and_dtype(tensor, param) for tensor in (value, *new.values())):
             raise _not_elementwise(rule, "its results have another shape or dtype than the weights")
         return torch.stack([value, *(new[name] for name in names)]).flatten(1)
 
-    values = _numbers(2 + len(names), 35)
-    values[2:].abs_()  # a slot may be under a root
-    places = torch.arange(35) * 11 % 35
-    alone = run(values[:, places[:24]].view(-1, 4, 6), ())
+    values = _test_values(2 + len(names), 35)
+    values[2:].abs_()  # the rule may take a slot's square root
+    permutation = torch.arange(35) * 11 % 35
+    alone = run(values[:, permutation[:24]].view(-1, 4, 6), ())
     try:
         packed = run(values.view(-1, 5, 7), (5, 1))
     except (RuntimeError, TypeError) as error:
         raise _not_elementwise(rule, "it needs 0-d coefficients, as `alpha=` and `value=` do") from error
-    if not _close(alone, packed[:, places[:24]]):
+    if not _close(alone, packed[:, permutation[:24]]):
         raise _not_elementwise(rule, "a result depends on other values, on its position or on random numbers")
     if rule.role == "weights":
         values[0] = 0
@@ -165,46 +176,53 @@ def _check_elementwise(rule: Any, c: Mapping[str, Tensor]) -> None:
 def _apply(
     rule: Any, grad: Tensor, param: Tensor, slots: Mapping[str, Tensor], c: Mapping[str, Tensor]
 ) -> tuple[Tensor, dict[str, Tensor]]:
+    """Call `rule.apply`, checking that it leaves its inputs unchanged and returns the right slots and shapes."""
     name, inputs = rule._kind(), [grad, param, *slots.values(), *c.values()]
-    if odd := [own for own in (*slots, *rule.scalars()) if not isinstance(own, str) or not own.isidentifier()]:
+    if odd := [key for key in (*slots, *rule.scalars()) if not isinstance(key, str) or not key.isidentifier()]:
         raise RuleError(f"{name}'s slots and scalars must be named like variables, but one is {odd[0]!r}.")
     before = [tensor.clone() for tensor in inputs]
-    result = _watched(rule, _sealed(rule).apply, grad, param, dict(slots), dict(c))
+    result = _call_checked(rule, _sealed(rule).apply, grad, param, dict(slots), dict(c))
     if not all(torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in zip(inputs, before)):
         raise RuleError(f"{name}.apply changes its arguments in place. Return new tensors instead.")
     match result:
         case (Tensor() as value, dict() as new) if new.keys() == slots.keys() and value.shape == param.shape:
-            if odd := [own for own, slot in slots.items() if getattr(new[own], "shape", None) != slot.shape]:
+            if odd := [key for key, slot in slots.items() if getattr(new[key], "shape", None) != slot.shape]:
                 raise RuleError(f"{name}.apply gives the slot {odd[0]!r} another shape than `slots` does. Keep to one.")
             return value, new
     raise RuleError(f"{name}.apply must return a tensor like the weights, and a dict with every slot: {list(slots)}.")
 
 
 def _sealed(rule: Any) -> Any:
-    """A twin whose hyperparameters can't be read. In a step they are None, which `if self.decay:` would accept."""
+    """Copy `rule` so that reading a hyperparameter attribute raises an error.
 
-    def refusal(own: str) -> property:
+    In a step these attributes are None, which `if self.decay:` would silently accept.
+    """
+
+    def raising_property(name: str) -> property:
         def get(self: Any) -> None:
-            raise RuleError(f"{rule._kind()}.apply reads self.{own}, which hyper= doesn't change. Take it from `c`.")
+            raise RuleError(f"{rule._kind()}.apply reads self.{name}, which hyper= doesn't change. Take it from `c`.")
 
         return property(get)
 
-    twin: Any = object.__new__(type(rule._kind(), (type(rule),), {own: refusal(own) for own in rule._hyperparameters}))
-    vars(twin).update(vars(rule))
-    return twin
+    sealed: Any = object.__new__(
+        type(rule._kind(), (type(rule),), {name: raising_property(name) for name in rule._hyperparameters})
+    )
+    vars(sealed).update(vars(rule))
+    return sealed
 
 
-def _watched(rule: Any, method: Callable[..., Any], *args: Any) -> Any:
-    given = _Given(args[-1], f"{rule._kind()}.{method.__name__}")
-    with _Watch() as watch:
+def _call_checked(rule: Any, method: Callable[..., Any], *args: Any) -> Any:
+    """Call a method of `rule`, and raise an error if an elementwise rule runs an operation that can't be fused."""
+    given = _ExplainingDict(args[-1], f"{rule._kind()}.{method.__name__}")
+    with _UnfusableOpRecorder() as watch:
         result = method(*args[:-1], given)
     if watch.faults and rule.scope == "elementwise":
         raise _not_elementwise(rule, f"its `{method.__name__}` {watch.faults[0]}")
     return result
 
 
-class _Given(dict[str, Any]):
-    """`h` or `c`, which says what it has when it is asked for something else."""
+class _ExplainingDict(dict[str, Any]):
+    """The dict `h` or `c`. Reading a missing key raises an error that lists the available keys."""
 
     def __init__(self, values: Mapping[str, Any], reader: str) -> None:
         super().__init__(values)
@@ -217,8 +235,8 @@ class _Given(dict[str, Any]):
         )
 
 
-class _Watch(TorchFunctionMode):
-    """Notes what no fused rule may do, even where it makes no difference to these few numbers."""
+class _UnfusableOpRecorder(TorchFunctionMode):
+    """Records operations that a fused rule must not use, even if they don't affect the results on the test tensors."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -247,20 +265,20 @@ def _not_elementwise(rule: Any, cause: str) -> TypeError:
     )
 
 
-def _numbers(rows: int, length: int) -> Tensor:
-    """Of both signs, and of sizes from 0.01 to 10."""
-    places = torch.arange(1.0, rows * length + 1, dtype=torch.float32).view(rows, length)
-    return places.square().sin() * 10 ** (places % 4 - 2)
+def _test_values(rows: int, length: int) -> Tensor:
+    """Deterministic test values of both signs, with scales from 0.01 to 10."""
+    positions = torch.arange(1.0, rows * length + 1, dtype=torch.float32).view(rows, length)
+    return positions.square().sin() * 10 ** (positions % 4 - 2)
 
 
-def _wide(value: Any) -> Tensor:
+def _float64(value: Any) -> Tensor:
     return torch.tensor(value, dtype=torch.float64)
 
 
-def _alike(a: Tensor, b: Tensor) -> bool:
+def _same_shape_and_dtype(a: Tensor, b: Tensor) -> bool:
     return (a.shape, a.dtype) == (b.shape, b.dtype)
 
 
 def _close(a: Tensor, b: Tensor) -> bool:
-    a, b = torch.broadcast_tensors(a, b)  # which allclose in torch 2.11 fails to do
+    a, b = torch.broadcast_tensors(a, b)  # allclose doesn't broadcast in torch 2.11
     return torch.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True)

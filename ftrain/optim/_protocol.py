@@ -1,4 +1,4 @@
-"""optax's protocol, as an adapter over the rules: a spec at work without a step."""
+"""optax's `init`, `update` and `apply_updates` on top of the rules, for using a spec without a train step."""
 
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -24,8 +24,8 @@ from .._optim_core.resolved import ResolvedSpec
 
 @step_modes()
 def init(resolved: ResolvedSpec, params: Any) -> dict[str, dict[str, Any]]:
-    index, leaves = _read(params)
-    _check_program(resolved)
+    index, leaves = _flatten_params(params)
+    _check_supported(resolved)
     opt_state = {}
     for name, members in resolved.assign(index, leaves, _trainable(leaves)).items():
         scalar_device = leaves[members[0]].device
@@ -41,15 +41,15 @@ def update(
 ) -> tuple[Any, dict[str, dict[str, Any]]]:
     if not isinstance(opt_state, Mapping) or not all(isinstance(slots, Mapping) for slots in opt_state.values()):
         raise TypeError("The order is update(grads, opt_state, params), and opt_state is what init or update gave.")
-    index, leaves = _read(params)
-    _check_program(resolved)
+    index, leaves = _flatten_params(params)
+    _check_supported(resolved)
     members = _members(resolved, opt_state, index)
     _check_same_leaves(resolved, opt_state, index, leaves, members)
     given = read_gradients(index, grads, _expected(leaves))
     toggles = read_active(resolved, extra.get("active"))
     if any(toggle is not None for toggle in toggles.values()):
         raise TypeError("A spec's update takes only Python bools in active. Tensor toggles need make_train_step.")
-    overrides = read_hyper(resolved, {**_by_name(resolved, extra), **(extra.get("hyper") or {})})
+    overrides = read_hyper(resolved, {**_hyper_overrides(resolved, extra), **(extra.get("hyper") or {})})
     leaf_factors = resolve_leaf_factors(resolved, index, leaves, members)
 
     squares = {i: real(_wide(given[i])).square().sum() for name in toggles for i in members[name] if i in given}
@@ -60,16 +60,17 @@ def update(
         values = HyperValues.at(resolved, name, count, leaf_factors, overrides=overrides)
         zero, one = (constant(value, widest(count.device), count.device) for value in (0.0, 1.0))
         norms = (
-            sum((to_device_async(squares[i], zero.device) for i in own if i in squares), zero)
-            for own in (squares, members[name])
+            sum((to_device_async(squares[i], zero.device) for i in leaf_ids if i in squares), zero)
+            for leaf_ids in (squares, members[name])
         )
-        gain = values.grad_scale(one, *norms)
-        # An update is the difference of two weights, which float32 would round to the precision of the weight.
-        as_is = (rule := partition.optimizer) is not None and (rule.scope == "external" or rule._reads_dtype)
+        grad_scale = values.grad_scale(one, *norms)
+        # An update is new weight minus old. Use float64, as float32 would round it to the weight's precision.
+        keeps_dtype = (rule := partition.optimizer) is not None and (rule.scope == "external" or rule._reads_dtype)
         before = {
-            i: (_at_least(leaves[i], torch.float32) if as_is else _wide(leaves[i])) + updates[i] for i in members[name]
+            i: (_at_least(leaves[i], torch.float32) if keeps_dtype else _wide(leaves[i])) + updates[i]
+            for i in members[name]
         }
-        clipped = {i: _wide(given[i]) * to_device_async(gain, given[i].device) for i in before if i in given}
+        clipped = {i: _wide(given[i]) * to_device_async(grad_scale, given[i].device) for i in before if i in given}
         run = LeafwiseUpdate(values, index.paths, new_state[name], count, None)
         after, directions = run.run(before, clipped)
         new_state[name] = run.state | {COUNT: count + 1}
@@ -80,14 +81,14 @@ def update(
 
 @step_modes()
 def apply_updates(params: Any, updates: Any) -> Any:
-    """`params + updates`, leaf by leaf, in the dtypes of `params`. A `Zero` or None leaves its leaf as it is."""
-    index, leaves = _read(params)
+    """Return `params + updates`, in the dtypes of `params`. A `Zero` or None update leaves its leaf unchanged."""
+    index, leaves = _flatten_params(params)
     given = read_gradients(index, updates, _expected(leaves))
     return index.unflatten([(leaf + given[i]).to(leaf.dtype) if i in given else leaf for i, leaf in enumerate(leaves)])
 
 
-def _read(params: Any) -> tuple[Index, list[Tensor]]:
-    """As in optax, every place in the tree is a leaf of its own."""
+def _flatten_params(params: Any) -> tuple[Index, list[Tensor]]:
+    """Flatten `params`. As in optax, a tensor that appears twice counts as two leaves, not as a tied weight."""
     leaves, treespec = tree.flatten(params)
     paths = dotted_paths(treespec)
     for path, leaf in zip(paths, leaves):
@@ -103,7 +104,7 @@ def _expected(leaves: list[Tensor]) -> GradientSpec:
     return GradientSpec([leaf.shape for leaf in leaves], [(leaf.device, leaf.is_complex()) for leaf in leaves])
 
 
-def _check_program(resolved: ResolvedSpec) -> None:
+def _check_supported(resolved: ResolvedSpec) -> None:
     for partition in resolved.kept.values():
         if partition.sam or partition.polyak_source or (partition.after and not partition.optimizer):
             what = (
@@ -117,10 +118,12 @@ def _check_program(resolved: ResolvedSpec) -> None:
 
 
 def _members(resolved: ResolvedSpec, opt_state: Mapping[str, Any], index: Index) -> dict[str, list[int]]:
-    """The leaves of each partition, as the state remembers them."""
+    """Check the structure of `opt_state`, and return the leaf ids of each partition that it records."""
     storages = {name: partition.storage for name, partition in resolved.kept.items()}
     expected = [
-        f"{name}.{slot}" for name, own in storages.items() for slot in (COUNT, *(own.scalars or [STEP]), *own.slots)
+        f"{name}.{slot}"
+        for name, storage in storages.items()
+        for slot in (COUNT, *(storage.scalars or [STEP]), *storage.slots)
     ]
     got = [
         f"{name}.{slot}"
@@ -130,10 +133,10 @@ def _members(resolved: ResolvedSpec, opt_state: Mapping[str, Any], index: Index)
     ]
     if set(got) != set(expected):
         raise mismatch("opt_state", expected, got)
-    numbers = {path: i for i, path in enumerate(index.paths)}
-    if lost := [path for slots in opt_state.values() for path in slots[STEP] if path not in numbers]:
+    id_by_path = {path: i for i, path in enumerate(index.paths)}
+    if lost := [path for slots in opt_state.values() for path in slots[STEP] if path not in id_by_path]:
         raise ValueError(f"params lacks {listing(lost)}, which opt_state has. Give update the tree that init got.")
-    return {name: [numbers[path] for path in slots[STEP]] for name, slots in opt_state.items()}
+    return {name: [id_by_path[path] for path in slots[STEP]] for name, slots in opt_state.items()}
 
 
 def _check_same_leaves(
@@ -143,8 +146,8 @@ def _check_same_leaves(
     leaves: list[Tensor],
     members: Mapping[str, list[int]],
 ) -> None:
-    """A new leaf would never move, and a resized one might broadcast against its slots."""
-    known = {i for numbers in members.values() for i in numbers}
+    """Reject leaves added or resized since `init`: they would never be updated, or would broadcast against slots."""
+    known = {i for leaf_ids in members.values() for i in leaf_ids}
     added = [index.paths[i] for i in sorted(_trainable(leaves) - known)]
     if added and not any(partition.frozen for partition in resolved.partitions):
         raise ValueError(f"opt_state lacks {listing(added)}, which params has. Give update the tree that init got.")
@@ -157,8 +160,8 @@ def _check_same_leaves(
                 )
 
 
-def _by_name(resolved: ResolvedSpec, extra: Mapping[str, Any]) -> dict[str, Any]:
-    """The hyperparameters among `extra`. The rest is meant for other libraries' stages, unless it is a near miss."""
+def _hyper_overrides(resolved: ResolvedSpec, extra: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick the hyperparameters out of `extra`. Other keys are left to other libraries, but likely typos raise."""
     stages = [*resolved.clips, *(stage for partition in resolved.partitions for stage in partition.stages)]
     known = dict.fromkeys(name for stage in stages for name in stage._hyperparameters)
     for name in extra:

@@ -131,7 +131,7 @@ def test_distributions():
         normal(0.0, -1.0)
 
 
-def test_a_tensor_that_has_no_place_goes_with_its_holder():
+def test_a_tensor_with_no_access_path_is_guarded_through_its_holder():
     held = [torch.utils.data.TensorDataset(torch.ones(1))]
     change = lambda: held.__setitem__(0, torch.utils.data.TensorDataset(torch.full((1,), 2.0)))
     assert_sees(lambda m: m() * held[0][0][0], change, 2)
@@ -139,7 +139,7 @@ def test_a_tensor_that_has_no_place_goes_with_its_holder():
     assert_sees(lambda m: m() * gains[0].data, lambda: gains.__setitem__(0, torch.tensor(2.0)), None)
 
 
-def test_a_cache_that_the_rehearsal_filled():
+def test_a_cache_that_the_warm_up_run_filled():
     cache = {}
 
     def function(model):

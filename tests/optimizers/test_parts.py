@@ -91,7 +91,7 @@ def noise(shape, steps, seed=0, names="ab"):
     return torch.stack(drawn).double()
 
 
-def test_noise_is_normal_and_independent_across_places_leaves_steps_and_seeds():
+def test_noise_is_normal_and_independent_across_elements_leaves_steps_and_seeds():
     size = 1 << 14
     drawn = torch.cat([noise(size + 1, 4, seed) for seed in (0, 1, 2**32)])
     streams = torch.cat([drawn[:, 1:], drawn[:, :-1]])

@@ -1,1 +1,1 @@
-"""The update's two passes as Triton kernels, for CUDA."""
+"""Triton kernels for the two passes of an update on CUDA: the gradient norm, and the optimizer step."""

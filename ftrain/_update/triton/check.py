@@ -1,4 +1,4 @@
-"""Before its first use on a device, each Triton kernel must match the reference on a small group."""
+"""Checks each Triton kernel against the reference update on a small group, before its first use on a device."""
 
 import functools
 from collections.abc import Iterator
@@ -19,20 +19,20 @@ from .tables import KINDS, TILE
 from .update import TritonUpdate
 
 _GRADIENTS = [(dtype, start) for dtype in KINDS for start in (0, 1)]
-"""Each kind, aligned and not. Two more leaves follow these: one with no gradient, and one that doesn't step."""
+"""Each gradient dtype, aligned and unaligned. Two more leaves follow: one without a gradient, and one masked out."""
 _SIZE = TILE + 131
 _HYPER = {"lr": 0.5, "eps": 0.25, "weight_decay": 0.3, "step": 3.0}
-"""So large that every term shows in the result."""
+"""Large enough that every term affects the result."""
 
 
 @functools.cache
 def failure(device: torch.device, half: torch.dtype | None = None, fused: FusedChain | None = None) -> str | None:
-    """Why the kernel for `fused`, or with None that of the norm, can't be used. None if it can.
+    """Return why the kernel for `fused` (or the norm kernel, if `fused` is None) is unusable, or None if it works.
 
-    This compiles the kernel, and waits for the device, once in a process.
+    This compiles the kernel and synchronizes with the device, once per process.
     """
     try:
-        with _waiting_allowed(device):
+        with _sync_allowed(device):
             is_right = interruptible(_agrees, device, half, fused)
     except torch.OutOfMemoryError:
         raise
@@ -42,8 +42,8 @@ def failure(device: torch.device, half: torch.dtype | None = None, fused: FusedC
 
 
 @contextmanager
-def _waiting_allowed(device: torch.device) -> Iterator[None]:
-    """A user who has torch report every wait must not get another kernel for that."""
+def _sync_allowed(device: torch.device) -> Iterator[None]:
+    """Turn off CUDA's sync debug mode, so that a user who enables it doesn't fail the check and get another kernel."""
     mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
     try:
         if mode:

@@ -1,10 +1,10 @@
-"""The two passes of Adam as Triton kernels. Only this module imports Triton.
+"""Triton kernels for the squared gradient norm and the Adam update. Only this module imports Triton.
 
-A program takes one tile of one leaf. Three tables say where that is:
+Each Triton program handles one tile of one leaf, which it locates through three tables:
 
 - `tile_leaves`: the position of each tile's leaf in the group.
-- `places`, for each leaf: its first tile, its offset in the packed buffers, and its size.
-- `sources`, for each leaf: the address of its gradient, and its kind.
+- `places`, for each leaf: its first tile, its offset in the flat buffers, and its size.
+- `sources`, for each leaf: the address of its gradient, and its dtype code from `tables.KINDS`.
 """
 
 # mypy: ignore-errors
@@ -22,7 +22,7 @@ FP32, FP16, BF16 = (tl.constexpr(tables.KINDS[dtype]) for dtype in (torch.float3
 
 @triton.jit
 def _locate(tile_leaves, places):
-    """This program's leaf, where in that it starts, where that is in the packed buffers, and the values it has."""
+    """Return this tile's leaf, its start within the leaf, its offset in the flat buffers, and its element count."""
     tile = tl.program_id(0).to(tl.int64)
     leaf = tl.load(tile_leaves + tile).to(tl.int64)
     start = (tile - tl.load(places + 3 * leaf)) * TILE
@@ -33,7 +33,7 @@ def _locate(tile_leaves, places):
 
 @triton.jit
 def _read(address, count, dtype: tl.constexpr):
-    """A tile, with zeros past `count`. A gradient has no padding, and one that is a view may start anywhere."""
+    """Load a tile, with zeros past `count`. Gradients have no padding, and a view may be unaligned."""
     lanes = tl.arange(0, TILE)
     if (count == TILE) & (address % 16 == 0):
         values = tl.load(tl.multiple_of(address.to(tl.pointer_type(dtype)), 16) + lanes)
@@ -59,7 +59,7 @@ def _gradient(sources, leaf, start, count):
 
 @triton.jit
 def _to_bfloat16(value):
-    """To nearest, ties to even. In integers, because Triton's interpreter truncates where a GPU rounds."""
+    """Round to nearest, ties to even. Done in integers, because Triton's interpreter truncates where a GPU rounds."""
     bits = value.to(tl.uint32, bitcast=True)
     rounded = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
     return rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
@@ -67,7 +67,7 @@ def _to_bfloat16(value):
 
 @triton.jit
 def squares(tile_leaves, places, sources, unscale, sums):
-    """Each tile's sum of squares, in a place of its own: with no atomics, the order of the whole sum is fixed."""
+    """Write each tile's sum of squares to `sums[tile]`. With no atomics, the total is deterministic."""
     leaf, start, _, count = _locate(tile_leaves, places)
     grad = _gradient(sources, leaf, start, count) * tl.load(unscale).to(tl.float32)
     tl.store(sums + tl.program_id(0), tl.sum(grad * grad, 0).to(tl.float64))
@@ -90,10 +90,11 @@ def adam(
     DECOUPLED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
 ):
-    """`optim.adam.apply`, the skip and the half copy. The new buffers may be the old ones, and `halves` None.
+    """`optim.adam.apply`, fused with the skip mask and the cast to half precision.
 
-    `scalars` is the scalar table, with Adam's `COEFFICIENTS`. Unless `write_all`, the new buffers hold
-    the old values already, and a leaf that doesn't step costs nothing.
+    The new buffers may alias the old buffers, and `halves` may be None. `scalars` is the scalar table, with Adam's
+    `COEFFICIENTS`. Unless `write_all` is set, the new buffers already hold the old values, so a skipped leaf costs
+    nothing.
     """
     leaf, start, offset, count = _locate(tile_leaves, places)
     row = scalars + 9 * leaf

@@ -1,4 +1,4 @@
-"""The tables through which the Triton kernels find each leaf, and its gradient where the backward pass left it."""
+"""Lookup tables that give the Triton kernels each leaf's offset and the address of its gradient."""
 
 import weakref
 from collections.abc import Sequence
@@ -13,13 +13,13 @@ from ..._base.tensors import to_device_async
 from ..._state.flat_group import FlatGroup, Leaf
 
 TILE = 2048
-"""The values that one program takes."""
+"""The number of elements that one Triton program handles."""
 KINDS = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
-"""The gradients that are read as they are. Kind 0 is a missing one."""
+"""Codes for the gradient dtypes that the kernels read directly. Code 0 means that there is no gradient."""
 
 
 class Tiles(NamedTuple):
-    """The tables that never change. See `triton_kernels`."""
+    """The tables that are constant for a group. `kernels.py` describes them."""
 
     tile_leaves: Tensor
     places: Tensor
@@ -33,19 +33,19 @@ def tiles_of(group: FlatGroup) -> Tiles:
         sizes = [leaf.size for leaf in group.leaves]
         counts = [-(-size // TILE) for size in sizes]
         tile_leaves = np.arange(len(sizes), dtype=np.int32).repeat(counts)
-        places = np.array(list(zip(accumulate(counts, initial=0), group.offsets, sizes)), dtype=np.int64)
+        leaf_extents = np.array(list(zip(accumulate(counts, initial=0), group.offsets, sizes)), dtype=np.int64)
         _tiles[group] = Tiles(
-            *(to_device_async(torch.from_numpy(table), group.device) for table in (tile_leaves, places))
+            *(to_device_async(torch.from_numpy(table), group.device) for table in (tile_leaves, leaf_extents))
         )
     return _tiles[group]
 
 
 class Sources:
-    """One update's gradients. Their addresses reach a GPU through pinned memory, so the host doesn't wait."""
+    """The table of gradient addresses for one update. It is copied through pinned memory, to avoid a host sync."""
 
     def __init__(self, group: FlatGroup, grads: Sequence[Tensor | None]) -> None:
         self.grads = [None if grad is None else _readable(grad, leaf) for grad, leaf in zip(grads, group.leaves)]
-        """The table has only their addresses, so this is what keeps them alive."""
+        """Keeps the gradients alive, since the table holds only their addresses."""
         entries: list[int] = []
         for grad in self.grads:
             address = 0 if grad is None else grad.data_ptr()  # autograd's lazy zeros have no memory either
@@ -54,12 +54,12 @@ class Sources:
 
 
 def are_plain(grads: Sequence[Tensor | None]) -> bool:
-    """A subclass may keep its values anywhere but at its address."""
+    """Whether no gradient is a tensor subclass, whose values may not be at its `data_ptr()`."""
     return set(map(type, grads)) <= {Tensor, torch.nn.Parameter, type(None)}
 
 
 def _readable(grad: Tensor, leaf: Leaf) -> Tensor:
-    """The gradient itself if its memory holds its values in the order of the leaf's. Otherwise, a copy that does."""
+    """Return `grad` in the leaf's memory order and in a dtype that the kernels read, copying only if needed."""
     if leaf.order:
         grad = grad.permute(leaf.order)
     if grad.dtype not in KINDS:

@@ -1,4 +1,4 @@
-"""The update through the Triton kernels: one launch for each pass over a group, and no copy of its gradients."""
+"""The Triton update backend: one launch per pass over a group, reading the gradients without copying them."""
 
 import functools
 import importlib.util
@@ -18,23 +18,23 @@ from ..table import ScalarTable, TableLayout
 from .tables import Sources, tiles_of
 
 COEFFICIENTS = ("intake1", "intake2", "beta2", "step_size", "correction", "eps", "decay")
-"""Adam's, in the order in which the kernel reads them."""
+"""Adam's coefficients, in the order in which the kernel reads them."""
 
 OPTIONS = {
     "squares": {"num_warps": 4, "enable_fp_fusion": True},
     "adam": {"num_warps": 8, "enable_fp_fusion": True},
 }
-"""Fixed, not tuned by timing: they decide the rounding, which must be the same in every run."""
+"""Launch options. They are not autotuned, since they affect rounding, which must be the same in every run."""
 
 
 def serves(group: FlatGroup) -> bool:
-    """Whether the kernels are meant for this group: real float32 masters on a GPU, or in Triton's interpreter."""
+    """Whether the kernels support `group`: real float32 master weights, on a GPU or in Triton's interpreter."""
     wanted = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
     return group.device_type == wanted and group.dtype == torch.float32 and not group.is_complex and _is_installed()
 
 
 def implements(layout: TableLayout) -> bool:
-    """Whether a table is for Adam or AdamW alone. A subclass may have other maths."""
+    """Whether the table is for Adam or AdamW alone. Subclasses are excluded, since they may change the maths."""
     rules = [rule for fused, _ in layout.columns for rule in fused.rules]
     is_adam = (
         len(rules) == 1 and isinstance(rule := rules[0], adam) and type(rule) in (adam, adamw) and not rule.amsgrad
@@ -48,7 +48,7 @@ def _is_installed() -> bool:
 
 
 class TritonUpdate:
-    """`sum_squares` serves any chain. `prepare` takes only tables that the kernel `implements`."""
+    """Updates one group. `sum_squares` works for any chain, and `prepare` only for tables that pass `implements`."""
 
     def __init__(self, group: FlatGroup, grads: Sequence[Tensor | None], in_place: bool) -> None:
         self.group, self.in_place = group, in_place
@@ -76,7 +76,7 @@ class TritonUpdate:
         from . import kernels as triton_kernels
 
         device = self.group.device
-        if (device.type == "cpu") != triton_kernels.INTERPRETED:  # they would read addresses of another memory
+        if (device.type == "cpu") != triton_kernels.INTERPRETED:  # the kernels would mix host and GPU addresses
             raise RuntimeError("TRITON_INTERPRET has changed since Triton was imported")
         if programs := self.tiles.tile_leaves.shape[0]:
             kernel = getattr(triton_kernels, name)[(programs,)]

@@ -10,12 +10,12 @@ from .wrapper import Wrapper
 
 @dataclass(frozen=True)
 class sam(Wrapper):
-    """Sharpness-aware minimization (Foret et al., 2021): `spec`, on the gradient at the weights
+    """Sharpness-aware minimization (Foret et al., 2021): run `spec` on the gradient evaluated at
 
         w + rho * g / |g|          # adaptive (Kwon et al., 2021): w + rho * w**2 * g / |w * g|
 
-    The loss runs twice in a step, on the same random numbers. The buffers, `info.loss` and `info.aux` are the first
-    pass's, and `info.grad_norm` is the second's. An overflow in either is one skip.
+    The loss runs twice per step, with the same random numbers. The buffers, `info.loss` and `info.aux` come from the
+    first pass, and `info.grad_norm` from the second. An overflow in either pass counts as one skipped step.
 
     >>> spec = optim.sam(optim.sgd(0.1, momentum=0.9), rho=0.05)
     """
