@@ -86,3 +86,19 @@ def test_a_pending_gaussian_neither_reaches_the_loss_nor_is_lost():
     expected, inside = draws(), step(state)[1].aux
     start()
     assert (step(state)[1].aux, draws()) == (inside, expected)
+
+
+@pytest.mark.parametrize("kind", [np.random.MT19937, np.random.PCG64])
+def test_numpys_generator_is_seeded_and_restored_exactly(kind):
+    original, bits = np.random.get_bit_generator(), kind(5)
+    try:
+        np.random.set_bit_generator(bits)
+        np.random.seed(3)
+        expected = np.random.rand(700).tolist()
+        before = repr(np.random.get_state(legacy=False))
+        with fork_rng(3 << 31, TorchGenerators([])):
+            assert np.random.rand(700).tolist() == expected
+            np.random.randn()
+        assert repr(np.random.get_state(legacy=False)) == before
+    finally:
+        np.random.set_bit_generator(original)

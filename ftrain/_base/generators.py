@@ -3,8 +3,8 @@
 import ctypes
 import hashlib
 import operator
+import os
 import random
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -19,7 +19,6 @@ from . import internals
 from .modes import NO_CONTEXT
 
 _np_random: Any = np.random
-_RLock = type(threading.RLock())
 _Twister = ctypes.c_char * (4 * 625)
 """NumPy's `mt19937_state`: 624 words and a position."""
 
@@ -105,15 +104,16 @@ def _reseed_numpy(seed: int) -> Callable[[], None]:
     `get_state` alone takes a tenth of a small step, so the default Mersenne Twister is saved as raw bytes.
     """
     bits = _np_random.get_bit_generator()
-    with bits.lock if type(bits.lock) is _RLock else NO_CONTEXT:  # NumPy's functions take the lock too
-        if type(bits) is not np.random.MT19937:
-            state = np.random.get_state(legacy=False)
-            np.random.seed(seed)
-            return partial(np.random.set_state, state)
-        struct = _Twister.from_address(bits.ctypes.state_address)
-        saved, normal = struct.raw, np.random.standard_normal()
-        pending = normal if struct.raw == saved else None  # normals come in pairs, and the second takes no bits
-        np.random.seed(seed)
+    if type(bits) is not np.random.MT19937:
+        state, _ = _without_switching_threads(partial(np.random.get_state, False), partial(np.random.seed, seed))
+        return partial(np.random.set_state, state)
+    struct = _Twister.from_address(bits.ctypes.state_address)
+    interim = os.urandom(len(struct) - 4) + bytes(4)  # for another thread to draw from until the seeding
+    with bits.lock:
+        saved, struct.raw = struct.raw, interim
+    normal = np.random.standard_normal()
+    pending = normal if struct.raw == interim else None  # normals come in pairs, and the second takes no bits
+    np.random.seed(seed)
     return partial(_restore_twister, bits, struct, saved, pending)
 
 
