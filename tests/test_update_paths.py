@@ -1,5 +1,6 @@
 """The reference, packed and compiled updates give the same results."""
 
+import dataclasses
 import os
 import re
 from unittest import mock
@@ -252,3 +253,35 @@ def test_the_gradient_of_a_tied_leaf_counts_once():
         assert step.update(state, grads)[0].params["a"] == -5
     with pytest.raises(ValueError, match="copies of the whole or shares"):
         step.update(state, tree.map(torch.clone, whole))
+
+
+@dataclasses.dataclass(frozen=True)
+class heavy_ball(optim.Rule):
+    lr: float = optim.hyperparameter(1.0)
+
+    def slots(self, p):
+        return {"previous": p.clone()}
+
+    def apply(self, g, p, slots, c):
+        return p - c["lr"] * g + 0.5 * (p - slots["previous"]), {"previous": p}
+
+
+@pytest.mark.parametrize("size", [1, 200_000])
+def test_a_donated_update_can_keep_the_old_weights_as_a_slot(size):
+    step = make_train_step(torch.sum, heavy_ball(), donate=True, jit=False)
+    state = step.init(torch.zeros(size))
+    for _ in range(3):
+        state, _ = step(state)
+    assert state.params.unique().tolist() == [-1 - 1.5 - 1.75]
+
+
+def test_a_sum_of_squares_beyond_float32_is_no_skip():
+    step = make_train_step(lambda w: (w * 1e18).sum(), optim.chain(optim.clip_by_global_norm(1.0), optim.sgd()))
+    _, info = step(step.init(torch.zeros(1024)))
+    assert (info.applied, info.grad_norm) == (True, pytest.approx(3.2e19))
+
+
+def test_a_float64_loss_is_judged_as_such_after_a_float32_one():
+    step = make_train_step(lambda w, offset: w.sum() + offset, optim.sgd())
+    state, _ = step(step.init(torch.zeros(2)), torch.tensor(1.0))
+    assert step(state, torch.tensor(1e60, dtype=torch.float64))[1].applied

@@ -100,7 +100,7 @@ def make_train_step(
             autodiff,
             mesh,
             shard,
-            (loss_fn, opt_spec),
+            (dict(loss_fn) if isinstance(loss_fn, Mapping) else loss_fn, opt_spec),
         )
     )
 

@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from .._base.tensors import address
 from .._state.flat_buffer import FlatBuffer
 from .._state.flat_group import BLOCK, FlatGroup
 from .._state.packed import half_copy
@@ -37,8 +39,7 @@ class SmallUpdate:
         rows = self.rows.first if self.rows.dtype == self.group.dtype else self.rows.first.to(self.group.dtype)
         if (factor := unscale.item()) != 1:
             rows = rows * factor
-        values = rows.view(-1)
-        return values.dot(values).double()
+        return torch.linalg.vecdot(rows, rows).sum(dtype=torch.float64)
 
     def prepare(self, flat_buffers: FlatBuffers, table: ScalarTable) -> Callable[[], FlatBuffers]:
         """The rules run here, so all that is left for later is to copy their results into a donated state."""
@@ -53,6 +54,7 @@ class SmallUpdate:
             if group.half:
                 new[HALF] = half_copy(new[WEIGHTS])
             return lambda: flat_buffers | new
+        results = _unshared(results, old) if self.in_place else results
         _, new = old_and_new(group, flat_buffers, keys, self.in_place)
         targets: list[Any] = [flat_buffer.flat for flat_buffer in new.values()]
 
@@ -68,7 +70,8 @@ def specialized(kernel: UpdateKernel) -> Callable[..., None]:
 
     def run(table: Tensor, row_leaves: Tensor, grad: Tensor, *tensors: Tensor) -> None:
         chains, masked = _read_table(kernel, table, row_leaves)
-        kernel.write(kernel.compute(chains, masked, table.dtype, grad, tensors), tensors)
+        results = kernel.compute(chains, masked, table.dtype, grad, tensors)
+        kernel.write(_unshared(results, tensors) if kernel.in_place else results, tensors)
 
     return run
 
@@ -85,6 +88,12 @@ def _read_table(kernel: UpdateKernel, table: Tensor, row_leaves: Tensor) -> tupl
         row[k] = table[:, k : k + 1].index_select(0, row_leaves)
     chains = read_row(kernel.columns, row)
     return chains, not all(args.apply_mask.ndim == 0 and args.apply_mask.item() for args in chains)
+
+
+def _unshared(results: list[Tensor], targets: Sequence[Tensor]) -> list[Tensor]:
+    """A rule may give an argument as a new slot, such as the old weights. Copy it before it is overwritten."""
+    addresses = set(map(address, targets))
+    return [result.clone() if address(result) in addresses else result for result in results]
 
 
 def _are_new_buffers(results: list[Tensor], old: list[Tensor]) -> bool:

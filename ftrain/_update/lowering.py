@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .. import tree
 from .._base import internals
-from .._base.modes import NO_CONTEXT, tracing
+from .._base.modes import tracing
 from .._base.tensors import CPU, address
 
 _TEMPLATES = {
@@ -56,11 +56,10 @@ def lower_to_host(function: Callable[[Any], Any], inputs: Any) -> Callable[..., 
         results = ", ".join(map(recorder.result, outputs))
     except _NotLowerable:
         return None
-    arrays = " or ".join(f"type({name}) is np.ndarray" for name in recorder.vectors) or "False"
     source = [
         f"def lowered({', '.join(f'x{k}' for k in range(len(leaves)))}):",
         *(f"    {line}" for line in recorder.reads),
-        f"    with np.errstate(all='ignore') if {arrays} else NO_CONTEXT:",
+        "    with np.errstate(all='ignore'):",
         *(f"        {line}" for line in recorder.lines),
         f"        return unflatten([{results}])",
     ]
@@ -74,8 +73,6 @@ class _Recorder(internals.EagerDispatchMode):
         super().__init__()
         self.inputs, self.positions = inputs, {id(tensor): k for k, tensor in enumerate(inputs)}
         self.reads, self.lines, self.constants = list[str](), list[str](), dict[str, Any]()
-        self.vectors: list[str] = []
-        """The inputs and constants that may be arrays."""
         self.variables: dict[int, tuple[str, Tensor]] = {}
         """By id, each tensor that depends on an input, with its variable. Holding the tensor keeps its id unique."""
 
@@ -153,7 +150,6 @@ class _Recorder(internals.EagerDispatchMode):
             raise _NotLowerable  # an alias of a varying tensor, made out of this mode's sight
         else:
             name = self._constant(_vector(value) if value.ndim else value.item())
-        self.vectors += [name] * value.ndim
         return name
 
     def _constant(self, value: Any) -> str:
@@ -184,7 +180,7 @@ def _from_columns(columns: list[Any], shape: tuple[int, ...], dtype: torch.dtype
     return torch.from_numpy(table.reshape(shape))
 
 
-_SCOPE: dict[str, Any] = {"np": np, "math": math, "torch": torch, "CPU": CPU, "NO_CONTEXT": NO_CONTEXT}
+_SCOPE: dict[str, Any] = {"np": np, "math": math, "torch": torch, "CPU": CPU}
 _SCOPE |= {
     "vector": _vector,
     "where": _where,

@@ -23,6 +23,8 @@ from .lowering import ARITHMETIC_ERRORS, lower_to_host
 from .plan import TableKey, UpdatePlan
 from .table import ScalarTable, UpdateArgs, write_table
 
+_dtype = operator.attrgetter("dtype")
+
 
 class ScalarInputs(NamedTuple):
     sum_squares: list[Tensor]
@@ -71,8 +73,9 @@ def run_scalars(plan: UpdatePlan, inputs: ScalarInputs) -> Scalars:
     """`compute_scalars`, as host arithmetic where the plan allows, since it makes some sixty torch calls."""
     if plan.is_lowerable:
         leaves, structure = tree.flatten(inputs)
-        if (function := plan.scalar_functions.get(structure, ...)) is ...:
-            function = plan.scalar_functions[structure] = lower_to_host(partial(compute_scalars, plan), inputs)
+        key = structure, *map(_dtype, leaves)
+        if (function := plan.scalar_functions.get(key, ...)) is ...:
+            function = plan.scalar_functions[key] = lower_to_host(partial(compute_scalars, plan), inputs)
         if function:
             try:
                 scalars = function(*leaves)

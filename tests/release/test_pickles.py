@@ -1,5 +1,6 @@
 """What the first release pickled still opens, and a new pickle names nothing private."""
 
+import io
 import pickle
 import re
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import ftrain
-from ftrain import make_train_step, schedules
+from ftrain import make_train_step, optim, schedules
 
 from .runs import PICKLED, STEPS, advance, module_loss, network, start, values, wave
 from .test_runs import RECORDED, assert_as_recorded
@@ -50,3 +51,23 @@ def test_a_new_pickle_names_only_public_modules_and_resumes(name):
     assert b"ftrain" in data
     assert not re.findall(rb"ftrain[.\w]*\._\w+", data)
     assert_as_recorded(name, values(advance(name, *pickle.loads(data), STEPS)[0]), RECORDED[name]["state"])
+
+
+def test_a_copied_step_keeps_the_losses_that_it_was_made_with():
+    losses = {"all": torch.sum}
+    step = make_train_step(losses, optim.partition({"all": ("*", optim.sgd(1.0))}))
+    losses["all"] = torch.mean
+    step = pickle.loads(pickle.dumps(step))
+    assert step(step.init(torch.zeros(2)))[0].params.tolist() == [-1, -1]
+
+
+def test_a_moved_function_is_found_under_its_old_name():
+    assert pickle.loads(b"cftrain._bind\nwrite_back\n.") is ftrain.write_back
+
+
+def test_torch_load_allows_an_old_spec_that_the_user_has_allowed(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(optim.adam, "__module__", "ftrain.optim._adam")
+        torch.save(optim.adam(0.1), file := io.BytesIO())
+    with torch.serialization.safe_globals([optim.adam]):
+        assert torch.load(io.BytesIO(file.getvalue())) == optim.adam(0.1)
