@@ -3,6 +3,7 @@
 import itertools
 import operator
 from collections.abc import Container, Iterable
+from functools import partial
 from itertools import compress, repeat
 from typing import Any
 
@@ -16,6 +17,7 @@ _children, _variable, _first = (
     operator.attrgetter("variable"),
     operator.itemgetter(0),
 )
+_is_custom = partial(type.__subclasscheck__, BackwardCFunction)
 
 
 def nodes_beneath(roots: Iterable[Any], skip: Container[Any] = (), most: int | None = None) -> list[Any]:
@@ -32,11 +34,12 @@ def nodes_beneath(roots: Iterable[Any], skip: Container[Any] = (), most: int | N
     return nodes
 
 
-def leaves_beneath(tensor: Tensor) -> tuple[dict[int, Tensor], bool]:
-    """The leaves that `tensor` was computed from, by id, and whether a custom `autograd.Function` lies on the way."""
+def leaves_beneath(tensor: Tensor) -> tuple[dict[int, Tensor], set[str]]:
+    """The leaves that `tensor` was computed from, by id, and the names of the custom nodes on the way."""
     if (root := tensor.grad_fn) is None:
-        return {id(tensor): tensor}, False
+        return {id(tensor): tensor}, set()
     nodes = nodes_beneath([root])
     kinds = list(map(type, nodes))
     leaves = list(map(_variable, compress(nodes, map(operator.is_, kinds, repeat(internals.AccumulateGrad)))))
-    return dict(zip(map(id, leaves), leaves)), any(map(issubclass, set(kinds), repeat(BackwardCFunction)))
+    custom = filter(_is_custom, set(kinds))
+    return dict(zip(map(id, leaves), leaves)), {kind.__name__ for kind in custom}

@@ -72,6 +72,11 @@ def is_computed(tensor: Tensor) -> bool:
     return not (tensor if (base := tensor._base) is None else base).is_leaf and level_of(tensor) == -1
 
 
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
+
+
 def was_written(tensor: Tensor) -> bool:
     """Whether an in-place operation has changed the tensor since it was made."""
     return tensor._version > 0
@@ -312,3 +317,7 @@ def register_pytree(
         lambda children, context: unflatten(dict(zip(context[0], children)), context[1]),
         flatten_with_keys_fn=keyed,
     )
+
+
+COMPILED_NODE = "CompiledFunctionBackward"
+"""The name of the autograd node of a `torch.compile`d region."""

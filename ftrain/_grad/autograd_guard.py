@@ -15,8 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 from .. import tree
 from .._base import internals
+from .._base.containers import map_tensors
 from .._base.modes import NO_CONTEXT
-from .._base.tensors import address
+from .._base.tensors import address, alias
 from .detached_input import misses_a_path
 from .errors import NeedsGuard, UnsupportedLossError
 from .guard import Guard, tensor_arguments
@@ -33,8 +34,16 @@ _RECOMPUTED = (
 class AutogradGuard(Guard):
     """Active during the backward pass, and during the forward pass unless a `WeightSnapshot` takes its place."""
 
-    def __init__(self, weights: Sequence[Tensor], paths: Sequence[str], inputs: Inputs, upcast: Upcast | None) -> None:
+    def __init__(
+        self,
+        weights: Sequence[Tensor],
+        paths: Sequence[str],
+        inputs: Inputs,
+        upcast: Upcast | None,
+        replaces_inference_tensors: bool,
+    ) -> None:
         super().__init__(weights, paths, inputs, upcast)
+        self.replaces_inference_tensors = self.looks_at_all = replaces_inference_tensors
         self.in_backward = False
         self.accumulates = False
         """Whether the backward pass fills `.grad`s."""
@@ -52,6 +61,8 @@ class AutogradGuard(Guard):
             self._watch_functional_call()
         elif self.looks_at_all and name not in ("__get__", "__set__"):
             self._watch_recomputation(tensor_arguments(args, kwargs))
+        if self.replaces_inference_tensors and torch.is_grad_enabled() and name not in ("__get__", "__set__"):
+            args, kwargs = map_tensors(lambda t: alias(t) if t.is_inference() else t, (tuple(args), dict(kwargs)))
         if func is torch.autograd.grad and self.inputs.detached and not self.in_backward:
             self._check_paths(args)
         if name in ("numpy", "__array__"):  # a write through NumPy is out of this guard's sight
@@ -113,7 +124,8 @@ class AutogradGuard(Guard):
             leaf.grad = None
 
     def _watch_recomputation(self, tensors: list[Tensor]) -> None:
-        if self.were_modules_changed:  # a `functional_call` may have swapped weights unseen
+        is_recomputing = self.accumulates or torch.is_grad_enabled()
+        if self.were_modules_changed and is_recomputing:  # a `functional_call` may have swapped weights unseen
             uses_others = any(isinstance(t, nn.Parameter) and id(t) not in self._weight_ids for t in tensors)
             if uses_others or self._were_modules_changed:
                 self.stop(NeedsGuard())

@@ -21,7 +21,7 @@ from .._base.modes import in_autograd_loss
 from .._base.profiling import phase
 from .._base.tensors import alias, to_device_async
 from .autograd_guard import AutogradGuard
-from .errors import UnsupportedLossError, original_was_used
+from .errors import NeedsGuard, UnsupportedLossError, original_was_used
 from .forward import Forward
 from .func_guard import FuncGuard
 from .leaves import ConstantCache
@@ -78,8 +78,7 @@ def by_func(
     if not keep and not untracked and (plain := torch.func.debug_unwrap(loss)).grad_fn:
         forward.refuse_originals(leaves_beneath(plain)[0])
     with phase("backward"):
-        cotangent = to_device_async(scale, loss.device).to(loss.dtype)
-        grads = interruptible(pull_back, cotangent, retain_graph=keep, create_graph=keep)
+        grads = interruptible(pull_back, _cotangent(loss, scale), retain_graph=keep, create_graph=keep)
     if untracked and untracked.used:
         raise original_was_used(dict.fromkeys(untracked.used))
     return loss, aux, {i: grad for i, grad in zip(wrt, grads) if i in reached}
@@ -101,10 +100,11 @@ def by_autograd(
     with phase("bind"):
         leaves = forward.leaves.for_autograd(weights, wrt)
         inputs = forward.bind(weights, leaves, for_autograd=True, cache=cache)
-        guard = AutogradGuard(forward.weights, paths, inputs, forward.upcast)
+        guard = AutogradGuard(forward.weights, paths, inputs, forward.upcast, plan.meets_inference_tensors)
         is_guarded = plan.needs_guard is not False or not forward.is_eager or bool(inputs.borrowed or inputs.detached)
-        is_first = plan.needs_guard is None and forward.is_eager  # compiled code may write unseen by the guard
-        has_snapshot = not is_guarded or (is_first and plan.snapshot_cost < math.inf)
+        is_first = plan.needs_guard is None and forward.is_eager
+        may_be_compiled = forward.is_eager and (is_first or plan.has_custom_backward)  # and so write unseen
+        has_snapshot = not is_guarded or (may_be_compiled and plan.snapshot_cost < math.inf)
         check = WeightCheck(
             paths,
             forward.weights,
@@ -112,54 +112,61 @@ def by_autograd(
             forward.is_eager and sink is None,
         )
 
-    with check:
-        token = in_autograd_loss.set(True)
-        try:
-            internals.set_grad_enabled(True)
-            loss, aux = forward.call(guard if is_guarded else None)
-        finally:
-            internals.set_grad_enabled(False)
-            in_autograd_loss.reset(token)
-        if set(map(type, map(_grad, leaves.values()))) != {types.NoneType}:
-            spoiled = [paths[i] for i, leaf in leaves.items() if leaf.grad is not None]
-            raise UnsupportedLossError(
-                f"loss_fn called backward(), which left gradients on {listing(spoiled)}. A step differentiates only "
-                "the loss that is returned: add the term to it, or use torch.autograd.grad for an inner derivative."
-            )
-        forward_calls, grads = guard.calls, dict[int, Tensor]()
-        if loss is not None and loss.requires_grad:
-            if not is_guarded:
-                guard.were_modules_changed, guard.looks_at_all = forward.binding.changed, True
-            with phase("backward"):
-                grads, has_custom_backward = _backward(forward, guard, loss, scale, leaves, sink)
-            if has_custom_backward or guard.calls > forward_calls:  # Python code ran in the backward pass
-                plan.needs_guard = True
-            elif is_first:
-                plan.needs_guard = plan.snapshot_cost > forward_calls
-        guard.check_arrays()
-        check.trusts_versions = not guard.saw_reshape_in_place
+    token, grads = in_autograd_loss.set(True), dict[int, Tensor]()
+    try:
+        with check:
+            loss, aux = _call(forward, guard if is_guarded else None, leaves)
+            forward_calls = guard.calls
+            if loss is not None and loss.requires_grad:
+                if not is_guarded:
+                    guard.were_modules_changed, guard.looks_at_all = forward.binding.changed, True
+                with phase("backward"):
+                    grads, plan.has_custom_backward = _backward(forward, guard, loss, scale, leaves, sink)
+                if plan.has_custom_backward or guard.calls > forward_calls:  # Python code ran in the backward pass
+                    plan.needs_guard = True
+                elif is_first:
+                    plan.needs_guard = plan.snapshot_cost > forward_calls
+            guard.check_arrays()
+            check.trusts_versions = not guard.saw_reshape_in_place
+    finally:
+        in_autograd_loss.reset(token)
     return loss, aux, grads
+
+
+def _call(forward: Forward, guard: AutogradGuard | None, leaves: dict[int, Tensor]) -> tuple[Tensor | None, Any]:
+    try:
+        internals.set_grad_enabled(True)
+        result = forward.call(guard)
+    except RuntimeError as error:
+        if forward.plan.meets_inference_tensors or "Inference tensors cannot be saved" not in str(error):
+            raise
+        forward.plan.meets_inference_tensors = True
+        raise NeedsGuard from None
+    finally:
+        internals.set_grad_enabled(False)
+    if set(map(type, map(_grad, leaves.values()))) != {types.NoneType}:
+        spoiled = [forward.model.index.paths[i] for i, leaf in leaves.items() if leaf.grad is not None]
+        raise UnsupportedLossError(
+            f"loss_fn called backward(), which left gradients on {listing(spoiled)}. A step differentiates only the "
+            "loss that is returned: add the term to it, or use torch.autograd.grad for an inner derivative."
+        )
+    return result
 
 
 def _backward(
     forward: Forward, guard: AutogradGuard, loss: Tensor, scale: Tensor, leaves: dict[int, Tensor], sink: Sink | None
 ) -> tuple[dict[int, Tensor], bool]:
     """The gradients of `leaves`, and whether part of the backward pass is a custom `autograd.Function`."""
-    found, has_custom_backward = leaves_beneath(loss)
+    found, custom_nodes = leaves_beneath(loss)
+    may_hide_leaves = not custom_nodes <= {internals.COMPILED_NODE}
     forward.refuse_originals(found)
     wrt = leaves
     if sink or not all(map(_requires_grad, leaves.values())):
-        wrt = {
-            i: leaf for i, leaf in leaves.items() if (has_custom_backward or id(leaf) in found) and leaf.requires_grad
-        }
-    cotangent = (
-        scale
-        if loss.dtype is scale.dtype and loss.device == scale.device
-        else to_device_async(scale, loss.device).to(loss.dtype)
-    )
+        wrt = {i: leaf for i, leaf in leaves.items() if (may_hide_leaves or id(leaf) in found) and leaf.requires_grad}
+    cotangent = _cotangent(loss, scale)
     guard.in_backward, guard.protects_weights = True, sink is None  # a sink refills the weights' memory itself
     grads: Sequence[Any] = ()
-    if has_custom_backward or sink:  # a reentrant checkpoint hides its leaves from autograd.grad
+    if may_hide_leaves or sink:  # a reentrant checkpoint hides its leaves from autograd.grad
         for i in sink.begin_backward(wrt) if sink else ():
             wrt[i].register_post_accumulate_grad_hook(partial(_on_grad_ready, sink, i))
         with guard.preserve_grads(found.values()) as reached:
@@ -170,7 +177,12 @@ def _backward(
     elif wrt:
         with guard:
             grads = interruptible(internals.run_backward, loss, cotangent, tuple(wrt.values()))
-    return dict(compress(zip(wrt, grads), map(operator.is_not, grads, repeat(None)))), has_custom_backward
+    return dict(compress(zip(wrt, grads), map(operator.is_not, grads, repeat(None)))), bool(custom_nodes)
+
+
+def _cotangent(loss: Tensor, scale: Tensor) -> Tensor:
+    """A copy of the loss scale, since a hook may edit its gradient in place."""
+    return to_device_async(scale, loss.device).to(loss.dtype, copy=True)
 
 
 def _on_grad_ready(sink: Any, i: int, leaf: Tensor) -> None:

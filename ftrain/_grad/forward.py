@@ -63,6 +63,12 @@ class ForwardPlan:
         self.frozen_rows = FrozenRows()
         self.needs_guard: bool | None = None
         """Whether the autograd engine runs the forward pass under the guard. None until a first pass has shown."""
+        self.has_custom_backward = False
+        """Whether the last graph had a custom `autograd.Function`, as a `torch.compile`d region is."""
+        self.meets_inference_tensors = False
+        """Whether the loss has used a tensor made in inference mode, which autograd can't save as it is."""
+        self.edits_large_inputs: bool | None = None
+        """Whether the first pass wrote to a large argument or attribute. None until then."""
 
 
 class Forward:
@@ -108,7 +114,9 @@ class Forward:
         """Give the modules `weights`, with the tensors in `wrt` for the leaves to differentiate."""
         self.weights = self.leaves.complete(weights, wrt, cache)
         self.upcast = Upcast(self.weights) if self.plan.is_half else None
-        self.inputs = inputs = Inputs(for_autograd, self.leaves.upcast_dtypes)
+        self.inputs = inputs = Inputs(
+            for_autograd, self.leaves.upcast_dtypes, self.plan.edits_large_inputs is not False
+        )
         self._args = map_arguments(inputs.argument, self.args)
         self._buffers = (
             private_buffers(self.old_buffers, self.model, self.leaves, [*self.weights, *inputs.borrowed])
@@ -139,6 +147,8 @@ class Forward:
         assert self.inputs is not None
         if self.inputs.borrowed:
             self.inputs.check_for_unseen_edits()
+        if self.plan.edits_large_inputs is None and self.inputs.for_autograd and self.is_eager:
+            self.plan.edits_large_inputs = self.inputs.edited_a_large_copy()
         buffers = self.binding.finish(self.inputs.was_edited)
         if keeps_buffers:
             refuse_changed_buffers(self.old_buffers, self._buffers, buffers)

@@ -31,6 +31,8 @@ _NO_GRADIENT = {
     "__format__",
 }
 """No gradient flows through these."""
+_VIEWS = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real", "imag")}
+"""The attributes through which one does."""
 
 
 class FuncGuard(Guard):
@@ -60,7 +62,7 @@ class FuncGuard(Guard):
                 self.stop(NeedsAutograd("calls autograd itself"))
         if kwargs.get("sparse") and name.startswith("embedding") and self.level > 1:
             kwargs = {**kwargs, "sparse": False}  # vmap has no sparse tensors, and the step wants a dense gradient
-        if not self.untracked or name in _NO_GRADIENT:
+        if not self.untracked or (name in _NO_GRADIENT and func not in _VIEWS):
             return super().checked_call(func, name, args, kwargs)
         if torch.is_grad_enabled() and any(map(self.untracked.is_suspect, tensor_arguments(args, kwargs))):
             args, kwargs = map_tensors(self.checked_tensor, (tuple(args), dict(kwargs)))

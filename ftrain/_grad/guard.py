@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._base import internals
 from .._base.tensors import HALF_DTYPES, address
+from .compiled_upcast import call_compiled
 from .errors import weight_was_edited
 from .in_place import RESHAPES, edits_first_argument
 from .inputs import Inputs
@@ -66,7 +67,7 @@ class Guard(TorchFunctionMode):
     ) -> Any:
         """This runs for every torch call, attribute reads included, so the usual path does as little as it can."""
         if _is_compiling():
-            return func(*args, **(kwargs or {}))
+            return call_compiled(func, args, kwargs or {}) if self.upcast else func(*args, **(kwargs or {}))
         self.calls += 1
         name = getattr(func, "__name__", "")
         if _NEEDS_LOOK[name] or self.looks_at_all or _saved_tensor_hooks() or not _is_grad_enabled():
@@ -98,6 +99,7 @@ class Guard(TorchFunctionMode):
             self._before_write(args[1], f"{name}(max_norm=...)")
         elif name in RESHAPES:
             self.saw_reshape_in_place = True
+            self.inputs.note_write(args[0])
         result = self.call(func, name, args, kwargs)
         if name in ("to", "float") and not torch.is_grad_enabled() and self._is_cast_to_master(args[0], result):
             self._last_cast = args[0], result

@@ -10,5 +10,6 @@ _KEEP_VALUES = {"requires_grad_", "detach_", "share_memory_", *RESHAPES}
 
 
 def edits_first_argument(name: str, kwargs: Mapping[str, Any]) -> bool:
+    name = name.partition(".")[0]  # an overload, such as "mul_.Tensor"
     is_method = name[-1:] == "_" and name[-2:] != "__" and name not in _KEEP_VALUES
     return is_method or name in _ASSIGNMENTS or bool(kwargs.get("inplace"))

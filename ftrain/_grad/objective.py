@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._base.modes import NO_CONTEXT, is_transformed
 from .._base.precision import Policy
+from .._modules.binding import check_modules
 from .._state.flat_group import FlatGroup
 from .._state.layout import LossKey
 from .._state.packed import PackedState
@@ -100,6 +101,8 @@ class Objective:
         With `keeps_buffers`, a pass that changes a buffer is refused. `can_retry` is whether the caller, should this
         fail under the caller's own vmap, will call again without that vmap.
         """
+        if self.batch_weight:  # it is the user's code, and has run since the step looked at the modules
+            check_modules(packed.layout.model, packed.devices)
         group = next(iter(packed.flat_buffers))
         if (plan := self._plans.get(group)) is None:
             plan = self._plans[group] = ForwardPlan(packed, self.policy)

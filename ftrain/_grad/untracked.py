@@ -36,11 +36,15 @@ class UntrackedGraphs:
         return tensor
 
     def mark(self, result: Any, level: int) -> None:
-        """Mark the tensors in a call's result that the `vjp` at `level` tracks."""
+        """Mark the tensors in a call's result that the `vjp` at `level` tracks, and those that they are views of."""
         for tensor in result if isinstance(result, list | tuple) else (result,):
+            while isinstance(tensor, Tensor) and internals.level_of(tensor) > level:  # a transform inside the loss
+                tensor = torch.func.debug_unwrap(tensor, recurse=False)
             if isinstance(tensor, Tensor) and tensor.requires_grad and internals.level_of(tensor) == level:
                 with suppress(RuntimeError):  # another thread has given it a graph, which `is_suspect` will see
                     self.mark_primal(torch.func.debug_unwrap(tensor))
+                    if (base := internals.base_of(tensor)) is not None:
+                        self.mark_primal(torch.func.debug_unwrap(base))
 
     def unmark(self) -> None:
         """After the pass, for the tensors that the loss has kept."""

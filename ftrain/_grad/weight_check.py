@@ -8,7 +8,7 @@ import itertools
 import math
 import operator
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
@@ -37,7 +37,7 @@ def snapshot_cost(packed: PackedState) -> float:
     are_plain = all(type(t) is Tensor and t.layout == torch.strided and not t.is_quantized for t in frozen)
     if layout.shard_specs or not are_plain or any(device != CPU for device in packed.devices):
         return math.inf
-    size += sum(len(_memory_of(tensor)) for tensor in frozen)
+    size += sum(map(_span, frozen))
     tensors = len(packed.flat_buffers) + len(frozen)
     return size / _BYTES_PER_CALL + tensors * _CALLS_PER_TENSOR if size <= _LARGEST else math.inf
 
@@ -52,15 +52,17 @@ class WeightCheck:
         self, paths: Sequence[str], leaves: Sequence[Tensor], snapshot: "WeightSnapshot | None", reads_versions: bool
     ) -> None:
         self.paths, self.leaves, self.snapshot = paths, leaves, snapshot
-        self.read = Tensor.data_ptr if snapshot else internals.version if reads_versions else None
+        self.readers: Sequence[Callable[[Tensor], Any]] = (
+            (Tensor.data_ptr, Tensor.stride) if snapshot else (internals.version,) if reads_versions else ()
+        )
         self.trusts_versions = True
         """False after an operation such as `unsqueeze_`, which counts as a write but changes no value."""
 
     def __enter__(self) -> None:
         try:
-            self.before = list(map(self.read, self.leaves)) if self.read else []
+            self.before = self._read()
         except RuntimeError:  # a frozen parameter of a subclass may have no version counter, or no memory
-            self.read, self.before = None, []
+            self.readers, self.before = (), []
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         edited = self.snapshot.restore() if self.snapshot else []
@@ -68,12 +70,8 @@ class WeightCheck:
             return
         if edited:
             raise weight_was_edited(edited[0], "which has been undone")
-        if (
-            self.read
-            and (self.snapshot or self.trusts_versions)
-            and (after := list(map(self.read, self.leaves))) != self.before
-        ):
-            paths = list(compress(self.paths, map(operator.ne, self.before, after)))
+        if (self.snapshot or self.trusts_versions) and (after := self._read()) != self.before:
+            paths = list(compress(self.paths, map(operator.ne, zip(*self.before), zip(*after))))
             if self.snapshot:
                 raise weight_was_edited(paths[0], "by an assignment to .data")
             raise UnsupportedLossError(
@@ -81,6 +79,9 @@ class WeightCheck:
                 f"it. The state holds the changed value, which is among {listing(paths)}. A step changes weights only "
                 "through its optimizer: work on a clone, or edit state.params between steps."
             )
+
+    def _read(self) -> list[list[Any]]:
+        return [list(map(read, self.leaves)) for read in self.readers]
 
 
 class FrozenRows:
@@ -128,10 +129,13 @@ class WeightSnapshot:
         return [tensor.numpy().tobytes() for tensor in joined]
 
 
+def _span(tensor: Tensor) -> int:
+    """The number of bytes from a tensor's first element to its last, whatever its strides."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return (last + 1) * tensor.itemsize if tensor.numel() else 0
+
+
 def _memory_of(tensor: Tensor) -> Tensor:
-    """The bytes from a tensor's first element to its last, whatever its strides, as a tensor of their own."""
-    span = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())) + 1 if tensor.numel() else 0
+    """Those bytes, as a tensor of their own."""
     start = int(tensor.storage_offset()) * tensor.itemsize
-    return torch.empty(0, dtype=torch.uint8, device=CPU).set_(
-        tensor.untyped_storage(), start, (span * tensor.itemsize,), (1,)
-    )
+    return torch.empty(0, dtype=torch.uint8, device=CPU).set_(tensor.untyped_storage(), start, (_span(tensor),), (1,))

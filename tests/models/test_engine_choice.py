@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import ftrain
 from ftrain import make_train_step, optim
@@ -161,3 +162,84 @@ def test_a_step_nested_in_a_modules_loss_gives_the_meta_gradient(spec):
     assert "autodiff: autograd" in repr(steps[1])
     first_order = torch.autograd.grad(squared(model, X.double() + 1), model[0].weight)[0]
     assert not torch.allclose(expected["0.weight"], first_order, atol=1e-4)
+
+
+def written_through_a_view(run, w):
+    padded = torch.zeros(3, 2)
+    padded[:2].copy_(w)
+    return run(torch.square, padded).sum()
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda run, w: run(torch.matmul, X, w.T).square().sum(),
+        lambda run, w: run(torch.matmul, X, w).T.square().sum(),
+        lambda run, w: run(torch.fft.fft, w).real.square().sum(),
+        lambda run, w: run(torch.square, torch.vmap(lambda row: row @ w)(X)).sum(),
+        written_through_a_view,
+    ],
+)
+def test_a_view_that_crosses_threads_keeps_its_gradient(term, run):
+    w = torch.tensor([[0.3, -0.7], [0.2, 0.5]])
+    expected = torch.func.grad(lambda w: term(lambda function, *args: function(*args), w) + w.sum())(w)
+    step = make_train_step(lambda w: term(run, w) + w.sum(), optim.sgd())
+    assert_close(step.grad(step.init(w)), expected)
+
+
+def test_the_transpose_of_an_original_tensor_is_refused():
+    w = torch.eye(2, requires_grad=True)
+    with pytest.raises(RuntimeError, match="uses the original 'w'"):
+        one_step(lambda p: (p["w"] @ w.T).sum(), {"w": w})
+
+
+@pytest.mark.parametrize("autodiff", ["auto", "func"])
+def test_a_hook_that_edits_the_first_gradient_leaves_the_loss_scale_alone(autodiff):
+    def loss(m):
+        (value := m.w + 1).register_hook(lambda grad: grad.mul_(0.5))
+        return value
+
+    step = make_train_step(loss, optim.sgd(1.0), autodiff=autodiff)
+    state = step.init(nn.ParameterDict({"w": torch.zeros(())}))
+    for _ in range(2):
+        state, info = step(state)
+    assert (state.params["w"], info.loss_scale) == (-1, 1)
+
+
+def test_a_step_inside_a_reentrant_checkpoint_keeps_its_meta_gradient():
+    inner = make_train_step(lambda w: w.square().sum(), optim.sgd(0.25))
+    adapted = lambda w: inner(inner.init(w, seed=0))[0].params.sum() + w.sum()
+    step = make_train_step(lambda m: checkpoint(adapted, m.w, use_reentrant=True), optim.sgd())
+    assert step.grad(step.init(nn.ParameterDict({"w": torch.ones(())})))["w"] == 1.5
+
+
+class Table(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows, self.router = nn.Parameter(torch.full((300, 2), 16.0)), nn.Parameter(torch.ones(2, 2))
+        self.embedding = nn.Embedding.from_pretrained(torch.ones(2, 2), freeze=False)
+
+    def forward(self, ids):
+        hidden = torch.zeros(len(ids), 2)
+        hidden[torch.arange(len(ids))] = self.rows[ids]
+        with torch.autocast("cpu", enabled=False):
+            routed = hidden[:1] @ self.router.T
+        return hidden.sum() + self.embedding(ids).float().sum() + routed.sum() / 2 + self.rows.square().sum() / 32
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_compiled_module_in_half_precision_is_upcast_in_one_graph(precision):
+    model, ids = Table(), torch.zeros(1022, dtype=torch.long)
+    (loss := model(ids)).backward()
+    step = make_train_step(lambda m: m(ids), optim.sgd(), precision, loss_scale=None)
+    state = step.init(torch.compile(model, backend="eager", fullgraph=True))
+    assert_close(step(state)[1].loss, loss)
+    assert_close(list(step.grad(state).values()), [param.grad for param in model.parameters()])
+
+
+def test_a_compiled_module_can_be_trained_towards_a_target_that_has_a_graph():
+    target, model = nn.Linear(2, 2)(X).square(), nn.Sequential(nn.Linear(2, 2))
+    step = make_train_step(lambda m: (m(X) - target).square().sum(), optim.sgd())
+    state = step.init(torch.compile(model, backend="aot_eager"))
+    for _ in range(2):
+        assert_close(step.grad(state)["_orig_mod.0.bias"], 2 * (model(X) - target).sum(0))

@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -10,7 +11,7 @@ from torch.func import functional_call
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from ftrain import make_train_step, optim
+from ftrain import Microbatches, make_train_step, optim
 from ftrain._grad import inputs
 
 from ..cases import assert_identical, each, snapshot, squared
@@ -142,6 +143,7 @@ def test_a_large_argument_is_not_copied_and_an_edit_of_it_stays_inside(edit, mon
         return (m.weight * x).sum(), x
 
     monkeypatch.setattr(inputs, "LARGEST_COPY", 4)
+    monkeypatch.setattr(inputs, "LARGEST_TRIAL_COPY", 4)
     step, x, addresses = make_train_step(loss, optim.sgd(1.0)), torch.ones(2), []
     state = step.init(nn.ParameterDict({"weight": torch.zeros(2)}))
     for _ in range(3):
@@ -202,3 +204,63 @@ def test_a_step_keeps_no_state_alive():
             assert [storage() for storage in storages] == [None] * 3
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("edit", [lambda t: np.from_dlpack(t).fill(2), lambda t: torch.ops.aten.mul_.Scalar(t, 2)])
+def test_a_loss_that_edits_a_large_argument_in_its_first_pass_keeps_getting_copies(edit, monkeypatch):
+    def loss(m, x):
+        edit(x)
+        return (m.weight * x).sum()
+
+    monkeypatch.setattr(inputs, "LARGEST_COPY", 4)
+    step, x = make_train_step(loss, optim.sgd(1.0)), torch.ones(2)
+    state = step.init(nn.ParameterDict({"weight": torch.zeros(2)}))
+    for _ in range(3):
+        state, _ = step(state, x)
+    assert (state.params["weight"].tolist(), x.tolist()) == ([-6, -6], [1, 1])
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_windows_over_a_read_only_file_can_be_read_through_numpy(tmp_path):
+    np.save(tmp_path / "data.npy", np.ones(2 * 10**6, "f4"))
+    windows = torch.from_numpy(np.load(tmp_path / "data.npy", mmap_mode="r")).unfold(0, 10**6, 1)  # 4 TB if copied
+    step = make_train_step(lambda m, x: m.w.sum() * x.unsqueeze_(0)[0, :2, :3].numpy().sum().item(), optim.sgd())
+    assert step.grad(step.init(nn.ParameterDict({"w": torch.zeros(())})), windows)["w"] == 6
+
+
+def test_a_later_transpose_of_a_weights_data_is_refused():
+    def later(m):
+        m[0].weight.data = m[0].weight.data.T
+        return squared(m, X)
+
+    step, state = warmed_up(later, network())
+    with pytest.raises(RuntimeError, match=r"'0.weight' in place"):
+        step(state, True)
+
+
+def test_a_later_gradient_hook_does_not_run_the_loss_twice():
+    def later(m):
+        calls.append(None)
+        m.last = y = m(X)
+        y.register_hook(lambda grad: grad.clamp(-1, 1))
+        return y.sum()
+
+    calls = []
+    step, state = warmed_up(later, network())
+    step(state, True)
+    assert len(calls) == 1
+
+
+def test_a_tensor_from_inference_mode_can_be_used_later():
+    with torch.inference_mode():
+        table = torch.full((4, 2), 3.0)
+    step, state = warmed_up(lambda m: (m(X) * table).sum(), network())
+    assert [step.grad(state, True)["2.bias"].tolist() for _ in range(2)] == [[12, 12]] * 2
+
+
+def test_what_batch_weight_sets_on_a_module_is_seen():
+    model = nn.Linear(2, 1)
+    model.gain = 1.0
+    weight = lambda x: setattr(model, "gain", 5.0) or 1.0
+    step = make_train_step(lambda m, x: m(x).sum() * m.gain, optim.sgd(), batch_weight=weight)
+    assert step.grad(step.init(model), Microbatches([X, X]))["bias"] == 20

@@ -1,0 +1,62 @@
+"""`Upcast` for the calls inside a `torch.compile`d region, which can't read an address or retry a call.
+
+The compiler traces this code, and a graph break in it derails the compiled function. So it tells functions by identity
+and weights by class, and uses only the plainest Python.
+"""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._base.tensors import HALF_DTYPES
+
+
+def _functions(names: str) -> set[Any]:
+    spaces = (torch, Tensor, nn.functional, torch.linalg, operator)
+    return {getattr(space, name) for space in spaces for name in names.split() if hasattr(space, name)}
+
+
+_EMBEDDINGS = {nn.functional.embedding, nn.functional.embedding_bag}
+_INDEXING = _functions("__getitem__")
+_LOOK_UPS = _functions("gather take take_along_dim index_select repeat_interleave") | _INDEXING
+_PENALTIES = _functions("square pow __pow__ abs __abs__ exp sum mean var std norm vector_norm matrix_norm matrix_exp")
+_PRODUCTS = _functions("mul __mul__")
+_CONTRACTIONS = _functions("linear matmul __matmul__ mm bmm addmm baddbmm einsum conv1d conv2d conv3d")
+"""These need one dtype, and get it from autocast where that is on."""
+_BLENDS = _functions("lerp scatter scatter_add index_add index_copy masked_scatter")
+_ASSIGNMENTS = _functions("__setitem__ index_put_ scatter_ scatter_add_ index_add_ index_copy_ masked_scatter_")
+_ALL = _EMBEDDINGS | _LOOK_UPS | _PENALTIES | _PRODUCTS | _CONTRACTIONS | _BLENDS | _ASSIGNMENTS
+
+
+def call_compiled(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if func not in _ALL or not args or "out" in kwargs or "dtype" in kwargs:
+        return func(*args, **kwargs)
+    halves = [x for x in args if isinstance(x, Tensor) and x.dtype in HALF_DTYPES]
+    if not halves:
+        return func(*args, **kwargs)
+    weights = [x for x in halves if isinstance(x, nn.Parameter) and x.requires_grad]
+    is_on_weight = bool(weights) and weights[0] is args[0]
+    is_mixed = any(isinstance(x, Tensor) and x.dtype == torch.float32 for x in args)
+    if func in _EMBEDDINGS or func in _LOOK_UPS:
+        is_table = halves[0].requires_grad if func in _EMBEDDINGS else is_on_weight
+        if is_table and (func not in _INDEXING or _picks_rows(args[1])) and kwargs.get("max_norm") is None:
+            return func(*_cast(args, torch.float32), **kwargs).to(halves[0].dtype)
+    elif func in _PENALTIES or func in _PRODUCTS:
+        if is_on_weight and (func in _PENALTIES or len(weights) == 2):
+            args = _cast(args, torch.float32)
+    elif func in _ASSIGNMENTS:
+        args = _cast(args, args[0].dtype) if is_mixed and args[0].is_floating_point() else args
+    elif is_mixed and (func in _BLENDS or not torch.is_autocast_enabled(halves[0].device.type)):
+        args = _cast(args, torch.float32)
+    return func(*args, **kwargs)
+
+
+def _picks_rows(index: Any) -> bool:
+    return any(isinstance(each, (Tensor, list)) for each in (index if isinstance(index, tuple) else (index,)))
+
+
+def _cast(args: Sequence[Any], dtype: torch.dtype) -> list[Any]:
+    return [x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() and x.dtype != dtype else x for x in args]
