@@ -60,7 +60,7 @@ class Index:
     def unflatten(self, leaves: Sequence[Any]) -> Any:
         return self.treespec.unflatten([leaves[i] for i in self.positions])
 
-    def places(self, pytree: Any, what: str) -> list[Any]:
+    def flatten_with_ties(self, pytree: Any, what: str) -> list[Any]:
         """Flatten `pytree` to one value per position, keeping tied duplicates. `what` names the tree in errors."""
         try:
             return self.treespec.flatten_up_to(pytree)
@@ -69,7 +69,7 @@ class Index:
 
     def flatten(self, pytree: Any, what: str, untie: Callable[[int, list[Any]], Any]) -> list[Any]:
         """Flatten `pytree` to one value per leaf. `untie(leaf_id, values)` merges the values of a tied leaf."""
-        values = self.places(pytree, what)
+        values = self.flatten_with_ties(pytree, what)
         if len(values) == len(self.names):
             return values
         by_leaf: list[list[Any]] = [[] for _ in self.names]

@@ -46,12 +46,12 @@ class GradientSpec:
     """The shape, device and kind that each leaf's gradient must have. A real leaf accepts any floating-point dtype."""
 
     shapes: list[tuple[int, ...]]
-    places: list[tuple[torch.device, bool]]
+    kinds: list[tuple[torch.device, bool]]
     """For each leaf, its device and whether it is complex."""
 
     @functools.cached_property
     def _distinct_devices_and_kinds(self) -> set[tuple[torch.device, bool]]:
-        return set(self.places)
+        return set(self.kinds)
 
     def matches_dense(self, grads: list[Any]) -> bool:
         """Fast path: whether all leaves are real and on one device, and each has a valid dense gradient."""
@@ -62,7 +62,7 @@ class GradientSpec:
         return (
             len(self._distinct_devices_and_kinds) == 1
             and all(
-                dtype.is_floating_point and (device, False) == self.places[0] and layout is torch.strided
+                dtype.is_floating_point and (device, False) == self.kinds[0] and layout is torch.strided
                 for dtype, device, layout in kinds
             )
             and [grad.shape for grad in grads] == self.shapes
@@ -80,7 +80,7 @@ def read_gradients(index: Index, grads: Any, expected: GradientSpec) -> dict[int
     """
 
     def read(i: int, grad: Any) -> Tensor | None:
-        shape, (device, is_complex) = expected.shapes[i], expected.places[i]
+        shape, (device, is_complex) = expected.shapes[i], expected.kinds[i]
         if (
             isinstance(grad, Tensor)
             and grad.shape == shape

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from .._base.errors import listing
 from .._base.tensors import CPU
-from .pieces import Checksums, chunks, filled, is_bare, memory, pieces
+from .chunks import Checksums, chunks, filled, is_bare, memory, split
 
 FORMAT = 1
 METADATA = "__metadata__"
@@ -133,15 +133,15 @@ class Reader:
         assert target.shape == stored.shape, key
         self._read[ticket] = key
         self._file.seek(stored.start)
-        for piece in pieces(target, stored.dtype.itemsize):
-            is_direct = is_bare(piece) and piece.dtype == stored.dtype
-            bare = piece if is_direct else torch.empty(piece.shape, dtype=stored.dtype, device=CPU)
+        for view in split(target, stored.dtype.itemsize):
+            is_direct = is_bare(view) and view.dtype == stored.dtype
+            bare = view if is_direct else torch.empty(view.shape, dtype=stored.dtype, device=CPU)
             chunk = memory(bare)
             if self._file.readinto(chunk) != len(chunk):  # type: ignore[attr-defined]
                 raise self._damaged(f"was truncated while {key!r} was being read")
             self._sums.add(ticket, chunk)
             if not is_direct:
-                piece.copy_(bare)
+                view.copy_(bare)
         return target
 
     def read_by_verify(self, key: str, target: Tensor) -> None:

@@ -9,8 +9,8 @@ from .._base.tensors import CPU
 from .._modules.model import all_buffers
 from .._optim_core.fused_chain import COUNT
 from .._state.packed import PackedState
+from .chunks import checksum
 from .container import Source, dtype_name
-from .pieces import checksum
 from .values import Encoder, Node, parts
 
 _PREFIX = "ftrain"

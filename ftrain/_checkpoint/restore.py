@@ -12,9 +12,9 @@ from .._state.flat_group import FlatGroup
 from .._state.loss_scale import ScaleState
 from .._state.packed import PackedState
 from .._state.slots import WEIGHTS
+from .chunks import chunks
 from .container import Reader, dtype_name, named_dtype
 from .match import Entry, Match, is_external, loss_key
-from .pieces import chunks
 from .values import Node, decode, outline, parts, read_tensor
 
 

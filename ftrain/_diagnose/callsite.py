@@ -28,13 +28,13 @@ class Call:
     kind: str | None
     """The class of the innermost running module, which may be one that the state doesn't have."""
     line: str | None
-    place: str = ""
+    phrase: str = ""
     """`line` as a phrase for messages, such as ", on line 3 of model.py"."""
 
     def __str__(self) -> str:
         inside = f" in the module {self.module!r}" if self.module else " in the model" if self.module == "" else ""
         kind = "" if not self.kind else f" ({self.kind})" if inside else f" in a {self.kind}"
-        return f"{self.operation}{inside}{kind}{self.place if self.line else ''}"
+        return f"{self.operation}{inside}{kind}{self.phrase if self.line else ''}"
 
     def fault(self, phase: str, message: str, source: str | None = None) -> Fault:
         return Fault(phase, self.module, self.operation, source, self.line, message)

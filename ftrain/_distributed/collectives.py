@@ -20,7 +20,7 @@ from .._state.pool import Pool
 from .._state.slots import HALF
 from .blocks import BlockScheduler
 from .buckets import BUCKET_SIZE, Bucket, assign_buckets, shard_dim
-from .placing import Shard, is_plain
+from .initial_state import Shard, is_plain
 from .process_groups import ProcessGroups, RanksDisagree
 
 TARGET_BLOCKS = 16

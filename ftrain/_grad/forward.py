@@ -43,7 +43,7 @@ class LossOutput(NamedTuple):
     """Of the leaves that were reached, by id, multiplied by the loss scale."""
     buffers: dict[str, Tensor]
     happened: Tensor | None = None
-    """A flag that is false if the loss sits out after all, where the host can't tell."""
+    """A 0-d bool tensor that is false if the update must be dropped. None where the host already knows."""
 
 
 class ForwardPlan:

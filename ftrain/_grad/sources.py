@@ -47,7 +47,7 @@ class LossGrads:
     def value_and_grad(
         self, packed: PackedState, key: LossKey, wrt: Sequence[int], moved: Mapping[int, Tensor]
     ) -> LossOutput:
-        """At the state's weights, but for the master weights in `moved`. Each call draws the same random numbers."""
+        """Evaluate at the state's weights, with those in `moved` substituted. Calls draw the same random numbers."""
         weights = self._weights_for_loss(packed)
         for i, master in moved.items():
             weights[i] = master.to(weights[i].dtype)

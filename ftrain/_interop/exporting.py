@@ -47,7 +47,7 @@ def export_torch(state: TrainState, optimizer: Optimizers, scaler: Scalers = Non
         layout, model = packed.layout, packed.layout.model
         if layout.shard_specs:
             raise ValueError(
-                "export_torch needs whole leaves, but this rank has only pieces of "
+                "export_torch needs whole leaves, but this rank has only shards of "
                 f"{listing(layout.paths[i] for i in layout.shard_specs)}. Save the state with ftrain.save, load it "
                 "in one process with a step that has no mesh and a model of plain tensors, and export that."
             )

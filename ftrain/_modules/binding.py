@@ -39,11 +39,11 @@ def check_modules(model: Model, devices: Sequence[torch.device]) -> None:
         kept.checked_devices = devices
 
 
-def may_have_toggles(model: Model) -> bool:
+def may_have_new_requires_grad(model: Model) -> bool:
     """Whether a parameter's `requires_grad` may have changed since the last call of this function."""
     if (kept := model.caches.get("replacements")) is None:
         return bool(model.sites)
-    was_checked, kept.are_toggles_checked = kept.are_toggles_checked, True
+    was_checked, kept.is_requires_grad_checked = kept.is_requires_grad_checked, True
     return not was_checked
 
 

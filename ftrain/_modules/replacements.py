@@ -43,7 +43,7 @@ class Replacements:
         self.dicts: list[dict[str, Any]] = [{}] * len(sites)
         self.checked_devices: object = None
         """The state's devices when the modules last passed `Model.check_unchanged`."""
-        self.are_toggles_checked = False
+        self.is_requires_grad_checked = False
         self._attributes: list[list[Attribute]] = [[]] * len(sites)
         self._clean: list[Any] = [None] * len(sites)
         """For each replacement, a copy of it and of its tables' items as they were built."""
@@ -104,7 +104,7 @@ class Replacements:
         """The modules' own parameters, by leaf id."""
         self._facts = list(map(_parameter_facts, self.parameters.values()))
         self.parameter_ids = set(map(id, self.parameters.values()))
-        self.are_toggles_checked = False
+        self.is_requires_grad_checked = False
 
         buffers = [(k, name) for k, original in enumerate(self.originals) for name in original[_BUFFERS]]
         self.buffer_slots = {join(self.sites[k].path, name): (self.dicts[k][_BUFFERS], name) for k, name in buffers}

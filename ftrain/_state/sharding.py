@@ -49,7 +49,7 @@ class ShardSpec:
     def __setstate__(self, state: dict[str, Any]) -> None:
         if (pickled := state.pop("rank")) != _describe_rank():
             raise ValueError(
-                f"This state was pickled by {pickled}, and holds only that rank's pieces of the weights, but this is "
+                f"This state was pickled by {pickled}, and holds only that rank's shards of the weights, but this is "
                 f"{_describe_rank()}. Use ftrain.save and ftrain.load, whose file is whole and loads anywhere."
             )
         vars(self).update(state)

@@ -121,7 +121,7 @@ class Summary:
             ranks = max(shard_spec.mesh.size() for shard_spec in layout.shard_specs.values())
             yield (
                 f"sharded: {len(layout.shard_specs):,} of {len(layout.leaves):,} leaves, on a mesh of {ranks} ranks. "
-                "Shapes and values are of whole leaves, and bytes of this rank's pieces."
+                "Shapes and values are of whole leaves, and bytes of this rank's shards."
             )
         for key in layout.losses[:PARTITIONS]:
             scale, skips = self._scale(key)
@@ -148,7 +148,7 @@ class Summary:
             return
         index, leaves = self.layout.model.index, self.layout.leaves
         try:
-            values = index.places(self.named["params"], "params")
+            values = index.flatten_with_ties(self.named["params"], "params")
         except ValueError:
             yield "params no longer has these paths"
             return

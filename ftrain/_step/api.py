@@ -16,7 +16,7 @@ from .._base.modes import check_not_capturing, is_transformed, step_modes
 from .._base.precision import Policy, as_policy
 from .._base.tensors import constant
 from .._distributed.comm import Comm, propagate_errors
-from .._distributed.placing import Shard
+from .._distributed.initial_state import Shard
 from .._grad.objective import Autodiff, Objective
 from .._grad.per_example import ClipPerExample
 from .._grad.sources import ExternalGrads, LossGrads, Source
@@ -108,10 +108,10 @@ def make_train_step(
 class TrainStep:
     """What `make_train_step` returns. It holds caches, and nothing that a result depends on."""
 
-    def __init__(self, config: StepConfig) -> None:
-        self._config = config
-        options = config.autodiff, config.policy, config.batch_weight, config.per_example, config.jit is True
-        self._objectives = {loss.key: Objective(loss, loss.function, *options) for loss in config.losses}
+    def __init__(self, options: StepConfig) -> None:
+        self._config = config = options
+        shared = config.autodiff, config.policy, config.batch_weight, config.per_example, config.jit is True
+        self._objectives = {loss.key: Objective(loss, loss.function, *shared) for loss in config.losses}
         self._watches = {loss.key: SkipWatch(str(loss)) for loss in config.losses}
         self._backend: PackedBackend | None = PackedBackend(
             "update" if config.jit is True else config.jit, config.donate

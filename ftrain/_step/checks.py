@@ -4,7 +4,7 @@ import torch
 
 from .._base.errors import listing, warn
 from .._base.modes import is_differentiating
-from .._modules.binding import may_have_toggles
+from .._modules.binding import may_have_new_requires_grad
 from .._state.packed import PackedState
 from .config import StepConfig
 
@@ -30,7 +30,7 @@ def warn_of_ignored_edits(packed: PackedState) -> None:
     Once a run is under way, a module's own weights are free for other uses, such as evaluating a checkpoint.
     """
     layout, model = packed.layout, packed.layout.model
-    if may_have_toggles(model):
+    if may_have_new_requires_grad(model):
         model.warn_of_toggles(layout.partitions_of)
     if not model.reading.may_be_loaded:
         return

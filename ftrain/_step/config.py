@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .._base.errors import describe, listing, unknown
 from .._base.precision import Policy
-from .._distributed.placing import Shard
+from .._distributed.initial_state import Shard
 from .._grad.objective import Autodiff, LossSpec
 from .._grad.per_example import ClipPerExample
 from .._optim_core.resolved import ResolvedSpec

@@ -1,4 +1,4 @@
-"""`Donation`: passes a state's memory on to the next state, so that the user always has a whole one."""
+"""`Donation` builds the next state. With `donate=True`, it refills the old state if a call fails after a write."""
 
 from collections.abc import Callable
 

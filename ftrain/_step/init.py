@@ -13,7 +13,7 @@ from .._base.numbers import is_integer
 from .._base.precision import check_weight
 from .._base.tensors import address, alias, constant, real, widest
 from .._distributed.comm import step_structure
-from .._distributed.placing import as_on_first, first_pieces, placed
+from .._distributed.initial_state import broadcast_state, broadcast_weights, with_shard_specs
 from .._distributed.process_groups import ProcessGroups
 from .._modules.model import RELEASED, read_model
 from .._optim_core.fused_chain import STEP
@@ -43,13 +43,15 @@ def first_state(config: StepConfig, params: Any, seed: int | None) -> TrainState
         layout = lay_out(config, model, given, dtypes, _untrainable_ids(given) | (old.fixed if old else set()))
         tensors = old.values(layout) if old else given
         _check_not_released(layout, tensors)
-        layout = placed(layout, config.resolved, tensors, config.mesh, config.shard) if process_groups else layout
+        layout = (
+            with_shard_specs(layout, config.resolved, tensors, config.mesh, config.shard) if process_groups else layout
+        )
     if process_groups:
         shapes = {f"the buffer {path!r}": (tuple(buffer.shape), buffer.dtype) for path, buffer in buffers.items()}
         process_groups.check_in_sync(
             {"the call": "step.init"} | step_structure(config.resolved, layout, config.agreed_options) | shapes
         )
-        tensors = first_pieces(process_groups, layout, tensors, layout.frozen)
+        tensors = broadcast_weights(process_groups, layout, tensors, layout.frozen)
     with process_groups.propagate_errors() if process_groups else nullcontext():
         packed = _initial_packed_state(config, layout, tensors, buffers)
     if process_groups:
@@ -57,7 +59,7 @@ def first_state(config: StepConfig, params: Any, seed: int | None) -> TrainState
     packed = old.into(packed) if old else packed
     packed = packed if seed is None else replace(packed, seed=int(seed) % 2**63)
     _warn_of_eval_mode(layout)
-    return TrainState._of(as_on_first(process_groups, packed, slots=bool(old)) if process_groups else packed)
+    return TrainState._of(broadcast_state(process_groups, packed, slots=bool(old)) if process_groups else packed)
 
 
 def _latest(state: TrainState) -> TrainState:

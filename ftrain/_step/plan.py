@@ -40,12 +40,12 @@ class StepPlan(NamedTuple):
 
 
 class Planner:
-    """Makes and caches the plans of one step for one layout. It is cached by the layout, so it must not hold that."""
+    """Makes and caches a step's plans for one layout. It must not hold the layout, which is its weak cache key."""
 
     def __init__(
         self, config: StepConfig, backend: PackedBackend | None, layout: Layout, leaves: Sequence[Tensor]
     ) -> None:
-        """`leaves` are what selectors are shown. With no `backend`, eager steps take the reference one."""
+        """`leaves` go to selectors such as `no_decay`. If `backend` is None, eager steps use the reference backend."""
         self.config, self.backend = config, backend
         self.leaf_factors = resolve_leaf_factors(config.resolved, layout.model.index, leaves, layout.members)
         self.polyak_sources = polyak_sources(config.resolved, layout.model.index, leaves, layout.members)

@@ -36,7 +36,7 @@ class ScalarInputs(NamedTuple):
     toggles: Mapping[str, Tensor | None]
     """For each active partition, its tensor toggle if it has one."""
     reached_toggles: list[Tensor]
-    """Empty if the loss reached a partition that is active for certain. Else the toggles of those that it reached."""
+    """The tensor toggles of the partitions that got gradients. Empty if any such partition is on for certain."""
     reached: Mapping[FlatGroup, Tensor]
     """Which leaves have a gradient, for each group in which some have none."""
     hyper: Mapping[str, Mapping[HyperKey, Any]]

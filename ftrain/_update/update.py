@@ -1,4 +1,4 @@
-"""`Update`: one loss's update in one call, as the three moves that `run_loss` makes in turn."""
+"""`Update` is one loss's update. `run_loss` calls its `norms`, `scalars` and `prepare` in turn."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Update(NamedTuple):
     hyper: Mapping[str, Mapping[HyperKey, Any]]
     """The values of the plan's `external_hyper`, by partition."""
     range_flags: Mapping[str, list[Tensor]]
-    """By partition, whether each of those values that the host can't read is in range."""
+    """By partition, bool tensors that say whether each hyperparameter on an accelerator is in range."""
 
     @classmethod
     def of(cls, plan: UpdatePlan, packed: PackedState, key: LossKey, scale: Tensor, controls: Controls) -> Update:

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import ftrain
 from ftrain import DynamicScale, make_train_step, optim, schedules, tree
-from ftrain._checkpoint import pieces
+from ftrain._checkpoint import chunks
 
 from ..cases import NAN, PRECISIONS, assert_identical, snapshot, step_on
 from ..optimizers.table import first_weights, loss
@@ -86,11 +86,11 @@ def odd_leaves():
     }
 
 
-@pytest.mark.parametrize("piece", [16, pieces.PIECE])
+@pytest.mark.parametrize("chunk", [16, chunks.CHUNK_BYTES])
 @pytest.mark.parametrize("spec", [optim.adam(0.1), optim.from_torch(torch.optim.Adam)], ids=["packed", "loose"])
-def test_odd_dtypes_shapes_strides_and_names(path, spec, piece, monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE", piece)
-    monkeypatch.setattr(pieces, "_WORTH_A_THREAD", 16)
+def test_odd_dtypes_shapes_strides_and_names(path, spec, chunk, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", chunk)
+    monkeypatch.setattr(chunks, "_WORTH_A_THREAD", 16)
     step = make_train_step(squares, spec)
     saved = assert_resumes(path, lambda: step, odd_leaves)
     loaded = ftrain.load(path, like=step.init(odd_leaves()))

@@ -85,5 +85,5 @@ def test_tritons_tables_reach_past_32_bits():
     size, count = (1 << 32) + 1, (1 << 32) // TILE + 1
     leaf = Leaf((size,), (1,), torch.float32, torch.float32, False)
     tiles = tiles_of(FlatGroup({0: leaf, 1: leaf}, ("p",), torch.device("cpu")))
-    assert tiles.places.tolist() == [[0, 0, size], [count, (1 << 32) + BLOCK, size]]
+    assert tiles.extents.tolist() == [[0, 0, size], [count, (1 << 32) + BLOCK, size]]
     assert tiles.tile_leaves.bincount().tolist() == [count, count]

@@ -211,7 +211,7 @@ def test_triton_offsets_have_64_bits():
     """The last tile of a leaf of 2**33 values. Only that tile has memory behind it, so the others are left out."""
     leaf, far = Leaf((TILE,), (1,), torch.float32, torch.float32, False), 1 << 33
     job = triton_update.TritonUpdate(FlatGroup({0: leaf}, ("p",), ones().device), [3 * ones(TILE)], False)
-    job.tiles.places[0] = torch.tensor([-far // TILE, 0, far + TILE])
+    job.tiles.extents[0] = torch.tensor([-far // TILE, 0, far + TILE])
     job.sources.table[0] -= 4 * far
     assert job.sum_squares(ones().double()) == 9 * TILE
 

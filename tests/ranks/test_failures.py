@@ -155,7 +155,7 @@ def states_that_differ(mesh):
         assert_close(whole_leaves(step(resumed, batch)[0]), whole_leaves(step(state, batch)[0]), rtol=0, atol=0)
 
 
-def pieces_that_differ(mesh):
+def shards_that_differ(mesh):
     rank, x = dist.get_rank(), torch.ones(2)
     step = step_for(mesh, "params", squared)
     state, pickles = step.init(nn.Linear(2, 2)), [None, None]
@@ -164,7 +164,7 @@ def pieces_that_differ(mesh):
     with pytest.raises(ValueError, match=rf"pickled by rank {1 - rank} of 2.*ftrain\.save"):
         pickle.loads(pickles[1 - rank])
 
-    step = step_for(init_device_mesh("cpu", (2, 1)), "params", squared)  # two replicas of the one piece
+    step = step_for(init_device_mesh("cpu", (2, 1)), "params", squared)  # two replicas of the one shard
     state = step.init(nn.Linear(2, 2))
     state.params["weight"].to_local().add_(rank)
     with pytest.raises(RuntimeError, match=r"disagree on .*weights"):
@@ -172,7 +172,7 @@ def pieces_that_differ(mesh):
     assert_same_on_all_ranks(step(step.init(state), x)[0])
 
 
-@pytest.mark.parametrize("task", [specs_that_differ, states_that_differ, pieces_that_differ])
+@pytest.mark.parametrize("task", [specs_that_differ, states_that_differ, shards_that_differ])
 def test_ranks_never_drift_apart(crews, task):
     crews(2).run(task)
 
@@ -234,11 +234,11 @@ def a_ctrl_c_between_two_collectives(mesh):
     step, gather = step_for(mesh, "params"), buckets.Bucket.gather
     state = step.init(Experts())
 
-    def interrupted(self, pieces):
+    def interrupted(self, shards):
         if dist.get_rank() and len(next(iter(self.leaves.values())).shape) > 1:
             patch.undo()
             signal.raise_signal(signal.SIGINT)
-        return gather(self, pieces)
+        return gather(self, shards)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(buckets.Bucket, "gather", interrupted)

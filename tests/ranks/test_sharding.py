@@ -36,9 +36,9 @@ def holdings(mesh, shard):
 
     gathered, most, gather = weakref.WeakSet(), [], buckets.Bucket.gather
 
-    def counting(self, pieces):
+    def counting(self, shards):
         gc.collect(0)
-        whole = gather(self, pieces)
+        whole = gather(self, shards)
         gathered.update(weight.untyped_storage() for weight in whole.values() if weight.ndim > 1)
         most.append(len(gathered))
         return whole

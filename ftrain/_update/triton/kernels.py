@@ -3,7 +3,7 @@
 Each Triton program handles one tile of one leaf, which it locates through three tables:
 
 - `tile_leaves`: the position of each tile's leaf in the group.
-- `places`, for each leaf: its first tile, its offset in the flat buffers, and its size.
+- `extents`, for each leaf: its first tile, its offset in the flat buffers, and its size.
 - `sources`, for each leaf: the address of its gradient, and its dtype code from `tables.KINDS`.
 """
 
@@ -21,13 +21,13 @@ FP32, FP16, BF16 = (tl.constexpr(tables.KINDS[dtype]) for dtype in (torch.float3
 
 
 @triton.jit
-def _locate(tile_leaves, places):
+def _locate(tile_leaves, extents):
     """Return this tile's leaf, its start within the leaf, its offset in the flat buffers, and its element count."""
     tile = tl.program_id(0).to(tl.int64)
     leaf = tl.load(tile_leaves + tile).to(tl.int64)
-    start = (tile - tl.load(places + 3 * leaf)) * TILE
-    offset = tl.load(places + 3 * leaf + 1) + start
-    count = tl.minimum(tl.load(places + 3 * leaf + 2) - start, TILE).to(tl.int32)
+    start = (tile - tl.load(extents + 3 * leaf)) * TILE
+    offset = tl.load(extents + 3 * leaf + 1) + start
+    count = tl.minimum(tl.load(extents + 3 * leaf + 2) - start, TILE).to(tl.int32)
     return leaf, start, offset, count
 
 
@@ -66,9 +66,9 @@ def _to_bfloat16(value):
 
 
 @triton.jit
-def squares(tile_leaves, places, sources, unscale, sums):
+def squares(tile_leaves, extents, sources, unscale, sums):
     """Write each tile's sum of squares to `sums[tile]`. With no atomics, the total is deterministic."""
-    leaf, start, _, count = _locate(tile_leaves, places)
+    leaf, start, _, count = _locate(tile_leaves, extents)
     grad = _gradient(sources, leaf, start, count) * tl.load(unscale).to(tl.float32)
     tl.store(sums + tl.program_id(0), tl.sum(grad * grad, 0).to(tl.float64))
 
@@ -76,7 +76,7 @@ def squares(tile_leaves, places, sources, unscale, sums):
 @triton.jit(do_not_specialize=["write_all"])
 def adam(
     tile_leaves,
-    places,
+    extents,
     sources,
     scalars,
     weights,
@@ -96,7 +96,7 @@ def adam(
     `COEFFICIENTS`. Unless `write_all` is set, the new buffers already hold the old values, so a skipped leaf costs
     nothing.
     """
-    leaf, start, offset, count = _locate(tile_leaves, places)
+    leaf, start, offset, count = _locate(tile_leaves, extents)
     row = scalars + 9 * leaf
     go = tl.load(row) > 0
     if go | (write_all != 0):

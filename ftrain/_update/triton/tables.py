@@ -22,7 +22,7 @@ class Tiles(NamedTuple):
     """The tables that are constant for a group. `kernels.py` describes them."""
 
     tile_leaves: Tensor
-    places: Tensor
+    extents: Tensor
 
 
 _tiles: weakref.WeakKeyDictionary[FlatGroup, Tiles] = weakref.WeakKeyDictionary()

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._base.tensors import CPU
 
-PIECE = 1 << 22
+CHUNK_BYTES = 1 << 22
 """The chunk size in bytes. A tensor that isn't contiguous on the CPU is staged through copies of at most this size."""
 _AHEAD = 8
 """How many chunks may be queued for a checksum, and so stay in memory."""
@@ -22,16 +22,16 @@ _IN_CACHE = 1 << 19
 """Bytes per read: few enough to be still in the CPU's cache when their checksum is computed."""
 
 
-def pieces(tensor: Tensor, itemsize: int) -> Iterator[Tensor]:
-    """Split a tensor into views of at most `PIECE` bytes, in row-major order. `itemsize` is the stored dtype's."""
+def split(tensor: Tensor, itemsize: int) -> Iterator[Tensor]:
+    """Split a tensor into views of at most `CHUNK_BYTES`, in row-major order. `itemsize` is the stored dtype's."""
     size = tensor.numel() * itemsize
-    if size <= PIECE:
+    if size <= CHUNK_BYTES:
         yield from [tensor] if size else []
-    elif rows := PIECE // (size // len(tensor)):
+    elif rows := CHUNK_BYTES // (size // len(tensor)):
         yield from tensor.split(rows)
     else:
         for row in tensor:
-            yield from pieces(row, itemsize)
+            yield from split(row, itemsize)
 
 
 def is_bare(tensor: Tensor) -> bool:
@@ -48,8 +48,8 @@ def memory(tensor: Tensor) -> memoryview:
 
 
 def chunks(tensor: Tensor) -> Iterator[memoryview]:
-    for piece in pieces(tensor.detach(), tensor.element_size()):
-        yield memory(piece if is_bare(piece) else piece.to(CPU).resolve_conj().resolve_neg().contiguous())
+    for chunk in split(tensor.detach(), tensor.element_size()):
+        yield memory(chunk if is_bare(chunk) else chunk.to(CPU).resolve_conj().resolve_neg().contiguous())
 
 
 class Checksums:

@@ -27,6 +27,6 @@ def test_a_dtensor_is_refused_both_ways(model):
     optimizer = torch.optim.Adam(model.parameters())
     with pytest.raises(ValueError, match="can't take DTensors, such as 'weight'"):
         ftrain.import_torch(model, optimizer)
-    with pytest.raises(ValueError, match=r"only pieces of 'weight'.*ftrain\.save"):
+    with pytest.raises(ValueError, match=r"only shards of 'weight'.*ftrain\.save"):
         ftrain.export_torch(make_train_step(squared, optim.adam()).init(model), optimizer)
     assert not optimizer.state

@@ -20,7 +20,7 @@ from .process_groups import ProcessGroups
 Shard: TypeAlias = Literal["optimizer", "params"] | None
 
 
-def placed(layout: Layout, resolved: ResolvedSpec, tensors: Sequence[Any], mesh: Any, shard: Shard) -> Layout:
+def with_shard_specs(layout: Layout, resolved: ResolvedSpec, tensors: Sequence[Any], mesh: Any, shard: Shard) -> Layout:
     """Return `layout` with a shard spec and this rank's local shape for each sharded leaf."""
     modules = layout.model.owners
     dtensor_specs = {i: ShardSpec.of(t) for i, t in enumerate(tensors) if is_dtensor(t)}
@@ -66,7 +66,7 @@ def placed(layout: Layout, resolved: ResolvedSpec, tensors: Sequence[Any], mesh:
     return replace(layout, leaves=tuple(leaves), sharded_over=mesh if shard else None)
 
 
-def first_pieces(
+def broadcast_weights(
     process_groups: ProcessGroups, layout: Layout, tensors: Sequence[Any], shared: Collection[int]
 ) -> list[Tensor]:
     """Broadcast the first rank's weights, and return this rank's local shard (or full copy) of each leaf.
@@ -91,7 +91,7 @@ def first_pieces(
     return local_tensors
 
 
-def as_on_first(process_groups: ProcessGroups, packed: PackedState, slots: bool) -> PackedState:
+def broadcast_state(process_groups: ProcessGroups, packed: PackedState, slots: bool) -> PackedState:
     """Broadcast the first rank's buffers, step count and seed. With `slots`, its optimizer state and scales too."""
 
     def broadcast(value: Any) -> Any:
