@@ -41,7 +41,6 @@ LOOPS: dict[str, Callable[..., Callable[[], None]]] = {
     BASELINE: torch_loop,
     "ftrain, default": ftrain_loop,
     "ftrain, donated": partial(ftrain_loop, donate=True),
-    'ftrain, donated, autodiff="autograd"': partial(ftrain_loop, donate=True, autodiff="autograd"),
 }
 
 
