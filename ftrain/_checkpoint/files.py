@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from .._base.errors import describe, warn
 from .._base.modes import is_transformed, step_modes
+from .._base.numbers import is_flag
 from .._base.selectors import Selector
 from .._distributed.gathering import on_all_ranks
 from .._distributed.process_groups import digest
@@ -47,9 +48,9 @@ def save(path: PathLike, state: TrainState, *, extra: Any = None, frozen: bool =
     """
     if not isinstance(state, TrainState):
         _file_path(path, "save")  # gives the clearer error if the arguments were swapped
-    if not isinstance(frozen, bool):
+    if not is_flag(frozen):
         raise TypeError(f"frozen must be True or False, not {frozen!r}.")
-    packed = to_save(state)
+    packed, frozen = to_save(state), bool(frozen)
     with on_all_ranks(packed.layout, "save" if frozen else "save without the frozen leaves") as process_groups:
         file_path = _file_path(path, "save")
         description, sources = describe_state(packed, extra, frozen)

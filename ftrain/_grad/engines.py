@@ -126,6 +126,9 @@ def by_autograd(
                     plan.needs_guard = True
                 elif is_first:
                     plan.needs_guard = plan.snapshot_cost > forward_calls
+            if guard.recast_a_constant:
+                plan.needs_guard = True
+                check.allow_new_memory()
             guard.check_arrays()
             check.trusts_versions = not guard.saw_reshape_in_place
     finally:

@@ -1,6 +1,7 @@
 """The function mode that watches a loss's torch calls, and stops those that would change the state in silence."""
 
 import copy
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
@@ -61,6 +62,9 @@ class Guard(TorchFunctionMode):
         """What the last call ran under, if not plain grad mode: a saved-tensor hook, or True for `no_grad`."""
         self._last_cast: tuple[Tensor, Tensor] | None = None
         """The last half weight that was cast to float32 without a graph, and the result."""
+        self._last_conversion: tuple[object, weakref.ref[Tensor]] | None = None
+        """The last constant vector that `to` converted, and the result."""
+        self.recast_a_constant = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -89,7 +93,8 @@ class Guard(TorchFunctionMode):
         if name == "__set__" and func.__self__.__name__ == "data":
             if self._changes_nothing(*args):
                 return None
-            self.refuse_if_weight(args[0], "an assignment to .data")
+            if not self._recasts_constant(*args):
+                self.refuse_if_weight(args[0], "an assignment to .data")
             self.on_data_assignment()
         elif edits_first_argument(name, kwargs):
             self._before_write(args[0] if args else next(iter(kwargs.values()), None), name)
@@ -103,6 +108,8 @@ class Guard(TorchFunctionMode):
         result = self.call(func, name, args, kwargs)
         if name in ("to", "float") and not torch.is_grad_enabled() and self._is_cast_to_master(args[0], result):
             self._last_cast = args[0], result
+        elif name in ("to", "float") and result is not args[0] and not result.requires_grad:
+            self._last_conversion = (_view_key(args[0]), weakref.ref(result)) if args[0].ndim == 1 else None
         return result
 
     def call(self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -140,7 +147,20 @@ class Guard(TorchFunctionMode):
     def _changes_nothing(self, target: Tensor, value: Tensor) -> bool:
         """`Module.to` assigns each parameter its own value. So does `Module.float`, where that is float32."""
         weight, cast = self._last_cast or (None, None)
-        return value is target or (target is weight and value is cast and not internals.was_written(value))
+        if value is target or (isinstance(value, Tensor) and (key := _view_key(target)) and key == _view_key(value)):
+            return True
+        return target is weight and value is cast and not internals.was_written(value)
+
+    def _recasts_constant(self, target: Tensor, value: Tensor) -> bool:
+        """Quantized layers run `bias.data = bias.data.to(x.dtype)`. That changes only this pass's alias of the bias."""
+        source, result = self._last_conversion or (None, None)
+        if not source or not result or result() is not value or source != _view_key(target) or target.requires_grad:
+            return False
+        if internals.was_written(value) or not value.is_floating_point() or address(target) not in self.addresses:
+            return False
+        self.addresses.add(address(value))
+        self.recast_a_constant = True
+        return True
 
     def _path_of(self, view: Tensor) -> str:
         """The path of the last leaf of the same flat buffer that starts at or before the view."""
@@ -150,6 +170,13 @@ class Guard(TorchFunctionMode):
 
         near = [i for i, w in enumerate(self.weights) if address(w) == address(view) and start(w) <= start(view)]
         return self.paths[max(near, key=lambda i: start(self.weights[i]), default=0)]
+
+
+def _view_key(tensor: Tensor) -> object:
+    """Equal for two tensors that show the same memory in the same way. None for a tensor without plain memory."""
+    if tensor.layout != torch.strided or tensor.is_nested or not (storage := address(tensor)):
+        return None
+    return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
 
 
 def tensor_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:

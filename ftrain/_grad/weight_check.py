@@ -80,6 +80,11 @@ class WeightCheck:
                 "through its optimizer: work on a clone, or edit state.params between steps."
             )
 
+    def allow_new_memory(self) -> None:
+        """For a pass in which the guard has let a leaf's `.data` be assigned."""
+        if self.snapshot:
+            self.readers, self.before = (), []
+
     def _read(self) -> list[list[Any]]:
         return [list(map(read, self.leaves)) for read in self.readers]
 

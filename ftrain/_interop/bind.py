@@ -13,7 +13,7 @@ from .._base.modes import is_transformed, step_modes
 from .._base.tensors import address
 from .._distributed.gathering import full_weights
 from .._modules.binding import Binding, buffer_tables, check_buffers_are_known, check_modules, is_bound
-from .._modules.model import RELEASED, Model
+from .._modules.model import RELEASED, WRITTEN_AT, Model
 from .._state.averages import averaged_weights
 from .._state.packed import PackedState
 from .._state.sharding import assign, is_dtensor
@@ -39,7 +39,8 @@ def bind(state: TrainState, *, train: bool = False, averaged: bool = False) -> I
             model = packed.layout.model
             weights = [_copy_for_bind(packed, i, weight) for i, weight in enumerate(_weights(packed, averaged, "bind"))]
             buffers = {path: buffer.clone() for path, buffer in packed.buffers.items()}
-            params = stack.enter_context(Binding(model)).bind(weights, buffers, internals.copy_on_write)
+            binding = stack.enter_context(Binding(model, restores_containers=True))
+            params = binding.bind(weights, buffers, internals.copy_on_write)
         for entry in model.entries:
             if isinstance(entry, nn.Module):
                 entry.train(train)
@@ -71,6 +72,7 @@ def write_back(state: TrainState, *, averaged: bool = False) -> Any:
                 param.data = weight.to(param.device, param.dtype, copy=True)
                 vars(param).pop(RELEASED, None)
         _write_buffers(model, tables)
+        model.caches[WRITTEN_AT] = packed.calls
         for site in model.sites:
             if isinstance(site.module, nn.RNNBase):
                 site.module.flatten_parameters()

@@ -23,6 +23,9 @@ from .supported import check_module, check_no_shared_memory
 RELEASED = "_ftrain_released"
 """The attribute that marks an emptied parameter, whose values now live only in a state."""
 
+WRITTEN_AT = "written_at"
+"""The key in `Model.caches` of the `state.step` whose weights `write_back` last gave the modules."""
+
 CARRY_OVER = "Call step.init(state), which carries over all that still fits."
 
 
@@ -79,7 +82,7 @@ class Model:
 
     @cached_property
     def caches(self) -> dict[str, Any]:
-        """Storage for what `binding.py` precomputes for these modules."""
+        """What is known of these modules and is not pickled, such as what `binding.py` precomputes."""
         return {}
 
     @cached_property

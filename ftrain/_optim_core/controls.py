@@ -3,11 +3,11 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .._base.errors import describe, listing, unknown
+from .._base.numbers import is_flag
 from .._base.tensors import alias
 from .hyper import check_hyper
 from .resolved import ResolvedSpec
@@ -46,7 +46,7 @@ def read_active(resolved: ResolvedSpec, active: Active) -> dict[str, Tensor | No
         flag = active[name]
         if isinstance(flag, Tensor) and flag.dtype == torch.bool and flag.ndim == 0:
             toggles[name] = alias(flag)
-        elif not isinstance(flag, bool | np.bool_):
+        elif not is_flag(flag):
             raise TypeError(f"active[{name!r}] must be a bool or a 0-d bool tensor, not {describe(flag)}.")
         elif flag:
             toggles[name] = None
@@ -74,7 +74,7 @@ def read_hyper(resolved: ResolvedSpec, hyper: Overrides) -> dict[str | None, dic
         for owner, stage in takers:
             check_hyper(stage._hyperparameters[name], value)
             stage._check_override(name, value)
-            overrides.setdefault(owner, {})[name] = value
+            overrides.setdefault(owner, {})[name] = tuple(value) if stage._hyperparameters[name].length else value
 
     for name, value in hyper.items():
         if not isinstance(value, Mapping):

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from .._base.errors import describe
-from .._base.numbers import is_number
+from .._base.numbers import is_number, is_sequence
 from .._base.tensors import alias, constant, is_readable, to_device_async, widest
 from ..schedules import reduce_on_plateau
 from ..schedules._schedule import Schedule
@@ -85,7 +85,7 @@ def declared_fields(spec: Any) -> dict[str, Declared]:
 
 def check_hyper(declared: Declared, value: Any) -> None:
     """Refuse a value of the wrong type or out of range. Schedules and tensors on a GPU are checked by `evaluate`."""
-    if declared.length and (not isinstance(value, tuple | list) or len(value) != declared.length):
+    if declared.length and not is_sequence(value, declared.length):
         raise ValueError(f"{declared.label} must be a tuple of {declared.length}, not {value!r}.")
     for item in value if declared.length else [value]:
         if not callable(item) or isinstance(item, type):

@@ -218,7 +218,9 @@ class TrainStep:
                         planner.plan(packed, controls, mode), packed, source, controls, comm, donation.commit
                     )
                 for key, info in infos.items() if mode == "eager" else ():
-                    self._watches[key].observe(info)
+                    (watch := self._watches[key]).observe(info)
+                    if watch.nones >= 0 and len(infos) == 1 and controls.toggles and isinstance(source, LossGrads):
+                        watch.observe_none(info.loss is None)
                 new = donation.finish()
                 comm.finish(donation.packed)
                 return new, infos.get(None, infos)

@@ -56,7 +56,9 @@ def first_state(config: StepConfig, params: Any, seed: int | None) -> TrainState
         packed = _initial_packed_state(config, layout, tensors, buffers)
     if process_groups:
         process_groups.check_in_sync({"the call": "step.init"})
-    packed = old.into(packed) if old else packed
+    if old:
+        old.warn_of_lost_training()
+        packed = old.into(packed)
     packed = packed if seed is None else replace(packed, seed=int(seed) % 2**63)
     _warn_of_eval_mode(layout)
     return TrainState._of(broadcast_state(process_groups, packed, slots=bool(old)) if process_groups else packed)

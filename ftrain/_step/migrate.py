@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from .._base import internals
+from .._base.errors import listing, warn
 from .._base.paths import join
 from .._distributed.gathering import full_weights
-from .._modules.model import RELEASED, Model, read_model
+from .._modules.model import RELEASED, WRITTEN_AT, Model, read_model
 from .._optim_core.fused_chain import COUNT, STEP
 from .._state.layout import Layout
 from .._state.named import absorb, export
@@ -44,6 +45,7 @@ class Migration:
                 self.model.original_tensors[i] = original
         # A released parameter has lost its shape, so read the shapes again from the state's weights.
         self.model = replace(self.model, shapes=tuple(tensor.shape for tensor in self.given))
+        self.model.caches[WRITTEN_AT] = old_model.caches.get(WRITTEN_AT, 0)
         module_paths = {id(site.module): site.path for site in self.model.sites}
         new_paths = {
             site.path: module_paths[id(site.module)] for site in old_model.sites if id(site.module) in module_paths
@@ -83,7 +85,35 @@ class Migration:
         if layout.dynamic and old.layout.dynamic and old.scalar_device == new.scalar_device:
             scales = {key: old.scales.get(key, old.scales.get(None, fresh)) for key, fresh in new.scales.items()}
             new = replace(new, scales=scales)
+        elif old.scalar_device == new.scalar_device and layout.dynamic == old.layout.dynamic:
+            skips = {key: old.scales.get(key, fresh).skipped_in_a_row for key, fresh in new.scales.items()}
+            new = replace(new, scales={k: new.scales[k]._replace(skipped_in_a_row=n) for k, n in skips.items()})
         return replace(new, calls=old.calls, seed=old.seed)
+
+    def warn_of_lost_training(self) -> None:
+        """Warn if a trained weight was resized, pruned or parametrized while its module held other values."""
+        old_model, kept = self.old.layout.model, set(self.old_leaf_ids.values())
+        if not isinstance(self.old.calls, Tensor) and old_model.caches.get(WRITTEN_AT, 0) == self.old.calls:
+            return
+        new_leaves = [self.model.owners[i] for i in self.model.owners.keys() - self.old_leaf_ids.keys()]
+        paths = {id(site.module): site.path for site in self.model.sites}
+        lost = []
+        for j in sorted((old_model.owners.keys() & self.old.layout.partitions_of.keys()) - kept):
+            site, name = old_model.owners[j]
+            if id(site.module) not in paths:
+                continue
+            inside = join(join(paths[id(site.module)], "parametrizations"), name)
+            if any(
+                new.path == inside or (new.module is site.module and name in (new_name, new_name.rpartition("_")[0]))
+                for new, new_name in new_leaves
+            ):
+                lost.append(self.old.layout.paths[j])
+        if lost:
+            warn(
+                f"{listing(lost)} was resized, pruned or parametrized in the module, which doesn't hold the trained "
+                "values, so the new state starts it from the module's. The old state still has the trained values in "
+                "its params: copy them over. Next time, call ftrain.write_back(state) before changing the module."
+            )
 
     def _match_leaves(self, old_model: Model) -> dict[int, int]:
         """Map each surviving leaf's new id to its old id. A parameter is matched by module and name, not by path."""

@@ -16,6 +16,8 @@ class SkipWatch:
     def __init__(self, subject: str) -> None:
         self.subject = subject
         self.last = 0
+        self.nones = 0
+        """How many times the loss has returned None, or -1 once it has returned a value."""
         self.in_flight: tuple[Tensor, torch.Event] | None = None
 
     def observe(self, info: Info) -> None:
@@ -30,6 +32,15 @@ class SkipWatch:
                 copy, event = count.to("cpu", non_blocking=True), torch.Event(count.device)
                 event.record(torch.accelerator.current_stream(count.device))
                 self.in_flight = (copy, event)
+
+    def observe_none(self, is_none: bool) -> None:
+        """For a step's only loss: warn if it has never returned anything but None."""
+        self.nones = self.nones + 1 if is_none and self.nones >= 0 else -1
+        if self.nones == LONG_RUN:
+            warn(
+                f"{self.subject} has returned None in each of its first {LONG_RUN} steps, so nothing is training. "
+                "Check that loss_fn has a return statement. A Hugging Face model's loss is None if it gets no labels."
+            )
 
     def _check(self, count: int) -> None:
         """Warn at 32 skips, and again each time the run has doubled."""

@@ -12,18 +12,24 @@ from .._base.tensors import is_readable, real, to_device_async
 
 
 def stayed_finite(old: Mapping[str, Tensor], new: Mapping[str, Tensor], scalar_device: torch.device) -> list[Tensor]:
-    """Flags that are all true unless a value turned non-finite. A mask of -inf that was there before is fine."""
+    """Flags that are all true unless a value turned non-finite.
+
+    An attention mask may gain -inf: anywhere in a buffer that is new or resized, and in place of a zero in a matrix.
+    """
     if new is old or not new:
         return []
     alike: dict[Any, list[tuple[Tensor, Tensor]]] = defaultdict(list)
     for path, after in new.items():
         if (after.is_floating_point() or after.is_complex()) and after.layout == torch.strided and after.itemsize > 1:
-            before = old[path] if _fits(old.get(path), after) else torch.zeros_like(after)
-            alike[after.dtype, after.device].append((real(before), real(after)))
+            fits = _fits(old.get(path), after)
+            before, may_be_mask = old[path] if fits else torch.zeros_like(after), not fits or after.ndim > 1
+            alike[after.dtype, after.device, may_be_mask and after.ndim > 0].append((real(before), real(after)))
     flags = []
-    for pairs in alike.values():
+    for (_, _, may_be_mask), pairs in alike.items():
         before, after = (internals.concatenate(side) for side in zip(*pairs))
         is_fine = after.isfinite() | (after == before) | before.isnan()
+        if may_be_mask:
+            is_fine = is_fine | (after.isneginf() & (before == 0))
         flags.append(to_device_async(is_fine.all(), scalar_device))
     return flags
 

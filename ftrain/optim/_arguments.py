@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from .._base.errors import describe
-from .._base.numbers import check_count, is_number
+from .._base.numbers import check_count, is_number, is_sequence
 from .._optim_core.hyper import Range, is_off
 
 NON_NEGATIVE = Range()
@@ -27,8 +27,9 @@ def check_whole(spec: Any, name: str, least: int) -> None:
 
 def check_length(spec: Any, name: str, length: int) -> None:
     value = getattr(spec, name)
-    if not isinstance(value, tuple | list) or len(value) != length:
+    if not is_sequence(value, length):
         raise ValueError(f"{type(spec).__name__}'s {name} must be a tuple of {length}, not {value!r}.")
+    object.__setattr__(spec, name, tuple(value))
 
 
 def check_momentum_override(spec: Any, name: str, value: Any) -> None:

@@ -43,8 +43,10 @@ class Spec(ABC):
             if declared.length:
                 object.__setattr__(self, name, tuple(declared.value))
         for field in dataclasses.fields(self):
-            if field.type in (bool, "bool") and (flag := getattr(self, field.name)) not in (True, False):
-                raise TypeError(f"{type(self).__name__}'s {field.name} must be True or False, not {flag!r}.")
+            if field.type in (bool, "bool"):
+                if (flag := getattr(self, field.name)) not in (True, False):
+                    raise TypeError(f"{type(self).__name__}'s {field.name} must be True or False, not {flag!r}.")
+                object.__setattr__(self, field.name, bool(flag))
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave cached properties out of pickles and copies."""

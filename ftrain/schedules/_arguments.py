@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from .._base.errors import describe, unknown
-from .._base.numbers import is_number
+from .._base.numbers import is_flag, is_number
 
 Check = Callable[[Any, str], Any]
 """A validator: takes an argument and its label for error messages, and returns the value to store."""
@@ -41,9 +41,9 @@ def positive(value: Any, label: str) -> float:
 
 
 def flag(value: Any, label: str) -> bool:
-    if not isinstance(value, bool):
+    if not is_flag(value):
         raise TypeError(f"{label} must be True or False, not {describe(value)}.")
-    return value
+    return bool(value)
 
 
 def whole(least: int) -> Check:
