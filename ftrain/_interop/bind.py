@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from .._base import internals
 from .._base.interrupts import defer_sigint
 from .._base.modes import is_transformed, step_modes
-from .._base.tensors import address
 from .._distributed.gathering import full_weights
-from .._modules.binding import Binding, buffer_tables, check_buffers_are_known, check_modules, is_bound
-from .._modules.model import RELEASED, WRITTEN_AT, Model
+from .._modules.binding import Binding, check_modules, is_bound
+from .._modules.model import RELEASED, Model
 from .._state.averages import averaged_weights
 from .._state.packed import PackedState
-from .._state.sharding import assign, is_dtensor
+from .._state.sharding import is_dtensor
 from .._state.train_state import TrainState, check_state
+from .._state.write_back import write_to_modules
 
 
 @contextmanager
@@ -58,24 +58,7 @@ def write_back(state: TrainState, *, averaged: bool = False) -> Any:
         packed = _checked_packed(state, "write_back")
         model, weights = packed.layout.model, _weights(packed, averaged, "write_back")
         _check_not_bound(model, "write_back")
-        tables = buffer_tables(model, packed.buffers)
-        check_buffers_are_known(model, packed.buffers)
-        for i in model.owners:
-            param, weight = model.parameter(i), weights[i]
-            if is_dtensor(param):
-                assign(param, weight)
-            elif (
-                getattr(param, RELEASED, False)
-                or address(param) != address(weight)
-                or param.data_ptr() != weight.data_ptr()
-            ):
-                param.data = weight.to(param.device, param.dtype, copy=True)
-                vars(param).pop(RELEASED, None)
-        _write_buffers(model, tables)
-        model.caches[WRITTEN_AT] = packed.calls
-        for site in model.sites:
-            if isinstance(site.module, nn.RNNBase):
-                site.module.flatten_parameters()
+        write_to_modules(packed, weights)
         plain = {entry for entry in model.entries if isinstance(entry, int)}
         return model.given({i: weights[i].to(packed.layout.leaves[i].given, copy=True) for i in plain})
 
@@ -121,18 +104,3 @@ def _copy_for_bind(packed: PackedState, i: int, weight: Tensor) -> Tensor:
     param = nn.Parameter(copy, original.requires_grad)
     vars(param).update({name: value for name, value in vars(original).items() if name != RELEASED})
     return param
-
-
-def _write_buffers(model: Model, tables: dict[str, dict[str, Tensor]]) -> None:
-    copies: dict[int, Tensor] = {}
-    for site in model.sites:
-        module_buffers = internals.buffer_table(site.module)
-        site.buffer_names.update(tables[site.path])
-        for name in module_buffers | tables[site.path]:
-            old, new = module_buffers.get(name), tables[site.path].get(name)
-            if new is not None and id(new) not in copies:
-                is_cast = old is not None and old.is_floating_point() and new.is_floating_point()
-                dtype: torch.dtype = old.dtype if old is not None and is_cast else new.dtype
-                copies[id(new)] = new.to(new.device if old is None else old.device, dtype, copy=True)
-            module_buffers[name] = None if new is None else copies[id(new)]
-            vars(site.module).pop(name, None)

@@ -34,6 +34,7 @@ from .checks import check_transformable, warn_of_ignored_edits
 from .compiled import run_compiled
 from .config import StepConfig, read_losses
 from .donation import Donation
+from .edit import edit_state
 from .grad import of_batch, of_examples
 from .init import first_state
 from .layout import converted, leaves_for_selectors, refit
@@ -154,6 +155,19 @@ class TrainStep:
         for objective in self._objectives.values():
             objective.has_modules = bool(state._layout.model.sites) and not is_transformed()
         return state
+
+    def edit(self, state: TrainState, fn: Callable[[Any], Any]) -> TrainState:
+        """Return a new state, after `fn(params)` has changed the model in place while it held the state's weights.
+
+        All optimizer state that still fits carries over, also for a weight that was renamed, and for the leading rows
+        of one that was resized. If `fn` raises an error, the modules are put back and `state` is still usable.
+
+        >>> step = make_train_step(lambda p: p["w"].sum(), optim.sgd(0.5))
+        >>> state, _ = step(step.init({"w": torch.ones(1)}))
+        >>> step.edit(state, lambda p: p.update(w=torch.cat([p["w"], torch.zeros(1)]))).params
+        {'w': tensor([0.5000, 0.0000])}
+        """
+        return edit_state(self._config, state, fn)
 
     def __call__(
         self, state: TrainState, *args: Any, active: Active = None, hyper: Overrides = None

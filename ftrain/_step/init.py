@@ -34,7 +34,11 @@ from .migrate import Migration
 def first_state(config: StepConfig, params: Any, seed: int | None) -> TrainState:
     if seed is not None and not is_integer(seed):
         raise TypeError(f"seed must be an integer or None, not {seed!r}.")
-    old = Migration(_latest(params)) if isinstance(params, TrainState) else None
+    return build_state(config, Migration(_latest(params)) if isinstance(params, TrainState) else None, params, seed)
+
+
+def build_state(config: StepConfig, old: Migration | None, params: Any, seed: int | None) -> TrainState:
+    """A state from `old`, or if that is None from `params`."""
     model, given, buffers = (old.model, old.given, old.buffers) if old else read_model(params)
     shard_specs = [ShardSpec.of(tensor) for tensor in given if is_dtensor(tensor)]
     process_groups = ProcessGroups(config.mesh, shard_specs) if config.mesh is not None or shard_specs else None

@@ -27,16 +27,19 @@ _INCOMPATIBLE_MOMENTUM = {"rmsprop", "sgd"}
 class Migration:
     """An old state, with its modules re-read for structure, flags and modes. The values still come from the state."""
 
-    def __init__(self, state: TrainState) -> None:
+    def __init__(self, state: TrainState, edited: Any = None) -> None:
+        """`edited` is the model after `step.edit`, whose buffers are then the newest."""
         self.state, self.old = state, state._current()
         old_model, self.weights = self.old.layout.model, full_weights(self.old.layout, self.old.weights(), "step.init")
         plain_leaves = {i: _keep_tie(old_model, i, self.weights[i]) for i in old_model.entries if isinstance(i, int)}
-        self.model, self.given, self.buffers = read_model(old_model.given(plain_leaves))
+        self.model, self.given, self.buffers = read_model(old_model.given(plain_leaves) if edited is None else edited)
+        self.changed = set[int]()
+        """The surviving leaves whose values were edited, and whose averages therefore start again."""
         self.old_leaf_ids = self._match_leaves(old_model)
         self.dtypes, self.fixed = [tensor.dtype for tensor in self.given], set[int]()
         for i, j in self.old_leaf_ids.items():
             if i not in self.model.owners:
-                self.dtypes[i] = self.old.layout.leaves[j].given
+                self.dtypes[i] = self.old.layout.leaves[j].given if edited is None else self.dtypes[i]
                 self.fixed |= {i} if self.old.layout.leaves[j].fixed else set()
             elif getattr(self.given[i], RELEASED, False):
                 self.fixed |= set() if self.given[i].requires_grad else {i}
@@ -50,7 +53,7 @@ class Migration:
         new_paths = {
             site.path: module_paths[id(site.module)] for site in old_model.sites if id(site.module) in module_paths
         }
-        for path, buffer in self.old.buffers.items():
+        for path, buffer in self.old.buffers.items() if edited is None else ():
             owner, _, name = path.rpartition(".")
             if owner in new_paths:
                 self.buffers[join(new_paths[owner], name)] = buffer
@@ -67,6 +70,9 @@ class Migration:
         """Fill the freshly initialised `new` with the old optimizer state, loss scales and counts that still fit."""
         old, layout = self.old, new.layout
         old_paths = {layout.paths[i]: old.layout.paths[j] for i, j in self.old_leaf_ids.items()}
+        resized = {i for i, j in self.old_leaf_ids.items() if self.model.shapes[i] != old.layout.model.shapes[j]}
+        same_shape = {layout.paths[i]: old_paths[layout.paths[i]] for i in self.old_leaf_ids.keys() - resized}
+        same_values = {layout.paths[i]: old_paths[layout.paths[i]] for i in self.old_leaf_ids.keys() - self.changed}
         opt_state, old_opt_state = export(new, "opt_state"), self.state.opt_state
         for name, slots in opt_state.items():
             if name in old_opt_state:
@@ -79,8 +85,11 @@ class Migration:
                 if _optimizer_kinds(old.layout, other) == kinds
                 and {old.layout.optimizers.get(other), layout.optimizers.get(name)} != _INCOMPATIBLE_MOMENTUM
             ]
-            (_carry_all_or_nothing if kinds else _carry_by_leaf)(slots, compatible, old_paths)
-            _carry_averages(slots, [old_opt_state[other] for other in old_names], old_paths)
+            if kinds:
+                _carry_all_or_nothing(slots, compatible, same_shape)
+            else:
+                _carry_by_leaf(slots, compatible, old_paths)
+            _carry_averages(slots, [old_opt_state[other] for other in old_names], same_values)
         new = absorb(layout, replace(new, unpacked_slots={}), {"opt_state": opt_state}).safe_to_return(new, spent=True)
         if layout.dynamic and old.layout.dynamic and old.scalar_device == new.scalar_device:
             scales = {key: old.scales.get(key, old.scales.get(None, fresh)) for key, fresh in new.scales.items()}
@@ -112,7 +121,7 @@ class Migration:
             warn(
                 f"{listing(lost)} was resized, pruned or parametrized in the module, which doesn't hold the trained "
                 "values, so the new state starts it from the module's. The old state still has the trained values in "
-                "its params: copy them over. Next time, call ftrain.write_back(state) before changing the module."
+                "its params: copy them over. Next time, make the change with step.edit(state, fn)."
             )
 
     def _match_leaves(self, old_model: Model) -> dict[int, int]:
@@ -126,6 +135,11 @@ class Migration:
             if j is not None and (tensor.shape == self.weights[j].shape or getattr(tensor, RELEASED, False)):
                 old_leaf_ids[i] = j
         return old_leaf_ids
+
+
+def leading_rows(new: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows that both tensors have."""
+    return (new, old) if new.shape == old.shape else (new[: len(old)], old[: len(new)])
 
 
 def _keep_tie(model: Model, i: int, value: Tensor) -> Tensor:
@@ -149,7 +163,7 @@ def _carry_averages(slots: dict[str, Any], sources: list[dict[str, Any]], old_pa
     for slot in filter(_is_average, slots):
         for path in sorted(slots[slot].keys() & old_paths.keys()):
             if holders := [source[slot] for source in sources if old_paths[path] in source.get(slot, ())]:
-                assign(slots[slot][path], holders[0][old_paths[path]])
+                assign(*leading_rows(slots[slot][path], holders[0][old_paths[path]]))
 
 
 def _carry_by_leaf(slots: dict[str, Any], sources: list[dict[str, Any]], old_paths: dict[str, str]) -> None:
@@ -168,7 +182,7 @@ def _carry_by_leaf(slots: dict[str, Any], sources: list[dict[str, Any]], old_pat
             continue
         for rule in sorted(source_of):
             for slot in sorted(by_rule[rule]):
-                assign(slots[slot][path], (source_of[rule] or {})[slot][old_paths[path]])
+                assign(*leading_rows(slots[slot][path], (source_of[rule] or {})[slot][old_paths[path]]))
 
 
 def _carry_all_or_nothing(slots: dict[str, Any], sources: list[dict[str, Any]], old_paths: dict[str, str]) -> None:

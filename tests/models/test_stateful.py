@@ -1,6 +1,7 @@
 """Models that keep state, and users who edit them: a plain loop's result, or a message."""
 
 import copy
+import warnings
 from collections import UserList
 
 import numpy as np
@@ -111,7 +112,7 @@ def trained_once():
 def test_init_warns_before_it_returns_a_changed_weight_to_its_first_values(change):
     step, state, model = trained_once()
     CHANGES[change](model[0])
-    with pytest.warns(UserWarning, match=r"'0.weight' was resized, pruned or parametrized.*write_back"):
+    with pytest.warns(UserWarning, match=r"'0.weight' was resized, pruned or parametrized.*step.edit"):
         step.init(state)
 
 
@@ -164,3 +165,28 @@ def test_any_sequence_serves_as_betas_and_numpys_bools_as_flags(kind):
     step = make_train_step(torch.sum, spec)
     state, _ = step(step.init(torch.zeros(1)), hyper={"betas": kind([0.25, 0.75])})
     assert state.opt_state["default"]["exp_avg"][""] == 0.75
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_layer_before_a_frozen_one_from_bitsandbytes_trains(bits, precision):
+    from bitsandbytes.nn import Linear4bit, Linear8bitLt
+
+    warnings.filterwarnings("ignore", ".*compute_type_is_set")  # a flag that the 4-bit layer sets at its first call
+
+    def make():
+        torch.manual_seed(0)
+        layer = Linear8bitLt(64, 64, has_fp16_weights=False) if bits == 8 else Linear4bit(64, 64, quant_type="nf4")
+        return nn.Sequential(nn.Linear(2, 64), layer.to("cpu").requires_grad_(False))
+
+    loss = lambda m: m(X).float().square().mean()
+    step, plain = make_train_step(loss, optim.sgd(0.5), precision), make()
+    state, optimizer = step.init(make()), torch.optim.SGD(plain[0].parameters(), 0.5)
+    for _ in range(3):
+        state, info = step(state)
+        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
+            expected = loss(plain)
+        optimizer.zero_grad()
+        expected.backward()
+        optimizer.step()
+        assert_close(info.loss, expected.detach(), rtol=5e-3, atol=0)

@@ -1,0 +1,117 @@
+"""`step.edit`: the user changes the model while it holds a state's weights, and the state migrates to the result."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import tree
+from .._base.interrupts import defer_sigint
+from .._base.modes import is_transformed, step_modes
+from .._base.tensors import address
+from .._modules.binding import check_modules, is_bound
+from .._modules.model import WRITTEN_AT, Model
+from .._modules.saved import save_modules
+from .._state.layout import Layout
+from .._state.packed import PackedState
+from .._state.train_state import TrainState, check_state
+from .._state.write_back import write_to_modules
+from .config import StepConfig
+from .init import build_state
+from .migrate import Migration, leading_rows
+
+
+def edit_state(config: StepConfig, state: TrainState, function: Callable[[Any], Any]) -> TrainState:
+    check_state(state, "step.edit")
+    packed = state._current()
+    model = packed.layout.model
+    _check_editable(packed)
+    restore, written_at = save_modules(site.module for site in model.sites), model.caches.get(WRITTEN_AT, 0)
+    try:
+        with defer_sigint(), step_modes():
+            before = _private_leaves(packed)
+        params = model.given(before)
+        _check_result(function(params), params, model)
+        with defer_sigint(), step_modes():
+            return build_state(config, _Edited(state, params, before), None, None)
+    except BaseException:
+        restore()
+        model.caches[WRITTEN_AT] = written_at
+        raise
+
+
+class _Edited(Migration):
+    """A migration whose weights and buffers come from the edited model. `before` has the leaves that the edit got."""
+
+    def __init__(self, state: TrainState, params: Any, before: Mapping[int, Tensor]) -> None:
+        self.before = before
+        super().__init__(state, params)
+        self.changed = {i for i in self.old_leaf_ids if not self._keeps_values(i, self.old_leaf_ids[i])}
+
+    def values(self, layout: Layout) -> list[Tensor]:
+        """A value that the edit left alone keeps its master's precision, which a half module would round away."""
+        values = list(self.given)
+        for i, j in self.old_leaf_ids.items():
+            new, master = values[i].detach(), self.weights[j]
+            if i in layout.partitions_of and master.is_floating_point() and master.itemsize > new.itemsize:
+                values[i] = new.to(master.dtype)
+                rows, old_rows = leading_rows(values[i], master.to(new.device))
+                rows.copy_(torch.where(rows == old_rows.to(new.dtype), old_rows, rows))
+        return values
+
+    def _match_leaves(self, old_model: Model) -> dict[int, int]:
+        """A leaf is an old one if it is the same object, or has its path and values. Its rows may have changed."""
+        by_identity = {id(tensor): j for j, tensor in self.before.items()}
+        by_path = {path: j for j, path in enumerate(old_model.index.paths)}
+        old_leaf_ids = {}
+        for i, (tensor, path) in enumerate(zip(self.given, self.model.index.paths)):
+            j = by_identity.get(id(tensor), by_path.get(path))
+            if j is None or (tensor.ndim, tensor.shape[1:]) != (self.weights[j].ndim, self.weights[j].shape[1:]):
+                continue
+            if (tensor is self.before[j] and tensor.shape == self.weights[j].shape) or self._keeps_values(i, j):
+                old_leaf_ids[i] = j
+        return old_leaf_ids
+
+    def _keeps_values(self, i: int, j: int) -> bool:
+        """Whether the rows that leaf `i` shares with the old leaf `j` are equal. A frozen leaf has nothing to carry."""
+        if j in self.old.frozen:
+            return True
+        new, old = leading_rows(self.given[i].detach(), self.weights[j])
+        return torch.equal(new, old.to(new))
+
+
+def _check_editable(packed: PackedState) -> None:
+    if is_transformed() or is_bound(packed.layout.model):
+        raise RuntimeError("step.edit can't run inside a transform, a loss or `with bind(...)`. Call it between steps.")
+    if isinstance(packed.calls, Tensor):
+        raise ValueError("step.edit takes one state, not a stack. Edit each ftrain.member, and stack the results.")
+    if packed.layout.shard_specs:
+        raise ValueError(
+            "step.edit can't change a sharded state. To change values, edit state.params. To change the structure, "
+            "call ftrain.write_back(state), change the model on every rank, and call step.init(state)."
+        )
+    check_modules(packed.layout.model, packed.devices)
+
+
+def _private_leaves(packed: PackedState) -> dict[int, Tensor]:
+    """Give the modules the state's values, in memory that no state has. Returns every leaf by id."""
+    layout, weights = packed.layout, packed.weights()
+    write_to_modules(packed, weights)
+    leaves: dict[int, Tensor] = {i: layout.model.parameter(i) for i in layout.model.owners}
+    for i, param in leaves.items():
+        if type(param) is nn.Parameter and address(param) == address(weights[i]):
+            param.data = param.data.clone()
+    plain = (i for i in layout.model.entries if isinstance(i, int) and i not in leaves)
+    return leaves | {i: weights[i].to(layout.leaves[i].given, copy=True) for i in plain}
+
+
+def _check_result(result: Any, params: Any, model: Model) -> None:
+    """Refuse a new pytree of tensors, which would be ignored. Methods such as `mul_` and `to` return the old object."""
+    known = set(map(address, filter(torch.is_tensor, tree.leaves(params))))
+    is_tree = not model.sites or (isinstance(result, dict) and isinstance(params, dict))
+    if is_tree and any(address(leaf) not in known for leaf in tree.leaves(result) if isinstance(leaf, Tensor)):
+        raise TypeError(
+            "The function given to step.edit returned new tensors, but only its changes to its argument count. Change "
+            "the tensors in place, or assign to the argument's items, and return None."
+        )
