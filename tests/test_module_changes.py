@@ -35,8 +35,7 @@ def test_weights_tied_after_init_are_refused_until_init_ties_them():
     model, step, old = pair()
     model[1].weight = model[0].weight
     assert_refused(model, step, old, "'1.weight' was tied to another weight")
-    with pytest.warns(UserWarning, match="'1.weight' was resized"):
-        new = step.init(old)
+    new = step.init(old)
     assert_identical(new.params, {name: old.params[name] for name in ("0.weight", "0.bias")})
     assert step(new, X)[1].applied
 
@@ -45,8 +44,7 @@ def test_weights_untied_after_init_are_refused_until_init_parts_them():
     model, step, old = pair(tied=True)
     model[1].weight = nn.Parameter(model[0].weight.detach().clone())
     assert_refused(model, step, old, "'1.weight' was untied from '0.weight'")
-    with pytest.warns(UserWarning, match="'1.weight' was resized"):
-        new = step.init(old)
+    new = step.init(old)
     assert_identical([new.params["0.weight"], new.params["1.weight"]], [old.params["0.weight"]] * 2)
     new, _ = step(new, X)
     assert not torch.equal(new.params["0.weight"], new.params["1.weight"])

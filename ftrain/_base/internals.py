@@ -34,6 +34,10 @@ def child_table(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def forward_pre_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
+
+
 def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Any]]:
     """What was given to `tensor.register_hook`."""
     return list((tensor._backward_hooks or {}).values())

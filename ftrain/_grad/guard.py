@@ -102,6 +102,8 @@ class Guard(TorchFunctionMode):
             self._before_write(kwargs["out"], f"{name}(out=...)")
         elif kwargs.get("max_norm") is not None and name.startswith("embedding"):
             self._before_write(args[1], f"{name}(max_norm=...)")
+        elif name in ("numpy", "__array__"):
+            self._last_conversion = None
         elif name in RESHAPES:
             self.saw_reshape_in_place = True
             self.inputs.note_write(args[0])
@@ -135,6 +137,7 @@ class Guard(TorchFunctionMode):
             self.stop(weight_was_edited(self._path_of(target), f"by {how}"))
 
     def _before_write(self, targets: Any, how: str) -> None:
+        self._last_conversion = None
         for target in targets if isinstance(targets, list | tuple) else (targets,):
             if isinstance(target, Tensor):
                 self.refuse_if_weight(target, how)

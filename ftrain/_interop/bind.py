@@ -13,6 +13,7 @@ from .._base.modes import is_transformed, step_modes
 from .._distributed.gathering import full_weights
 from .._modules.binding import Binding, check_modules, is_bound
 from .._modules.model import RELEASED, Model
+from .._modules.saved import SavedContainers
 from .._state.averages import averaged_weights
 from .._state.packed import PackedState
 from .._state.sharding import is_dtensor
@@ -39,7 +40,8 @@ def bind(state: TrainState, *, train: bool = False, averaged: bool = False) -> I
             model = packed.layout.model
             weights = [_copy_for_bind(packed, i, weight) for i, weight in enumerate(_weights(packed, averaged, "bind"))]
             buffers = {path: buffer.clone() for path, buffer in packed.buffers.items()}
-            binding = stack.enter_context(Binding(model, restores_containers=True))
+            binding = stack.enter_context(Binding(model))
+            stack.callback(SavedContainers.of(model.sites).restore)
             params = binding.bind(weights, buffers, internals.copy_on_write)
         for entry in model.entries:
             if isinstance(entry, nn.Module):

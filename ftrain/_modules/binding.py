@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from .._base import internals
 from .._base.errors import listing, warn
 from .._base.paths import join
-from .model import Model, Site, all_buffers, changed_after_init
+from .model import EDITED_ATTRIBUTES, Model, all_buffers, changed_after_init
 from .replacements import Replacements
 
 _HOOK_TABLES = [name for name, table in vars(nn.Module()).items() if "hooks" in name and isinstance(table, dict)]
@@ -32,6 +32,11 @@ def check_modules(model: Model, devices: Sequence[torch.device]) -> None:
         if kept and kept.checked_devices == devices and kept.is_current():
             return
         model.check_unchanged(devices)
+        if edited := model.caches.pop(EDITED_ATTRIBUTES, None):
+            warn(
+                f"This state is from before a step.edit that changed {listing(edited)}. Plain attributes live in the "
+                "modules, so this state now runs with the edited ones. Use the state that step.edit returned."
+            )
         if kept:
             kept.refresh()
         else:
@@ -55,12 +60,11 @@ def is_bound(model: Model) -> bool:
 class Binding:
     """A context in which each module has a replacement `__dict__`. Whatever is set on a module goes away with it.
 
-    Entering it reserves the modules for this thread, and `bind` then gives them their tensors. With
-    `restores_containers`, the modules' lists and dicts get their items back too. Otherwise they may serve as caches.
+    Entering it reserves the modules for this thread, and `bind` then gives them their tensors.
     """
 
-    def __init__(self, model: Model, restores_containers: bool = False) -> None:
-        self.model, self._thread, self._restores_containers = model, threading.get_ident(), restores_containers
+    def __init__(self, model: Model) -> None:
+        self.model, self._thread = model, threading.get_ident()
         self.substitutes: dict[int, Tensor] = {}
         """What the modules hold in place of each plain tensor attribute, by the id of the original."""
         self._versions: list[int] | None = None
@@ -110,7 +114,7 @@ class Binding:
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         with _lock:
             if self._versions is not None:
-                self._unbind(refills_all=error is not None or self._restores_containers)
+                self._unbind(failed=error is not None)
             _active.remove(self)
 
     def holds(self, model: Model) -> bool:
@@ -149,11 +153,11 @@ class Binding:
         self.replacements.dicts[k].pop(name, None)
         return self.replacements.dicts[k][internals.MODULE_TABLES[1]], name
 
-    def _unbind(self, refills_all: bool) -> None:
+    def _unbind(self, failed: bool) -> None:
         replacements = self.replacements
         changed = self.changed() if self._changed is None else self._changed
-        if refills_all or changed:
-            self._refill_containers(replaced_only=not refills_all)
+        if failed or changed:
+            self._refill_containers(replaced_only=not failed)
         if _active[-1] is not self and self._hand_over():
             return
         replacements.swap(self._originals)
@@ -209,7 +213,7 @@ class Binding:
                     )
             attributes = vars(site.module)
             for name, old in self._originals[k].items():
-                if (new := attributes.get(name)) is not old and name != "training" and not _is_derived(site, name):
+                if (new := attributes.get(name)) is not old and name != "training" and not site.derives(name):
                     is_untouched = new is self.substitutes.get(id(old), old) and not was_edited(old, new)
                     if not is_untouched and _is_running_value(old, new):
                         lost.append(join(site.path, name))
@@ -243,11 +247,6 @@ def check_buffers_are_known(model: Model, buffers: Mapping[str, Tensor]) -> None
         for name in internals.buffer_table(site.module):
             if name not in site.buffer_names and join(site.path, name) not in known:
                 raise changed_after_init(site, name, "registered as a buffer")
-
-
-def _is_derived(site: Site, name: str) -> bool:
-    """Whether a hook of `prune`, `spectral_norm` or `weight_norm` computes this attribute before each call."""
-    return f"{name}_orig" in site.params or {f"{name}_g", f"{name}_v"} <= site.params.keys()
 
 
 def _is_running_value(old: Any, new: Any) -> bool:

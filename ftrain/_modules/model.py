@@ -25,6 +25,8 @@ RELEASED = "_ftrain_released"
 
 WRITTEN_AT = "written_at"
 """The key in `Model.caches` of the `state.step` whose weights `write_back` last gave the modules."""
+EDITED_ATTRIBUTES = "edited_attributes"
+"""The key in `Model.caches` of the paths of the plain attributes that a `step.edit` has changed since."""
 
 CARRY_OVER = "Call step.init(state), which carries over all that still fits."
 
@@ -56,6 +58,10 @@ class Site:
     @cached_property
     def is_norm(self) -> bool:
         return any(re.search(r"Norm(\dd)?$", cls.__name__) for cls in type(self.module).__mro__)
+
+    def derives(self, name: str) -> bool:
+        """Whether a hook of `prune`, `spectral_norm` or `weight_norm` computes this attribute before each call."""
+        return f"{name}_orig" in self.params or {f"{name}_g", f"{name}_v"} <= self.params.keys()
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,43 +1,109 @@
-"""Saves the structure of some modules, so that a change that fails halfway can be undone."""
+"""Saves what modules hold beside their weights, so that `bind` and a failed `step.edit` can put it back."""
 
-import copy
-from collections import OrderedDict
-from collections.abc import Callable, Iterable
+import operator
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from .._base import internals
+from .._base.paths import join
+from .model import Site
+
+_MUTABLE = (dict, list, set, deque)
+_STOCK = frozenset(vars(nn.Module()))
+"""The attributes that every module has."""
 
 
-def save_modules(modules: Iterable[nn.Module]) -> Callable[[], None]:
-    """Return a function that restores each module's class, attributes and hooks, and its parameters' memory and flags.
+class SavedContainers:
+    """The items of the dicts, lists, sets and deques among `values`, and of those nested in them."""
 
-    No tensor is copied, so a write to the memory that a parameter has now is not undone.
+    def __init__(self, values: Iterable[Any]) -> None:
+        self._saved: dict[int, tuple[Any, list[Any], list[Any]]] = {}
+        pending = list(values)
+        while pending:
+            if isinstance(node := pending.pop(), tuple):
+                pending += node
+            elif isinstance(node, _MUTABLE) and id(node) not in self._saved:
+                self._saved[id(node)] = node, *(items := _items(node))
+                if any(issubclass(kind, (*_MUTABLE, tuple)) for kind in set(map(type, items[1]))):
+                    pending += items[1]
+
+    @classmethod
+    def of(cls, sites: Sequence[Site]) -> "SavedContainers":
+        """Those in the modules' own attributes, without the tables of parameters and hooks."""
+        return cls(vars(site.module)[name] for site in sites for name in vars(site.module).keys() - _STOCK)
+
+    def changed(self) -> list[int]:
+        """The ids of the containers whose items have changed."""
+        return [key for key, (node, *old) in self._saved.items() if not all(map(_are_same, _items(node), old))]
+
+    def restore(self) -> None:
+        """Write only to the containers that have changed, since a subclass may be read-only."""
+        for node, keys, values in map(self._saved.__getitem__, self.changed()):
+            node.clear()
+            if isinstance(node, dict):
+                deque(map(node.__setitem__, keys, values), 0)
+            else:
+                (node.update if isinstance(node, set) else node.extend)(values)
+
+
+class SavedModules:
+    """Each module's class, attributes and hooks, and its parameters' memory and flags.
+
+    No parameter or buffer is copied, so a write to the memory that one has now is not undone.
     """
-    attributes = [(module, type(module), dict(vars(module))) for module in modules]
-    containers = [
-        (value, copy.copy(value))
-        for _, _, values in attributes
-        for value in values.values()
-        if type(value) in (dict, OrderedDict, set, list)
-    ]
-    parameters = [
-        (param, param.data, param.requires_grad, dict(vars(param)))
-        for module, _, _ in attributes
-        for param in internals.parameter_table(module).values()
-        if param is not None
-    ]
 
-    def restore() -> None:
-        for module, cls, values in attributes:
-            module.__class__ = cls
-            vars(module).clear()
-            vars(module).update(values)
-        for container, items in containers:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(items)
-        for param, data, requires_grad, values in parameters:
+    def __init__(self, sites: Sequence[Site]) -> None:
+        self._sites = [(site, type(site.module), dict(vars(site.module))) for site in sites]
+        values = [value for _, _, attributes in self._sites for value in attributes.values()]
+        self._containers = SavedContainers(values)
+        self._tensors = [(t, t.clone()) for t in values if type(t) is Tensor and not t.requires_grad]
+        self._properties = {
+            cls: _properties(cls) for site, cls, _ in self._sites if parametrize.is_parametrized(site.module)
+        }
+        tables = [internals.parameter_table(site.module) for site in sites]
+        params = [param for table in tables for param in table.values() if param is not None]
+        self._params = [(param, param.data, param.requires_grad, dict(vars(param))) for param in params]
+
+    def changed_attributes(self) -> list[str]:
+        """The paths of the plain attributes that have been given another value or other items."""
+        edited = set(self._containers.changed())
+        return [
+            join(site.path, name)
+            for site, _, attributes in self._sites
+            for name, old in attributes.items()
+            if name not in _STOCK and not site.derives(name)
+            if vars(site.module).get(name) is not old or id(old) in edited
+        ]
+
+    def restore(self) -> None:
+        for site, cls, attributes in self._sites:
+            site.module.__class__ = cls
+            vars(site.module).clear()
+            vars(site.module).update(attributes)
+        for cls, properties in self._properties.items():  # parametrize adds and deletes them on the module's class
+            for name in _properties(cls):
+                delattr(cls, name)
+            for name, value in properties.items():
+                setattr(cls, name, value)
+        self._containers.restore()
+        for tensor, values in self._tensors:
+            tensor.data = values
+        for param, data, requires_grad, attributes in self._params:
             param.requires_grad_(False).data = data
-            param.requires_grad_(requires_grad).__dict__ = values
+            param.requires_grad_(requires_grad).__dict__ = attributes
 
-    return restore
+
+def _items(container: Any) -> tuple[list[Any], list[Any]]:
+    return (list(container), list(container.values())) if isinstance(container, dict) else ([], list(container))
+
+
+def _are_same(now: list[Any], before: list[Any]) -> bool:
+    return len(now) == len(before) and all(map(operator.is_, now, before))
+
+
+def _properties(cls: type) -> dict[str, property]:
+    return {name: value for name, value in vars(cls).items() if isinstance(value, property)}

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from .._base import internals
 from .._base.tensors import address
@@ -32,8 +35,18 @@ def write_to_modules(packed: PackedState, weights: Sequence[Tensor]) -> None:
     _write_buffers(model, tables)
     model.caches[WRITTEN_AT] = packed.calls
     for site in model.sites:
+        _derive_weights(site.module)
         if isinstance(site.module, nn.RNNBase):
             site.module.flatten_parameters()
+
+
+def _derive_weights(module: nn.Module) -> None:
+    """Update the weights that a hook would otherwise compute only at the next call."""
+    for hook in internals.forward_pre_hooks(module):
+        if isinstance(hook, BasePruningMethod | WeightNorm):
+            hook(module, ())
+        elif isinstance(hook, SpectralNorm):
+            setattr(module, hook.name, hook.compute_weight(module, do_power_iteration=False))
 
 
 def _write_buffers(model: Model, tables: dict[str, dict[str, Tensor]]) -> None:

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from .. import tree
+from .._base.errors import warn
 from .._base.interrupts import defer_sigint
 from .._base.modes import is_transformed, step_modes
 from .._base.tensors import address
 from .._modules.binding import check_modules, is_bound
-from .._modules.model import WRITTEN_AT, Model
-from .._modules.saved import save_modules
+from .._modules.model import EDITED_ATTRIBUTES, WRITTEN_AT, Model
+from .._modules.saved import SavedModules
+from .._optim_core.resolved import Partition
 from .._state.layout import Layout
 from .._state.packed import PackedState
 from .._state.train_state import TrainState, check_state
@@ -27,27 +29,39 @@ def edit_state(config: StepConfig, state: TrainState, function: Callable[[Any], 
     packed = state._current()
     model = packed.layout.model
     _check_editable(packed)
-    restore, written_at = save_modules(site.module for site in model.sites), model.caches.get(WRITTEN_AT, 0)
+    saved, written_at = SavedModules(model.sites), model.caches.get(WRITTEN_AT, 0)
     try:
         with defer_sigint(), step_modes():
             before = _private_leaves(packed)
         params = model.given(before)
         _check_result(function(params), params, model)
         with defer_sigint(), step_modes():
-            return build_state(config, _Edited(state, params, before), None, None)
+            new = build_state(config, _Edited(config, state, params, before), None, None)
     except BaseException:
-        restore()
+        saved.restore()
         model.caches[WRITTEN_AT] = written_at
         raise
+    if changed := saved.changed_attributes():
+        model.caches[EDITED_ATTRIBUTES] = changed
+        model.caches.pop("replacements", None)  # so that the old state's next use checks the modules in full
+    return new
 
 
 class _Edited(Migration):
     """A migration whose weights and buffers come from the edited model. `before` has the leaves that the edit got."""
 
-    def __init__(self, state: TrainState, params: Any, before: Mapping[int, Tensor]) -> None:
+    def __init__(self, config: StepConfig, state: TrainState, params: Any, before: Mapping[int, Tensor]) -> None:
         self.before = before
         super().__init__(state, params)
         self.changed = {i for i in self.old_leaf_ids if not self._keeps_values(i, self.old_leaf_ids[i])}
+        self.weight_copies = {name: _weight_copies(partition) for name, partition in config.resolved.kept.items()}
+        self.fixed -= {i for i, tensor in enumerate(self.given) if tensor.requires_grad}
+
+    def on_restart(self, name: str) -> None:
+        warn(
+            f"The optimizer of the partition {name!r} starts afresh for all its leaves. It isn't elementwise, so its "
+            "state can't follow an edit that adds, removes, renames or resizes a leaf."
+        )
 
     def values(self, layout: Layout) -> list[Tensor]:
         """A value that the edit left alone keeps its master's precision, which a half module would round away."""
@@ -79,6 +93,14 @@ class _Edited(Migration):
             return True
         new, old = leading_rows(self.given[i].detach(), self.weights[j])
         return torch.equal(new, old.to(new))
+
+
+def _weight_copies(partition: Partition) -> set[str]:
+    """The slots that start from the weights, like schedule-free's `z`. An old one would pull an edited weight back."""
+    if partition.storage.unfused_rules:
+        return set()
+    at_one, at_two = (dict(partition.first_slots(torch.full((1, 1), value))) for value in (1.0, 2.0))
+    return {slot for slot in at_one if not torch.equal(at_one[slot], at_two[slot])}
 
 
 def _check_editable(packed: PackedState) -> None:

@@ -1,5 +1,6 @@
 """`step.init(state)`: migrate a state to another optimizer, or to modules that have changed."""
 
+import re
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -35,6 +36,8 @@ class Migration:
         self.model, self.given, self.buffers = read_model(old_model.given(plain_leaves) if edited is None else edited)
         self.changed = set[int]()
         """The surviving leaves whose values were edited, and whose averages therefore start again."""
+        self.weight_copies: dict[str, set[str]] = {}
+        """By partition, the other slots that start again for those leaves."""
         self.old_leaf_ids = self._match_leaves(old_model)
         self.dtypes, self.fixed = [tensor.dtype for tensor in self.given], set[int]()
         for i, j in self.old_leaf_ids.items():
@@ -85,10 +88,11 @@ class Migration:
                 if _optimizer_kinds(old.layout, other) == kinds
                 and {old.layout.optimizers.get(other), layout.optimizers.get(name)} != _INCOMPATIBLE_MOMENTUM
             ]
-            if kinds:
-                _carry_all_or_nothing(slots, compatible, same_shape)
-            else:
-                _carry_by_leaf(slots, compatible, old_paths)
+            if not kinds:
+                restarted = {(slot, layout.paths[i]) for slot in self.weight_copies.get(name, ()) for i in self.changed}
+                _carry_by_leaf(slots, compatible, old_paths, restarted)
+            elif not _carry_all_or_nothing(slots, compatible, same_shape) and compatible:
+                self.on_restart(name)
             _carry_averages(slots, [old_opt_state[other] for other in old_names], same_values)
         new = absorb(layout, replace(new, unpacked_slots={}), {"opt_state": opt_state}).safe_to_return(new, spent=True)
         if layout.dynamic and old.layout.dynamic and old.scalar_device == new.scalar_device:
@@ -99,24 +103,17 @@ class Migration:
             new = replace(new, scales={k: new.scales[k]._replace(skipped_in_a_row=n) for k, n in skips.items()})
         return replace(new, calls=old.calls, seed=old.seed)
 
+    def on_restart(self, name: str) -> None:
+        """Called for a partition whose optimizer needs whole leaves, and whose state no longer fits them."""
+
     def warn_of_lost_training(self) -> None:
         """Warn if a trained weight was resized, pruned or parametrized while its module held other values."""
         old_model, kept = self.old.layout.model, set(self.old_leaf_ids.values())
         if not isinstance(self.old.calls, Tensor) and old_model.caches.get(WRITTEN_AT, 0) == self.old.calls:
             return
-        new_leaves = [self.model.owners[i] for i in self.model.owners.keys() - self.old_leaf_ids.keys()]
-        paths = {id(site.module): site.path for site in self.model.sites}
-        lost = []
-        for j in sorted((old_model.owners.keys() & self.old.layout.partitions_of.keys()) - kept):
-            site, name = old_model.owners[j]
-            if id(site.module) not in paths:
-                continue
-            inside = join(join(paths[id(site.module)], "parametrizations"), name)
-            if any(
-                new.path == inside or (new.module is site.module and name in (new_name, new_name.rpartition("_")[0]))
-                for new, new_name in new_leaves
-            ):
-                lost.append(self.old.layout.paths[j])
+        new = set(_attributes(self.model, self.model.owners.keys() - self.old_leaf_ids.keys()).values())
+        dropped = _attributes(old_model, (old_model.owners.keys() & self.old.layout.partitions_of.keys()) - kept)
+        lost = [self.old.layout.paths[j] for j in sorted(dropped) if dropped[j] in new]
         if lost:
             warn(
                 f"{listing(lost)} was resized, pruned or parametrized in the module, which doesn't hold the trained "
@@ -140,6 +137,17 @@ class Migration:
 def leading_rows(new: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
     """The rows that both tensors have."""
     return (new, old) if new.shape == old.shape else (new[: len(old)], old[: len(new)])
+
+
+def _attributes(model: Model, leaf_ids: set[int]) -> dict[int, tuple[int, str]]:
+    """For each leaf, the id of a module and the name of its weight that the leaf is, or is the original of."""
+    modules, found = {site.path: id(site.module) for site in model.sites}, {}
+    for i in leaf_ids:
+        site, name = model.owners[i]
+        path = re.sub(r"parametrizations\.(\w+)\.original\d*$", r"\1", join(site.path, name))
+        owner, _, name = re.sub(r"_(orig|g|v)$", "", path).rpartition(".")
+        found[i] = modules.get(owner, id(site.module)), name
+    return found
 
 
 def _keep_tie(model: Model, i: int, value: Tensor) -> Tensor:
@@ -166,7 +174,9 @@ def _carry_averages(slots: dict[str, Any], sources: list[dict[str, Any]], old_pa
                 assign(*leading_rows(slots[slot][path], holders[0][old_paths[path]]))
 
 
-def _carry_by_leaf(slots: dict[str, Any], sources: list[dict[str, Any]], old_paths: dict[str, str]) -> None:
+def _carry_by_leaf(
+    slots: dict[str, Any], sources: list[dict[str, Any]], old_paths: dict[str, str], restarted: set[tuple[str, str]]
+) -> None:
     """Copy a leaf's slots and step count, if for every rule one old partition has all that rule's slots for it."""
     by_rule = defaultdict(set)
     for slot in slots.keys() - {COUNT}:
@@ -181,15 +191,16 @@ def _carry_by_leaf(slots: dict[str, Any], sources: list[dict[str, Any]], old_pat
         if None in source_of.values():
             continue
         for rule in sorted(source_of):
-            for slot in sorted(by_rule[rule]):
+            for slot in sorted(slot for slot in by_rule[rule] if (slot, path) not in restarted):
                 assign(*leading_rows(slots[slot][path], (source_of[rule] or {})[slot][old_paths[path]]))
 
 
-def _carry_all_or_nothing(slots: dict[str, Any], sources: list[dict[str, Any]], old_paths: dict[str, str]) -> None:
-    """Copy the slots of rules that see whole leaves. Such slots may hold anything, so the leaves must all match."""
+def _carry_all_or_nothing(slots: dict[str, Any], sources: list[dict[str, Any]], old_paths: dict[str, str]) -> bool:
+    """Copy the slots of rules that see whole leaves, and return True, if all leaves match. They may hold anything."""
     for source in sources:
         if list(source[STEP]) == list(slots[STEP]) == [old_paths.get(path) for path in slots[STEP]]:
             kept = {slot: value for slot, value in slots.items() if slot == COUNT or _is_average(slot)}
             slots.clear()
             slots.update({slot: value for slot, value in source.items() if not _is_average(slot)} | kept)
-            return
+            return True
+    return False

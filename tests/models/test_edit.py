@@ -70,10 +70,14 @@ def test_a_failed_edit_leaves_the_modules_and_the_state_as_they_were(is_released
         for edit in ("prune", "merge into a frozen weight", "unfreeze"):
             EDITS[edit](m)
         parametrize.register_parametrization(m[1], "weight", nn.Tanh())
-        m.append(nn.ReLU())
+        m.append(nn.ReLU()).table.zero_()
+        parametrize.register_parametrization(m[2], "weight", nn.Tanh())
         raise KeyError
 
-    step, state = trained(model := network())
+    model = network()
+    model.table = torch.ones(1)
+    parametrize.register_parametrization(model[2], "bias", nn.Tanh())
+    step, state = trained(model)
     if is_released:
         ftrain.release(state)
     before, expected = snapshot(model.state_dict()), step(state, X)[0].params
@@ -81,6 +85,7 @@ def test_a_failed_edit_leaves_the_modules_and_the_state_as_they_were(is_released
         step.edit(state, fail)
     assert_identical(snapshot(model.state_dict()), before)
     assert_identical(step(state, X)[0].params, expected)
+    assert model.table == 1
 
 
 @pytest.mark.parametrize(("rows", "kept"), [([0, 1, 2, 0], 3), ([0, 1], 2), ([2, 1], 0)])
@@ -97,7 +102,8 @@ def test_leading_rows_keep_their_moments_and_averages(rows, kept):
 
 def test_a_resized_leaf_restarts_an_optimizer_that_needs_whole_leaves():
     step, state = trained(nn.Linear(2, 3, bias=False), optim.adafactor())
-    new = step.edit(state, lambda m: setattr(m.weight, "data", m.weight.data[:2]))
+    with pytest.warns(UserWarning, match="starts afresh for all its leaves"):
+        new = step.edit(state, lambda m: setattr(m.weight, "data", m.weight.data[:2]))
     assert step(new, X)[0].params["weight"].shape == (2, 2)
 
 
@@ -131,3 +137,24 @@ def test_an_edit_inside_bind_is_refused():
     step, state = trained(network())
     with ftrain.bind(state), pytest.raises(RuntimeError, match="between steps"):
         step.edit(state, EDITS["nothing"])
+
+
+def test_schedule_free_does_not_pull_an_edited_weight_back():
+    step = make_train_step(lambda w, slope: w.sum() * slope, optim.schedule_free_adamw(0.1))
+    state = step.edit(step(step.init(torch.zeros(1)), 1.0)[0], lambda w: w.fill_(3))
+    assert_close(step(state, 0.0)[0].params, torch.full((1,), 3.0))
+
+
+def test_the_edit_sees_a_pruned_weight_with_its_trained_values():
+    prune.identity((model := network())[0], "weight")
+    (step, state), seen = trained(model), []
+    step.edit(state, lambda m: seen.append(m[0].weight))
+    assert torch.equal(seen[0], state.params["0.weight_orig"])
+
+
+def test_an_older_state_warns_of_an_attribute_that_the_edit_changed():
+    (model := network()).merged = []
+    step, state = trained(model)
+    step(step.edit(state, lambda m: m.merged.append("adapter")), X)
+    with pytest.warns(UserWarning, match="before a step.edit that changed 'merged'"):
+        step(state, X)

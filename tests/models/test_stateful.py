@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections import UserList
+from collections import OrderedDict, UserList
 
 import numpy as np
 import pytest
@@ -76,7 +76,12 @@ def test_a_frozen_layer_may_reassign_its_data_and_cast_its_bias():
     assert state.params["1.bias"].dtype == model[1].bias.dtype == torch.float64
 
 
-@pytest.mark.parametrize("then", [lambda b: b.add_(1), lambda b: setattr(b, "data", b.data.double().add_(1))])
+def cast_and_add(bias):
+    (cast := bias.data.to(torch.float64)).data.add_(1)
+    bias.data = cast
+
+
+@pytest.mark.parametrize("then", [lambda bias: bias.add_(1), cast_and_add])
 def test_a_frozen_layer_still_may_not_change_its_values(then):
     step = make_train_step(squared, optim.sgd())
     with pytest.raises(RuntimeError, match=r"'1.bias' in place"):
@@ -190,3 +195,21 @@ def test_a_layer_before_a_frozen_one_from_bitsandbytes_trains(bits, precision):
         expected.backward()
         optimizer.step()
         assert_close(info.loss, expected.detach(), rtol=5e-3, atol=0)
+
+
+def test_bind_restores_nested_long_and_subclassed_containers():
+    step, _, model = trained_once()
+    model.cache, model.nested, model.long = OrderedDict(a=1), {"seen": ({1}, [])}, list(range(300))
+    with ftrain.bind(step.init(model)) as bound:
+        bound.cache["b"], bound.long[0] = 2, -1
+        bound.nested["seen"][0].add(2)
+    assert (model.cache, model.nested, model.long) == ({"a": 1}, {"seen": ({1}, [])}, list(range(300)))
+
+
+def test_init_warns_when_pruning_is_made_permanent_in_the_untrained_module():
+    step, _, model = trained_once()
+    prune.identity(model[0], "weight")
+    state, _ = step(step.init(model), X)
+    prune.remove(model[0], "weight")
+    with pytest.warns(UserWarning, match="'0.weight_orig' was resized, pruned or parametrized"):
+        step.init(state)
