@@ -45,6 +45,8 @@ class AutogradGuard(Guard):
         super().__init__(weights, paths, inputs, upcast)
         self.replaces_inference_tensors = self.looks_at_all = replaces_inference_tensors
         self.in_backward = False
+        self.saw_backward = False
+        """Whether the loss, or a hook of its graph, has called `backward()`."""
         self.accumulates = False
         """Whether the backward pass fills `.grad`s."""
         self.were_modules_changed: Callable[[], object] | None = None
@@ -73,6 +75,7 @@ class AutogradGuard(Guard):
         return super().checked_call(func, name, args, kwargs)
 
     def call(self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self.saw_backward |= name == "backward"
         if func is torch.autograd.backward or func is torch.autograd.grad:
             return self._differentiate(func, args, kwargs) if self.upcast or self.in_backward else func(*args, **kwargs)
         return super().call(func, name, args, kwargs)

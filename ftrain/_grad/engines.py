@@ -161,7 +161,9 @@ def _backward(
 ) -> tuple[dict[int, Tensor], bool]:
     """The gradients of `leaves`, and whether part of the backward pass is a custom `autograd.Function`."""
     found, custom_nodes = leaves_beneath(loss)
-    may_hide_leaves = not custom_nodes <= {internals.COMPILED_NODE}
+    others = map(found.__getitem__, found.keys() - map(id, leaves.values()))
+    # A reentrant checkpoint calls backward() itself. So may a hook on another leaf, which autograd.grad wouldn't run.
+    may_hide_leaves = not custom_nodes <= {internals.COMPILED_NODE} or any(map(internals.gradient_hooks, others))
     forward.refuse_originals(found)
     wrt = leaves
     if sink or not all(map(_requires_grad, leaves.values())):
@@ -169,7 +171,7 @@ def _backward(
     cotangent = _cotangent(loss, scale)
     guard.in_backward, guard.protects_weights = True, sink is None  # a sink refills the weights' memory itself
     grads: Sequence[Any] = ()
-    if may_hide_leaves or sink:  # a reentrant checkpoint hides its leaves from autograd.grad
+    if may_hide_leaves or sink:
         for i in sink.begin_backward(wrt) if sink else ():
             wrt[i].register_post_accumulate_grad_hook(partial(_on_grad_ready, sink, i))
         with guard.preserve_grads(found.values()) as reached:
@@ -180,7 +182,14 @@ def _backward(
     elif wrt:
         with guard:
             grads = interruptible(internals.run_backward, loss, cotangent, tuple(wrt.values()))
+        if guard.saw_backward:  # a hook has replayed a gradient, which went to `.grad`
+            direct = dict(zip(wrt, grads))
+            wrt, grads = leaves, [_total(direct.get(i), leaf.grad) for i, leaf in leaves.items()]
     return dict(compress(zip(wrt, grads), map(operator.is_not, grads, repeat(None)))), bool(custom_nodes)
+
+
+def _total(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    return second if first is None else first if second is None else first.to_dense() + second.to_dense()
 
 
 def _cotangent(loss: Tensor, scale: Tensor) -> Tensor:

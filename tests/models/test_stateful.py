@@ -213,3 +213,24 @@ def test_init_warns_when_pruning_is_made_permanent_in_the_untrained_module():
     prune.remove(model[0], "weight")
     with pytest.warns(UserWarning, match="'0.weight_orig' was resized, pruned or parametrized"):
         step.init(state)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("is_module", [False, True])
+@pytest.mark.parametrize("hooked", ["features", "product"])
+def test_a_gradient_that_a_hook_replays_arrives(hooked, is_module, precision):
+    def loss(p):
+        def replay(grad):
+            with torch.enable_grad():
+                (p["encoder"] * 2).backward(grad if hooked == "features" else grad * p["head"].detach())
+
+        features = (p["encoder"] * 2).detach().requires_grad_(hooked == "features")
+        product = features * p["head"]
+        (features if hooked == "features" else product).register_hook(replay)
+        return product + p["encoder"]
+
+    params = {"encoder": torch.tensor(1.0), "head": torch.tensor(3.0)}
+    step = make_train_step(loss, optim.sgd(), precision, loss_scale=4.0)
+    state = step.init(nn.ParameterDict(params) if is_module else params)
+    for _ in range(2):
+        assert step.grad(state) == {"encoder": 7, "head": 2}
