@@ -38,7 +38,7 @@ def call_compiled(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping
     if not halves:
         return func(*args, **kwargs)
     weights = [x for x in halves if isinstance(x, nn.Parameter) and x.requires_grad]
-    is_on_weight = bool(weights) and weights[0] is args[0]
+    is_on_weight = len(weights) > 0 and weights[0] is args[0]
     is_mixed = any(isinstance(x, Tensor) and x.dtype == torch.float32 for x in args)
     if func in _EMBEDDINGS or func in _LOOK_UPS:
         is_table = halves[0].requires_grad if func in _EMBEDDINGS else is_on_weight
