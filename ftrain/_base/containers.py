@@ -1,10 +1,11 @@
-"""Finds the tensors in a batch or an `aux`, whatever containers and objects hold them."""
+"""Containers of any kind: finding the tensors in a batch or an `aux`, and saving a container's items."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
 import enum
+import operator
 import types
 from collections import UserDict, UserList, deque
 from collections.abc import Callable, Sequence
@@ -81,3 +82,31 @@ def map_arguments(function: Callable[[Tensor], Tensor], args: Sequence[Any]) -> 
     if set(map(type, args)) <= {Tensor} and len(set(map(id, args))) == len(args):
         return list(map(function, args))
     return map_tensors(function, tuple(args))
+
+
+class SavedItems:
+    """The items that a dict, list, set or deque has now, so that they can be put back."""
+
+    def __init__(self, container: Any) -> None:
+        self.container = container
+        self.keys, self.values = _keys_and_values(container)
+
+    def has_changed(self) -> bool:
+        keys, values = _keys_and_values(self.container)
+        return len(values) != len(self.values) or not all(map(operator.is_, keys + values, self.keys + self.values))
+
+    def restore(self) -> None:
+        """Writes only if something has changed, since a subclass may be read-only."""
+        if not self.has_changed():
+            return
+        self.container.clear()
+        if isinstance(self.container, dict):
+            for key, value in zip(self.keys, self.values):
+                self.container[key] = value
+        else:
+            for value in self.values:
+                (self.container.add if isinstance(self.container, set) else self.container.append)(value)
+
+
+def _keys_and_values(container: Any) -> tuple[list[Any], list[Any]]:
+    return (list(container), list(container.values())) if isinstance(container, dict) else ([], list(container))

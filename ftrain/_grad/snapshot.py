@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from .._base import internals
-from .._base.containers import OPAQUE
+from .._base.containers import OPAQUE, SavedItems
 
 _MAX_OBJECTS = 256
 """How many containers and objects to save, outermost first. An argument may be a whole data set."""
@@ -42,7 +42,7 @@ def snapshot(args: Sequence[Any]) -> Callable[[], None]:
             if len(node) <= _MAX_OBJECTS:
                 pending.extend(node.values() if isinstance(node, dict) else node)
                 if not isinstance(node, tuple):
-                    undo.append(partial(_refill, node, _items(node)))
+                    undo.append(SavedItems(node).restore)
         elif hasattr(node, "__dict__"):
             pending.append(vars(node))
 
@@ -51,23 +51,6 @@ def snapshot(args: Sequence[Any]) -> Callable[[], None]:
             action()
 
     return restore
-
-
-def _items(container: Any) -> list[tuple[Any, Any]]:
-    return list(container.items()) if isinstance(container, dict) else [(None, item) for item in container]
-
-
-def _refill(container: Any, items: list[tuple[Any, Any]]) -> None:
-    """Restore `container` to `items`. Writes only if something has changed, since a subclass may be read-only."""
-    now = _items(container)
-    if len(now) == len(items) and all(a is c and b is d for (a, b), (c, d) in zip(now, items)):
-        return
-    container.clear()
-    for key, item in items:
-        if isinstance(container, dict):
-            container[key] = item
-        else:
-            (container.add if isinstance(container, set) else container.append)(item)
 
 
 def _do_nothing() -> None:

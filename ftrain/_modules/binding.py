@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from .._base import internals
 from .._base.errors import listing, warn
 from .._base.paths import join
-from .model import EDITED_ATTRIBUTES, Model, all_buffers, changed_after_init
+from .model import Model, all_buffers, changed_after_init
 from .replacements import Replacements
 
 _HOOK_TABLES = [name for name, table in vars(nn.Module()).items() if "hooks" in name and isinstance(table, dict)]
@@ -32,7 +32,7 @@ def check_modules(model: Model, devices: Sequence[torch.device]) -> None:
         if kept and kept.checked_devices == devices and kept.is_current():
             return
         model.check_unchanged(devices)
-        if edited := model.caches.pop(EDITED_ATTRIBUTES, None):
+        if edited := model.caches.pop("edited_attributes", None):
             warn(
                 f"This state is from before a step.edit that changed {listing(edited)}. Plain attributes live in the "
                 "modules, so this state now runs with the edited ones. Use the state that step.edit returned."
@@ -42,6 +42,12 @@ def check_modules(model: Model, devices: Sequence[torch.device]) -> None:
         else:
             kept = model.caches["replacements"] = Replacements(model.sites)
         kept.checked_devices = devices
+
+
+def note_edited_attributes(model: Model, paths: list[str]) -> None:
+    """Make the next `check_modules` of `model` warn that `step.edit` has changed these plain attributes."""
+    model.caches["edited_attributes"] = paths
+    model.caches.pop("replacements", None)  # so that the check takes no shortcut
 
 
 def may_have_new_requires_grad(model: Model) -> bool:

@@ -25,8 +25,6 @@ RELEASED = "_ftrain_released"
 
 WRITTEN_AT = "written_at"
 """The key in `Model.caches` of the `state.step` whose weights `write_back` last gave the modules."""
-EDITED_ATTRIBUTES = "edited_attributes"
-"""The key in `Model.caches` of the paths of the plain attributes that a `step.edit` has changed since."""
 
 CARRY_OVER = "Call step.init(state), which carries over all that still fits."
 

@@ -1,6 +1,5 @@
 """Saves what modules hold beside their weights, so that `bind` and a failed `step.edit` can put it back."""
 
-import operator
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from .._base import internals
+from .._base.containers import SavedItems
 from .._base.paths import join
 from .model import Site
 
@@ -21,15 +21,15 @@ class SavedContainers:
     """The items of the dicts, lists, sets and deques among `values`, and of those nested in them."""
 
     def __init__(self, values: Iterable[Any]) -> None:
-        self._saved: dict[int, tuple[Any, list[Any], list[Any]]] = {}
+        self._saved: dict[int, SavedItems] = {}
         pending = list(values)
         while pending:
             if isinstance(node := pending.pop(), tuple):
                 pending += node
             elif isinstance(node, _MUTABLE) and id(node) not in self._saved:
-                self._saved[id(node)] = node, *(items := _items(node))
-                if any(issubclass(kind, (*_MUTABLE, tuple)) for kind in set(map(type, items[1]))):
-                    pending += items[1]
+                self._saved[id(node)] = items = SavedItems(node)
+                if any(issubclass(kind, (*_MUTABLE, tuple)) for kind in set(map(type, items.values))):
+                    pending += items.values
 
     @classmethod
     def of(cls, sites: Sequence[Site]) -> "SavedContainers":
@@ -38,16 +38,11 @@ class SavedContainers:
 
     def changed(self) -> list[int]:
         """The ids of the containers whose items have changed."""
-        return [key for key, (node, *old) in self._saved.items() if not all(map(_are_same, _items(node), old))]
+        return [key for key, items in self._saved.items() if items.has_changed()]
 
     def restore(self) -> None:
-        """Write only to the containers that have changed, since a subclass may be read-only."""
-        for node, keys, values in map(self._saved.__getitem__, self.changed()):
-            node.clear()
-            if isinstance(node, dict):
-                deque(map(node.__setitem__, keys, values), 0)
-            else:
-                (node.update if isinstance(node, set) else node.extend)(values)
+        for items in self._saved.values():
+            items.restore()
 
 
 class SavedModules:
@@ -95,14 +90,6 @@ class SavedModules:
         for param, data, requires_grad, attributes in self._params:
             param.requires_grad_(False).data = data
             param.requires_grad_(requires_grad).__dict__ = attributes
-
-
-def _items(container: Any) -> tuple[list[Any], list[Any]]:
-    return (list(container), list(container.values())) if isinstance(container, dict) else ([], list(container))
-
-
-def _are_same(now: list[Any], before: list[Any]) -> bool:
-    return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
 def _properties(cls: type) -> dict[str, property]:

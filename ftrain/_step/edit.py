@@ -11,8 +11,8 @@ from .._base.errors import warn
 from .._base.interrupts import defer_sigint
 from .._base.modes import is_transformed, step_modes
 from .._base.tensors import address
-from .._modules.binding import check_modules, is_bound
-from .._modules.model import EDITED_ATTRIBUTES, WRITTEN_AT, Model
+from .._modules.binding import check_modules, is_bound, note_edited_attributes
+from .._modules.model import WRITTEN_AT, Model
 from .._modules.saved import SavedModules
 from .._optim_core.resolved import Partition
 from .._state.layout import Layout
@@ -42,8 +42,7 @@ def edit_state(config: StepConfig, state: TrainState, function: Callable[[Any], 
         model.caches[WRITTEN_AT] = written_at
         raise
     if changed := saved.changed_attributes():
-        model.caches[EDITED_ATTRIBUTES] = changed
-        model.caches.pop("replacements", None)  # so that the old state's next use checks the modules in full
+        note_edited_attributes(model, changed)
     return new
 
 
