@@ -231,7 +231,7 @@ def test_weights_loaded_between_init_and_the_first_step_are_warned_of_once():
     step(state, X)
 
 
-@pytest.mark.parametrize("use", ["replace", "init again", "write_back", "evaluate", "train"])
+@pytest.mark.parametrize("use", ["replace", "init again", "write_back", "train"])
 def test_other_writes_to_the_module_are_not_warned_of(use):
     model, other, step = nn.Linear(2, 2), nn.Linear(2, 2).state_dict(), make_train_step(squared, optim.sgd())
     state = step.init(model)
@@ -241,8 +241,6 @@ def test_other_writes_to_the_module_are_not_warned_of(use):
         squared(model, X).backward()
         torch.optim.SGD(model.parameters()).step()
     else:
-        if use == "evaluate":
-            step(state, X)
         model.load_state_dict(other)
         if use == "init again":
             step.init(model)

@@ -48,7 +48,8 @@ def test_the_loss_gets_the_very_modules_in_the_modes_they_had_at_init():
     step = make_train_step(lambda m, x: (squared(m, x), (m, m.training, m[1].training)), optim.sgd())
     state = step.init(model)
     model.eval()[1].train()
-    assert step(state, torch.ones(2, 4))[1].aux == (model, True, False)
+    with pytest.warns(UserWarning, match=r"'1.training'.*step.init\(state\)"):
+        assert step(state, torch.ones(2, 4))[1].aux == (model, True, False)
 
 
 def test_init_warns_of_a_trained_module_in_eval_mode():

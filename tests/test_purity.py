@@ -4,6 +4,7 @@ import copy
 import os
 import random
 import signal
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -27,6 +28,7 @@ def global_state():
 
 @pytest.mark.parametrize("autodiff", ENGINES)
 @pytest.mark.parametrize("error", [None, ValueError, KeyboardInterrupt])
+@pytest.mark.filterwarnings("ignore:'training'.* was changed after init")
 def test_a_step_leaves_everything_as_it_was(error, autodiff):
     def loss(m, x):
         m.eval().train()
@@ -229,3 +231,55 @@ def test_ctrl_c_stops_a_loss_at_once():
 
     with pytest.raises(KeyboardInterrupt):
         one_step(loss, nn.Linear(1, 1), donate=True)
+
+
+class Batch:
+    def __init__(self, x):
+        self.x = x
+
+
+class Graph(Batch):
+    def normalize(self):
+        self.x /= 255
+
+    def to(self, device):
+        return Graph(self.x.to(device))
+
+
+class Slotted:
+    __slots__ = ("x",)
+    __init__ = Batch.__init__
+
+
+class OwnDict(dict):
+    def __init__(self, x):
+        super().__init__(x=x)
+        self.__dict__ = self
+
+
+class Forwarding(dict):
+    __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
+
+
+@pytest.mark.parametrize("kind", [types.SimpleNamespace, Batch, Graph, Slotted, OwnDict, Forwarding])
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("as_module", [False, True])
+def test_a_loss_edits_a_copy_of_a_batch_that_is_an_object(kind, in_place, as_module):
+    def loss(params, batch):
+        batch.x = batch.x.div_(255) if in_place else batch.x / 255
+        return ((params.weight if as_module else params) * batch.x).sum()
+
+    batch, step = kind(x=torch.tensor([255.0])), make_train_step(loss, optim.sam(optim.sgd(1.0)))
+    first = step.init(nn.Linear(1, 1, bias=False) if as_module else torch.zeros(1))
+    moved = tree.leaves(step(first, batch)[0].params)[0] - tree.leaves(first.params)[0]
+    assert (moved.item(), batch.x.item()) == (pytest.approx(-1), 255)
+
+
+def test_an_object_with_methods_of_its_own_is_passed_as_it_is():
+    class Meter(Batch):
+        def add(self, value):
+            self.x = self.x + value.detach()
+
+    step = make_train_step(lambda m, meter: meter.add(m.weight.sum()) or m.weight.sum(), optim.sgd())
+    _, info = step(step.init(nn.Linear(1, 1)), meter := Meter(torch.zeros(())))
+    assert meter.x == info.loss

@@ -252,3 +252,43 @@ def test_is_computed_and_version():
     ]
     leaf.detach()[0] = 0
     assert internals.version(leaf) == 1
+
+
+def test_has_node_hooks():
+    leaf = torch.ones(1, requires_grad=True)
+    node = torch.autograd.graph.get_gradient_edge(leaf).node
+    assert not internals.has_node_hooks(leaf)
+    for register in (node.register_hook, node.register_prehook):
+        with register(print):
+            assert internals.has_node_hooks(leaf)
+    assert not internals.has_node_hooks(leaf)
+
+
+def test_what_a_module_adds_to_saving_and_loading():
+    class Extra(nn.BatchNorm1d):
+        def get_extra_state(self):
+            return 3
+
+    stock, extra = nn.BatchNorm1d(1), Extra(1)
+    assert (internals.may_have_extra_state(stock), internals.may_have_extra_state(extra)) == (False, True)
+    assert list(internals.own_state_dict(extra)) == list(extra.state_dict())
+    assert not internals.reacts_to_loading(stock)
+    stock.register_load_state_dict_pre_hook(print)
+    stock.register_state_dict_pre_hook(len)
+    assert internals.reacts_to_loading(stock)
+    assert list(vars(stock)[internals.STATE_DICT_HOOKS].values()) == [len]
+
+
+def test_never_compiled_and_is_dynamo_tracing():
+    @internals.never_compiled
+    def double(x):
+        return 2 * x
+
+    def backend(graph, inputs):
+        seen.append(internals.is_dynamo_tracing())
+        return graph
+
+    seen = [internals.is_dynamo_tracing()]
+    for function in (double, lambda x: 2 * x):
+        torch.compile(function, backend=backend)(torch.ones(1))
+    assert seen == [False, True]

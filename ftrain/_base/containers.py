@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import dataclasses
 import enum
+import functools
+import inspect
 import operator
 import types
 from collections import UserDict, UserList, deque
@@ -21,8 +23,8 @@ OPAQUE = (str, bytes, int, float, type(None), type, enum.Enum, nn.Module, types.
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any, *, objects: bool = False) -> Any:
     """Apply `function` once to each tensor in `value`, copying only the containers in which something changes.
 
-    It recurses into pytrees, subclasses of dict and list, `UserDict`s and dataclasses. With `objects`, it also recurses
-    into the attributes of any other object except a module.
+    It recurses into pytrees, subclasses of dict and list, and the attributes of records, such as dataclasses. With
+    `objects`, it also recurses into those of any other object except a module.
     """
     done: dict[int, tuple[Any, Any]] = {}
 
@@ -48,11 +50,14 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any, *, objects: bo
                 new = changes(enumerate(children))
                 return treespec.unflatten([new.get(i, old) for i, old in enumerate(children)]) if new else node
             items = {}
-        is_record = objects or dataclasses.is_dataclass(node) or isinstance(node, UserDict | UserList)
+        is_own_dict = getattr(node, "__dict__", None) is node  # an attribute dict
+        is_record = not is_own_dict and (objects or _is_record(node.__class__))
         fields = changes(attributes(node).items()) if is_record else {}
         if not items and not fields:
             return node
         copied = copy.copy(node)
+        if is_own_dict:
+            object.__setattr__(copied, "__dict__", copied)
         for key, item in items.items():
             copied[key] = item
         for name, attribute in fields.items():
@@ -65,6 +70,21 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any, *, objects: bo
         visit = None  # type: ignore[assignment]  # break the ref cycle that holds `function` and the tensors
 
 
+@functools.lru_cache(maxsize=1024)
+def _is_record(cls: type) -> bool:
+    """Whether instances are batches: data with no methods, or with one that moves it to a device.
+
+    Any other object, such as a meter or a replay buffer, is passed to a loss so that the loss can act on it.
+    """
+    if cls in (dict, list, deque):
+        return False
+    if dataclasses.is_dataclass(cls) or issubclass(cls, dict | UserDict | UserList):
+        return True
+    methods = {name for name in dir(cls) if callable(inspect.getattr_static(cls, name, None))}
+    has_behaviour = any(name[0] != "_" or name in ("__call__", "__getitem__", "__next__") for name in methods)
+    return not has_behaviour or not methods.isdisjoint({"to", "cuda", "pin_memory"})
+
+
 def attributes(node: Any) -> dict[str, Any]:
     """An object's attributes, from both its `__dict__` and its `__slots__`."""
     slots = [
@@ -75,6 +95,12 @@ def attributes(node: Any) -> dict[str, Any]:
         if isinstance(member, types.MemberDescriptorType) and hasattr(node, name)
     ]
     return {name: getattr(node, name) for name in slots} | dict(getattr(node, "__dict__", {}))
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(lambda tensor: found.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
+    return found
 
 
 def map_arguments(function: Callable[[Tensor], Tensor], args: Sequence[Any]) -> Sequence[Any]:

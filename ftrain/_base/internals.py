@@ -13,10 +13,15 @@ import torch.utils._pytree
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _Wrapper = TypeVar("_Wrapper", bound="Wrapper")
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 """The attributes in which a module registers what it owns."""
+
+
+STATE_DICT_HOOKS = "_state_dict_pre_hooks"
+"""The attribute whose `values()` a module calls at the start of `state_dict()`."""
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
@@ -38,6 +43,28 @@ def forward_pre_hooks(module: nn.Module) -> list[Any]:
     return list(module._forward_pre_hooks.values())
 
 
+def may_have_extra_state(module: nn.Module) -> bool:
+    """Whether the module's class adds to its `state_dict()`, beside parameters and buffers."""
+    return _overrides(module, "get_extra_state") or _overrides(module, "_save_to_state_dict")
+
+
+def own_state_dict(module: nn.Module) -> dict[str, Any]:
+    """The module's entries in its `state_dict()`, without its children's, and without running hooks."""
+    module._save_to_state_dict(entries := dict[str, Any](), "", False)
+    return entries
+
+
+def reacts_to_loading(module: nn.Module) -> bool:
+    """Whether `load_state_dict` runs code of the user's for this module."""
+    has_hooks = bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+    is_stock = type(module)._load_from_state_dict.__module__.startswith("torch.nn.")
+    return has_hooks or not is_stock or _overrides(module, "load_state_dict") or _overrides(module, "set_extra_state")
+
+
+def _overrides(module: nn.Module, name: str) -> bool:
+    return getattr(type(module), name) is not getattr(nn.Module, name)
+
+
 def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Any]]:
     """What was given to `tensor.register_hook`."""
     return list((tensor._backward_hooks or {}).values())
@@ -54,6 +81,28 @@ def has_accumulation_hooks(tensor: Tensor) -> bool:
 
 hooks_of: Callable[[Tensor], tuple[Any, Any]] = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 """A tensor's tables of hooks of both kinds. Each is None or empty if there are none."""
+
+
+def has_node_hooks(leaf: Tensor) -> bool:
+    """Whether Python code has put a hook on the autograd node that accumulates the leaf's gradient."""
+    if type(leaf) not in (Tensor, nn.Parameter) or not (leaf.requires_grad and leaf.is_leaf) or leaf.is_inference():
+        return False
+    node = torch.autograd.graph.get_gradient_edge(leaf).node
+    with node.register_hook(print) as after, node.register_prehook(print) as before:  # each joins its node's table
+        return any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (after, before))
+
+
+def is_dynamo_tracing() -> bool:
+    """For code that dynamo calls, rather than traces, while it reads an object."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
+def never_compiled(function: _Function) -> _Function:
+    """`torch.compiler.disable` with no wrapper, and without importing dynamo."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def has_imported_compiler() -> bool:

@@ -27,7 +27,7 @@ def check_selector(selector: Selector, where: str) -> None:
     is_predicate = callable(selector) and not isinstance(selector, nn.Module)
     if is_predicate and not _accepts_path_and_leaf(selector):
         raise TypeError(f"The selector of {where} is a function, so it must take two arguments: (path, leaf) -> bool.")
-    if selector is ... or is_predicate or _as_globs(selector) is not None:
+    if selector is ... or is_predicate or as_globs(selector) is not None:
         return
     for flag in tree.leaves(selector) or [selector]:
         if not isinstance(flag, bool | np.bool_):
@@ -43,7 +43,7 @@ def select(selector: Selector, index: Index, leaves: Sequence[Tensor], where: st
         return set(range(len(leaves)))
     if callable(selector):
         return {i for i, names in enumerate(index.names) if any(selector(name, leaves[i]) for name in names)}
-    if (globs := _as_globs(selector)) is not None:
+    if (globs := as_globs(selector)) is not None:
         matches = {glob: _match(glob, index) for glob in globs}
         chosen = set[int]().union(*matches.values())
         if chosen and (unmatched := [glob for glob in globs if not matches[glob]]):
@@ -66,7 +66,7 @@ def select(selector: Selector, index: Index, leaves: Sequence[Tensor], where: st
 def select_some(selector: Selector, index: Index, leaves: Sequence[Tensor], where: str) -> set[int]:
     """Like `select`, but raise a ValueError if the selector consists of globs and matches no leaf."""
     chosen = select(selector, index, leaves, where)
-    if not chosen and _as_globs(selector):
+    if not chosen and as_globs(selector):
         hint = suggestion(selector, index) or " Correct the glob."
         raise ValueError(f"{where}={selector!r} takes none of {listing(index.paths)}.{hint}")
     return chosen
@@ -74,7 +74,7 @@ def select_some(selector: Selector, index: Index, leaves: Sequence[Tensor], wher
 
 def suggestion(selector: Selector, index: Index) -> str:
     """A "did you mean" hint for a glob that is misspelt or matches only part of a path. Empty if there is none."""
-    for glob in _as_globs(selector) or ():
+    for glob in as_globs(selector) or ():
         for guess in (f"{glob}.*", f"*.{glob}", f"*.{glob}.*"):
             if _match(guess, index):
                 return f" A glob matches a whole path: did you mean {guess!r}?"
@@ -99,7 +99,7 @@ def _accepts_path_and_leaf(function: Callable[..., Any]) -> bool:
     return True
 
 
-def _as_globs(selector: Selector) -> list[str] | None:
+def as_globs(selector: Selector) -> list[str] | None:
     if isinstance(selector, str):
         return [selector]
     if isinstance(selector, list | tuple | set | frozenset) and all(isinstance(glob, str) for glob in selector):

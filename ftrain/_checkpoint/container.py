@@ -21,7 +21,8 @@ from .._base.errors import listing
 from .._base.tensors import CPU
 from .chunks import Checksums, chunks, filled, is_bare, memory, split
 
-FORMAT = 1
+FORMAT = 2
+"""The newest. A file gets the oldest format that can hold it, so that older releases open it if they can."""
 METADATA = "__metadata__"
 _LARGEST_HEADER = 100_000_000
 """The largest header, in bytes, that the safetensors library reads."""
@@ -73,14 +74,14 @@ def in_file_order(sources: Mapping[str, Source]) -> list[str]:
     return sorted(sources, key=lambda key: (-sources[key].dtype.itemsize, key))
 
 
-def write(file: BinaryIO, description: Any, sources: Mapping[str, Source]) -> None:
+def write(file: BinaryIO, description: Any, sources: Mapping[str, Source], version: int) -> None:
     """Stream the tensors to `file`, then write the header, which needs their checksums.
 
     Room for the header can be reserved up front, because its size depends only on keys, shapes and dtypes.
     """
     _check_byte_order()
     keys, text = in_file_order(sources), _json(description)
-    if (size := len(_header(text, sources, dict.fromkeys(keys, "0" * 8)))) > _LARGEST_HEADER:
+    if (size := len(_header(text, sources, dict.fromkeys(keys, "0" * 8), version))) > _LARGEST_HEADER:
         raise ValueError(
             f"The checkpoint's header would take {size:,} bytes, and safetensors allows {_LARGEST_HEADER:,}. Store "
             "long lists in `extra` as tensors."
@@ -95,7 +96,7 @@ def write(file: BinaryIO, description: Any, sources: Mapping[str, Source]) -> No
                 file.write(chunk)
             del tensor
         file.seek(0)
-        file.write(_header(text, sources, {key: sums[key] for key in keys}))
+        file.write(_header(text, sources, {key: sums[key] for key in keys}, version))
 
 
 class Reader:
@@ -194,7 +195,7 @@ class Reader:
                 "upgrade it."
             )
         texts = (str(metadata.get(key)) for key in ("ftrain.description", "ftrain.tensors"))
-        if version != str(FORMAT) or metadata.get("ftrain.crc32") != _crc32(*texts):
+        if version not in map(str, range(1, FORMAT + 1)) or metadata.get("ftrain.crc32") != _crc32(*texts):
             raise self._damaged("has been altered: the checksum of its description fails")
         return metadata
 
@@ -215,12 +216,12 @@ def opened(path: Path) -> Iterator[Reader]:
         reader.verify()
 
 
-def _header(description: str, sources: Mapping[str, Source], sums: Mapping[str, str]) -> bytes:
+def _header(description: str, sources: Mapping[str, Source], sums: Mapping[str, str], version: int) -> bytes:
     """Serialize the header. `sums` holds each tensor's checksum, in file order."""
     tensors = _json({key: [dtype_name(sources[key].dtype), sources[key].shape, crc] for key, crc in sums.items()})
     metadata = {
         "format": "pt",
-        "ftrain.format": str(FORMAT),
+        "ftrain.format": str(version),
         "ftrain.description": description,
         "ftrain.tensors": tensors,
         "ftrain.crc32": _crc32(description, tensors),

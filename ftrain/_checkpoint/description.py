@@ -9,22 +9,23 @@ from .._base.tensors import CPU
 from .._modules.model import all_buffers
 from .._optim_core.fused_chain import COUNT
 from .._state.packed import PackedState
-from .chunks import checksum
+from .attributes import encode_attributes, without_attributes
 from .container import Source, dtype_name
-from .values import Encoder, Node, parts
+from .extra_state import encode_extra_state
+from .values import Encoder, Node, fingerprint
 
 _PREFIX = "ftrain"
 
 
-def describe_state(packed: PackedState, extra: Any, frozen: bool) -> tuple[dict[str, Any], dict[str, Source]]:
-    """Return the state's JSON description, and the tensors that it refers to by key.
+def describe_state(packed: PackedState, extra: Any, frozen: bool) -> tuple[dict[str, Any], dict[str, Source], int]:
+    """Return the state's JSON description, the tensors that it refers to by key, and the oldest format that holds it.
 
     The weights are encoded first, so that their keys never get a suffix to resolve a clash.
     """
     encoder, layout = Encoder(), packed.layout
     description = {
         "weights": [_weight(encoder, packed, i, weight, frozen) for i, weight in enumerate(packed.weights())],
-        "buffers": _buffers(encoder, packed),
+        "buffers": _buffers(encoder, without_attributes(packed)),
         "partitions": {name: _partition(encoder, packed, name) for name in layout.members},
         "losses": [_loss(encoder, packed, key) for key in layout.losses],
         "dynamic": layout.dynamic,
@@ -32,7 +33,11 @@ def describe_state(packed: PackedState, extra: Any, frozen: bool) -> tuple[dict[
         "seed": encoder.tensor(torch.tensor(int(packed.seed), device=CPU), f"{_PREFIX}/seed"),
         "extra": encoder.value(extra, f"{_PREFIX}/extra"),
     }
-    return description, encoder.sources
+    if attributes := encode_attributes(encoder, packed):
+        description["attributes"] = attributes
+    if extra_state := encode_extra_state(encoder, packed):
+        description["extra_state"] = extra_state
+    return description, encoder.sources, 2 if attributes or extra_state else encoder.needs_format
 
 
 def slots_of(packed: PackedState, name: str) -> dict[str, Any]:
@@ -56,12 +61,6 @@ def buffer_names(packed: PackedState) -> dict[str, list[str]]:
         if first in names and other not in packed.buffers:
             names[first].append(other)
     return names
-
-
-def fingerprint(tensor: Tensor) -> str | None:
-    """The CRC-32 of a tensor's bytes, or None for a kind of tensor that can't be stored."""
-    dense = parts(tensor)
-    return None if dense is None else checksum(dense.values())
 
 
 def _weight(encoder: Encoder, packed: PackedState, i: int, weight: Tensor, frozen: bool) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from .._base.numbers import is_flag
 from .._base.selectors import Selector
 from .._distributed.gathering import on_all_ranks
 from .._distributed.process_groups import digest
+from .._modules.runs import Run
 from .._state.packed import PackedState
 from .._state.train_state import TrainState, check_state
 from .atomic import replacing
@@ -53,11 +54,11 @@ def save(path: PathLike, state: TrainState, *, extra: Any = None, frozen: bool =
     packed, frozen = to_save(state), bool(frozen)
     with on_all_ranks(packed.layout, "save" if frozen else "save without the frozen leaves") as process_groups:
         file_path = _file_path(path, "save")
-        description, sources = describe_state(packed, extra, frozen)
+        description, sources, version = describe_state(packed, extra, frozen)
         if process_groups:
-            write_on_first(process_groups, packed, partial(_write, file_path, description), sources)
+            write_on_first(process_groups, packed, partial(_write, file_path, version, description), sources)
         else:
-            _write(file_path, description, sources)
+            _write(file_path, version, description, sources)
     if state._dropped_successor():
         warn(
             "This state was donated to a step (donate=True) whose result was dropped, perhaps by a Ctrl-C. That result "
@@ -89,6 +90,7 @@ def load(path: PathLike, like: TrainState, *, only_weights: Selector = False) ->
             process_groups.check_in_sync(
                 {"the checkpoint, by its digest": digest(reader.tensors), "only_weights": only_weights is not False}
             )
+        Run.of(packed.layout.model).has_stepped = True  # as for exports: the modules lack the state's weights
         if only_weights is False:
             return TrainState._of(whole_state(reader, packed))
         return TrainState._of(weights_alone(reader, packed, only_weights, process_groups))
@@ -120,10 +122,10 @@ def local_path(path: PathLike, caller: str) -> Path:
     return Path(path).expanduser()
 
 
-def _write(path: Path, description: Any, sources: Mapping[str, Source]) -> None:
+def _write(path: Path, version: int, description: Any, sources: Mapping[str, Source]) -> None:
     try:
         with replacing(path) as file:
-            write(file, description, sources)
+            write(file, description, sources, version)
     except OSError as error:
         error.add_note(f"Saving to {path} failed. No checkpoint has been damaged, and the state is unchanged.")
         raise

@@ -14,8 +14,8 @@ from .._state.layout import Layout
 from .._state.packed import PackedState
 from ..optim._optimizers.torch_state import EXTRA
 from .container import Reader, named_dtype
-from .description import buffer_names, fingerprint
-from .values import decode, outline
+from .description import buffer_names
+from .values import decode, fingerprint, outline
 
 Entry: TypeAlias = dict[str, Any]
 

@@ -12,15 +12,17 @@ from .._state.flat_group import FlatGroup
 from .._state.loss_scale import ScaleState
 from .._state.packed import PackedState
 from .._state.slots import WEIGHTS
+from .attributes import read_attributes, without_attributes
 from .chunks import chunks
 from .container import Reader, dtype_name, named_dtype
+from .extra_state import check_extra_state
 from .match import Entry, Match, is_external, loss_key
 from .values import Node, decode, outline, parts, read_tensor
 
 
 def whole_state(reader: Reader, like: PackedState) -> PackedState:
     """Load the full state: weights, buffers, optimizer state, loss scales, step and seed."""
-    match, layout, description = Match(reader, like, None), like.layout, reader.description
+    match, layout, description = Match(reader, without_attributes(like), None), like.layout, reader.description
     flat_buffers = {group: {WEIGHTS: read_weights(match, group)} for group in like.flat_buffers}
     scalars: dict[FlatGroup, dict[Any, Tensor]] = {group: {} for group in like.flat_buffers}
     counts, unpacked_slots = {}, {}
@@ -47,7 +49,7 @@ def whole_state(reader: Reader, like: PackedState) -> PackedState:
         unpacked_slots=unpacked_slots,
         counts=counts,
         frozen=read_frozen(match),
-        buffers=read_buffers(match),
+        buffers=read_buffers(match) | read_attributes(reader, like, None),
         scales=_scales(reader, like),
         calls=int(read_tensor(reader, description["step"])),
         seed=int(read_tensor(reader, description["seed"])),
@@ -170,8 +172,10 @@ def _scales(reader: Reader, like: PackedState) -> dict[Any, ScaleState]:
 
 
 def checked(match: Match, packed: PackedState) -> PackedState:
-    """Verify the checksums, and that weights saved in another precision don't overflow the present one."""
+    """Verify the checksums and the extra state, and that weights saved in another precision don't overflow this one."""
     match.reader.verify()
+    paths = [*(name for i in match.weights for name in packed.layout.model.index.names[i]), *match.buffers]
+    check_extra_state(match.reader, packed, None if match.is_whole else {path.rpartition(".")[0] for path in paths})
     layout, weights = packed.layout, packed.weights()
     for i, entry in match.weights.items():
         leaf = layout.leaves[i]

@@ -2,18 +2,20 @@
 
 import base64
 import math
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable
 from itertools import count
 from typing import Any, TypeAlias
 
 import numpy as np
+import optree
 import torch
 from torch import Tensor, nn
 
 from .._base.errors import describe
 from .._base.paths import Plain
 from .._base.tensors import CPU
+from .chunks import checksum
 from .container import METADATA, Reader, Source, dtype_name, named_dtype
 
 Node: TypeAlias = Any
@@ -47,6 +49,7 @@ class Encoder:
 
     def __init__(self) -> None:
         self.sources: dict[str, Source] = {}
+        self.needs_format = 1
 
     def add(self, source: Source, key: str) -> Node:
         key = key.encode(errors="backslashreplace").decode()
@@ -90,6 +93,10 @@ class Encoder:
             return each(value)
         if kind in _SEQUENCES.values():
             return {"type": kind.__name__, "items": each(value)}
+        if isinstance(value, tuple) and optree.is_namedtuple(value):
+            self.needs_format = 2
+            fields = [*optree.namedtuple_fields(value)]
+            return {"type": "namedtuple", "items": each(value), "name": kind.__name__, "fields": fields}
         if kind in _MAPPINGS.values():
             return {"type": kind.__name__, "items": pairs()}
         if kind is defaultdict and value.default_factory in _FACTORIES.values():
@@ -134,6 +141,7 @@ def decode(node: Node, tensor: Callable[[Node], Tensor]) -> Any:
         "float": lambda: float(value),
         "defaultdict": lambda: defaultdict(_FACTORIES[node["factory"]], value),
         "deque": lambda: deque(value, node["maxlen"]),
+        "namedtuple": lambda: namedtuple(node["name"], node["fields"], rename=True)(*value),
         "complex": lambda: complex(*value),
         "bytes": lambda: base64.b64decode(value),
         "static": lambda: Plain(value),
@@ -164,3 +172,9 @@ def read_tensor(reader: Reader, node: Node, device: torch.device = CPU, dtype: t
     if node["type"] == "sparse_coo":
         return torch.sparse_coo_tensor(dense[0], dense[1], is_coalesced=True, **options)
     return torch.sparse_compressed_tensor(dense[0], dense[1], dense[2], layout=getattr(torch, node["type"]), **options)
+
+
+def fingerprint(tensor: Tensor) -> str | None:
+    """The CRC-32 of a tensor's bytes, or None for a kind of tensor that can't be stored."""
+    dense = parts(tensor)
+    return None if dense is None else checksum(dense.values())

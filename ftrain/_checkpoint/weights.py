@@ -16,6 +16,7 @@ from .._base.tensors import real
 from .._distributed.process_groups import ProcessGroups
 from .._state.packed import PackedState
 from .._state.slots import HALF, WEIGHTS
+from .attributes import read_attributes, without_attributes
 from .container import Reader
 from .description import buffer_names, slots_of
 from .match import Match
@@ -29,10 +30,10 @@ _AVERAGES = ("ema.average", "lookahead.slow", "z")
 def weights_alone(
     reader: Reader, like: PackedState, selector: Selector, process_groups: ProcessGroups | None
 ) -> PackedState:
-    chosen = _chosen(reader, like, selector)
+    chosen = _chosen(reader, without_attributes(like), selector)
     if process_groups:
         process_groups.check_in_sync({"what only_weights takes": sorted(chosen[0] | chosen[1])})
-    match = Match(reader, like, chosen)
+    match = Match(reader, without_attributes(like), chosen)
     flat_buffers = {group: dict(group_buffers) for group, group_buffers in like.flat_buffers.items()}
     for group, group_buffers in flat_buffers.items():
         if not match.weights.keys().isdisjoint(group.leaf_ids):
@@ -43,7 +44,7 @@ def weights_alone(
         flat_buffers=flat_buffers,
         unpacked_slots=dict(like.unpacked_slots),
         frozen=read_frozen(match),
-        buffers=read_buffers(match),
+        buffers=read_buffers(match) | read_attributes(reader, like, chosen[1]),
     )
     _restart_copies(like, checked(match, new), process_groups)
     return new.safe_to_return(like)

@@ -11,7 +11,7 @@ from .._base.modes import is_transformed, step_modes
 from .._optim_core.controls import Active, read_active
 from .._state.train_state import TrainState, check_state
 from .._step.api import TrainStep
-from .._step.checks import warn_of_ignored_edits
+from .._step.ignored_edits import warn_of_ignored_edits
 from .draws import OneStream
 from .forward import nonfinite_inputs
 from .measure import are_finite, measure

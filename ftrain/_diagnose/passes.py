@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import tree
 from .._base import internals
 from .._base.containers import map_tensors
 from .._base.tensors import HALF_DTYPES
@@ -78,7 +79,7 @@ class Passes:
             function, model = _without_autocast(function, packed.devices), packed.layout.model
             subclass_ids = {i for i in model.owners if type(model.parameter(i)) is not nn.Parameter}
             weights = [weight if i in subclass_ids else _upcast(weight) for i, weight in enumerate(weights)]
-            packed = replace(packed, buffers={path: _upcast(buffer) for path, buffer in packed.buffers.items()})
+            packed = replace(packed, buffers=tree.map(_upcast, packed.buffers))
             args = map_tensors(_upcast, tuple(args))
         self.objective.loss_fn = self.stream.around(function) if self.stream else function
         source, restore = LossGrads({key: self.objective}, args, {}), snapshot(self.args)

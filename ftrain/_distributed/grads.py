@@ -15,6 +15,7 @@ from .._grad.accumulation import Sum, mean_of, part_weights, summed
 from .._grad.forward import LossOutput
 from .._grad.microbatches import Microbatches
 from .._grad.sources import ExternalGrads, LossGrads, warn_of_no_gradient
+from .._modules.mutable_value import Buffers
 from .._state.layout import LossKey
 from .._state.packed import PackedState
 from .._state.sharding import is_dtensor
@@ -62,7 +63,7 @@ class DistributedLossGrads(LossGrads):
             )
             weights = collectives.gather_weights(weights, blocks)
 
-        def microbatch(args: Sequence[Any], buffers: dict[str, Tensor], scale: Tensor, number: int) -> LossOutput:
+        def microbatch(args: Sequence[Any], buffers: Buffers, scale: Tensor, number: int) -> LossOutput:
             stream = Stream.of(packed, key, number, process_groups.rank)
             with blocks.microbatch(number, scale) if blocks else NO_CONTEXT:
                 output = objective.evaluate(packed, weights, buffers, args, wrt, scale, stream, sink=blocks)

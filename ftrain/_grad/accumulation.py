@@ -13,10 +13,11 @@ from torch import Tensor
 from .._base.errors import describe
 from .._base.modes import is_transformed
 from .._base.tensors import alias, constant, is_readable, to_device_async, widest
+from .._modules.mutable_value import Buffers, join_tensors, split_tensors
 from .forward import LossOutput
 from .microbatches import Microbatches
 
-EvaluateMicrobatch: TypeAlias = Callable[[Sequence[Any], dict[str, Tensor], Tensor, int], LossOutput]
+EvaluateMicrobatch: TypeAlias = Callable[[Sequence[Any], Buffers, Tensor, int], LossOutput]
 """Evaluates one microbatch, given its arguments, the buffers, the loss scale and its index."""
 
 
@@ -33,7 +34,7 @@ class Sum(NamedTuple):
 def accumulate(
     evaluate: EvaluateMicrobatch,
     args: Sequence[Any],
-    buffers: dict[str, Tensor],
+    buffers: Buffers,
     scale: Tensor,
     batch_weight: Callable[..., Any] | None,
 ) -> LossOutput:
@@ -48,7 +49,7 @@ def accumulate(
 def summed(
     evaluate: EvaluateMicrobatch,
     args: Sequence[Any],
-    buffers: dict[str, Tensor],
+    buffers: Buffers,
     scale: Tensor,
     weights: list[Any],
     total: Any,
@@ -138,7 +139,7 @@ def _checked_weight(weight: Any, index: int) -> float | Tensor:
     return float(weight)
 
 
-def _dropped_unless(keep: Tensor, output: LossOutput, before: dict[str, Tensor]) -> LossOutput:
+def _dropped_unless(keep: Tensor, output: LossOutput, before: Buffers) -> LossOutput:
     """Where `keep` is False, zero the microbatch's loss and gradients, and restore the buffers to `before`."""
 
     def choose(new: Tensor, old: Any) -> Tensor:
@@ -146,8 +147,9 @@ def _dropped_unless(keep: Tensor, output: LossOutput, before: dict[str, Tensor])
 
     assert output.loss is not None
     grads = {i: choose(grad, 0.0) for i, grad in output.grads.items()}
-    same = {path for path, new in output.buffers.items() if path in before and before[path].shape == new.shape}
-    buffers = {path: choose(new, before[path]) if path in same else new for path, new in output.buffers.items()}
+    (old, _), (new, skeletons) = split_tensors(before), split_tensors(output.buffers)
+    chosen = {path: choose(t, old[path]) for path, t in new.items() if path in old and old[path].shape == t.shape}
+    buffers = join_tensors(new | chosen, skeletons)
     return output._replace(loss=choose(output.loss, 0.0), grads=grads, buffers=buffers)
 
 

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from .._base.tensors import HALF_DTYPES
+from .in_place import edits_first_argument
+from .masters import ARITHMETIC, MASTER
 
 
 def _functions(names: str) -> set[Any]:
@@ -28,7 +30,9 @@ _CONTRACTIONS = _functions("linear matmul __matmul__ mm bmm addmm baddbmm einsum
 """These need one dtype, and get it from autocast where that is on."""
 _BLENDS = _functions("lerp scatter scatter_add index_add index_copy masked_scatter")
 _ASSIGNMENTS = _functions("__setitem__ index_put_ scatter_ scatter_add_ index_add_ index_copy_ masked_scatter_")
-_ALL = _EMBEDDINGS | _LOOK_UPS | _PENALTIES | _PRODUCTS | _CONTRACTIONS | _BLENDS | _ASSIGNMENTS
+_ARITHMETIC = _functions(" ".join(name for name in ARITHMETIC if not edits_first_argument(name, {}))) | _PENALTIES
+_ARITHMETIC |= _functions("float double")
+_ALL = _ARITHMETIC | _EMBEDDINGS | _LOOK_UPS | _PENALTIES | _PRODUCTS | _CONTRACTIONS | _BLENDS | _ASSIGNMENTS
 
 
 def call_compiled(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -37,8 +41,11 @@ def call_compiled(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping
     halves = [x for x in args if isinstance(x, Tensor) and x.dtype in HALF_DTYPES]
     if not halves:
         return func(*args, **kwargs)
+    if func in _ARITHMETIC and any(hasattr(x, MASTER) for x in halves):
+        return func(*[_widened(x) for x in args], **kwargs)
     weights = [x for x in halves if isinstance(x, nn.Parameter) and x.requires_grad]
     is_on_weight = len(weights) > 0 and weights[0] is args[0]
+    device = halves[0].device.type
     is_mixed = any(isinstance(x, Tensor) and x.dtype == torch.float32 for x in args)
     if func in _EMBEDDINGS or func in _LOOK_UPS:
         is_table = halves[0].requires_grad if func in _EMBEDDINGS else is_on_weight
@@ -49,9 +56,13 @@ def call_compiled(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping
             args = _cast(args, torch.float32)
     elif func in _ASSIGNMENTS:
         args = _cast(args, args[0].dtype) if is_mixed and args[0].is_floating_point() else args
-    elif is_mixed and (func in _BLENDS or not torch.is_autocast_enabled(halves[0].device.type)):
+    elif is_mixed and (func in _BLENDS or (func in _CONTRACTIONS and not torch.is_autocast_enabled(device))):
         args = _cast(args, torch.float32)
     return func(*args, **kwargs)
+
+
+def _widened(x: Any) -> Any:
+    return x.float() + (getattr(x, MASTER) - x.detach()) if isinstance(x, Tensor) and hasattr(x, MASTER) else x
 
 
 def _picks_rows(index: Any) -> bool:

@@ -42,8 +42,9 @@ class Emulation(internals.DispatchMode):
             return NotImplemented  # a sharded weight all-gathers its values, then dispatches again
         if name not in _EMULATED or types or not (dtype := _half_dtype(name, args)):
             return func(*args, **kwargs)
-        options = {key: _upcast(value) for key, value in kwargs.items() if key != "out"}
-        result = func.overloadpacket.default(*map(_upcast, args), **options)
+        with internals.outside_modes():  # in a backward pass, the guard would give a weight its master's values
+            args, options = [*map(_upcast, args)], {key: _upcast(v) for key, v in kwargs.items() if key != "out"}
+        result = func.overloadpacket.default(*args, **options)
         if "out" in kwargs:  # compiled code passes preallocated outputs
             return kwargs["out"].resize_(result.shape).copy_(result)
         if isinstance(result, Tensor):

@@ -21,7 +21,7 @@ from .._base.modes import in_autograd_loss
 from .._base.profiling import phase
 from .._base.tensors import alias, to_device_async
 from .autograd_guard import AutogradGuard
-from .errors import NeedsGuard, UnsupportedLossError, original_was_used
+from .errors import NeedsAutograd, NeedsGuard, UnsupportedLossError, original_was_used
 from .forward import Forward
 from .func_guard import FuncGuard
 from .leaves import ConstantCache
@@ -59,8 +59,14 @@ def by_func(
             inputs = forward.bind(weights, dict(zip(wrt, leaves)), for_autograd=False)
         if untracked:
             untracked.tracked = leaves[0]
-        guard = FuncGuard(forward.weights, forward.model.index.paths, inputs, forward.upcast, can_fall_back, untracked)
+        guard = FuncGuard(
+            forward.protected, forward.model.index.paths, inputs, forward.upcast, can_fall_back, untracked
+        )
         loss, aux = forward.call(guard)
+        if forward.plan.has_node_hooks is None and forward.is_eager:
+            if forward.find_node_hooks(dict(zip(wrt, leaves))):
+                raise NeedsAutograd("puts a hook on a weight's accumulator node")
+            forward.plan.has_node_hooks = False
         results.extend([loss is not None, aux])
         return scale.new_zeros(()) if loss is None else guard.checked_tensor(loss)
 
@@ -100,14 +106,16 @@ def by_autograd(
     with phase("bind"):
         leaves = forward.leaves.for_autograd(weights, wrt)
         inputs = forward.bind(weights, leaves, for_autograd=True, cache=cache)
-        guard = AutogradGuard(forward.weights, paths, inputs, forward.upcast, plan.meets_inference_tensors)
+        guard = AutogradGuard(forward.protected, paths, inputs, forward.upcast, plan.meets_inference_tensors)
         is_guarded = plan.needs_guard is not False or not forward.is_eager or bool(inputs.borrowed or inputs.detached)
         is_first = plan.needs_guard is None and forward.is_eager
         may_be_compiled = forward.is_eager and (is_first or plan.has_custom_backward)  # and so write unseen
+        if may_be_compiled and forward.upcast:
+            forward.upcast.masters.attach(forward.weights)
         has_snapshot = not is_guarded or (may_be_compiled and plan.snapshot_cost < math.inf)
         check = WeightCheck(
             paths,
-            forward.weights,
+            forward.protected,
             WeightSnapshot(forward.packed, plan.frozen_rows) if has_snapshot else None,
             forward.is_eager and sink is None,
         )
@@ -164,6 +172,9 @@ def _backward(
     others = map(found.__getitem__, found.keys() - map(id, leaves.values()))
     # A reentrant checkpoint calls backward() itself. So may a hook on another leaf, which autograd.grad wouldn't run.
     may_hide_leaves = not custom_nodes <= {internals.COMPILED_NODE} or any(map(internals.gradient_hooks, others))
+    if forward.plan.has_node_hooks is None and forward.is_eager:
+        forward.plan.has_node_hooks = forward.find_node_hooks(leaves)
+    may_hide_leaves |= bool(forward.plan.has_node_hooks)
     forward.refuse_originals(found)
     wrt = leaves
     if sink or not all(map(_requires_grad, leaves.values())):

@@ -20,8 +20,9 @@ class NeedsGuard(BaseException):
 def weight_was_edited(path: str, how: str) -> UnsupportedLossError:
     return UnsupportedLossError(
         f"loss_fn tried to change the weight {path!r} in place, {how}. A step changes weights only through its "
-        "optimizer. Edit state.params between steps, work on a clone, or make it a buffer. If this initializes a layer "
-        "from data, run one forward pass before init."
+        "optimizer. Edit state.params between steps, work on a clone, or make it a buffer. If the weight is frozen and "
+        f"the change should last, pass mutable={path!r} to make_train_step, or a glob for all such weights. If this "
+        "initializes a layer from data, run one forward pass before init."
     )
 
 

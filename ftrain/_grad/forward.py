@@ -8,25 +8,31 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._base.containers import map_arguments, map_tensors
-from .._base.errors import describe
+from .._base import internals
+from .._base.containers import map_arguments, map_tensors, tensors_in
+from .._base.errors import describe, listing, warn
 from .._base.generators import TorchGenerators
 from .._base.interrupts import interruptible
 from .._base.modes import NO_CONTEXT, is_differentiating, is_tracing, is_transformed
 from .._base.precision import Policy, autocast
 from .._base.profiling import phase
 from .._base.tensors import HALF_DTYPES, address
+from .._modules.attributes import PassReport
 from .._modules.binding import Binding
+from .._modules.mutable import Mutable
+from .._modules.mutable_value import Buffers
 from .._state.packed import PackedState
 from .._state.sharding import full_tensor
 from .buffers import next_buffers, private_buffers, refuse_changed_buffers
+from .data_flow import DataFlow
 from .emulation import has_matrix_units
-from .errors import original_was_used
+from .errors import NeedsAutograd, original_was_used
 from .guard import Guard
 from .inputs import Inputs
 from .leaves import ConstantCache, LeafMaker
+from .masters import Masters
 from .second_order import SecondOrder
 from .upcast import Upcast
 from .weight_check import FrozenRows, snapshot_cost
@@ -41,7 +47,7 @@ class LossOutput(NamedTuple):
     aux: Any
     grads: dict[int, Tensor]
     """Of the leaves that were reached, by id, multiplied by the loss scale."""
-    buffers: dict[str, Tensor]
+    buffers: Buffers
     happened: Tensor | None = None
     """A 0-d bool tensor that is false if the update must be dropped. None where the host already knows."""
 
@@ -49,8 +55,10 @@ class LossOutput(NamedTuple):
 class ForwardPlan:
     """What one loss's forward passes have in common, for states of one layout on one set of devices."""
 
-    def __init__(self, packed: PackedState, policy: Policy) -> None:
+    def __init__(self, packed: PackedState, policy: Policy, mutable: Mutable) -> None:
+        self.mutable = mutable
         self.compute, self.is_half = policy.compute, policy.compute in HALF_DTYPES
+        self.half_leaf_ids = [i for group in packed.flat_buffers if group.half for i in group.leaf_ids]
         self.generators = TorchGenerators(packed.devices)
         self.device_types = {device.type for device in set(packed.devices)}
         on_cpu = any(group.device_type == "cpu" for group in packed.flat_buffers)
@@ -65,6 +73,10 @@ class ForwardPlan:
         """Whether the autograd engine runs the forward pass under the guard. None until a first pass has shown."""
         self.has_custom_backward = False
         """Whether the last graph had a custom `autograd.Function`, as a `torch.compile`d region is."""
+        self.follows_data = bool(packed.layout.model.sites)
+        """Whether the next pass is the first over modules, in which most caches are built."""
+        self.has_node_hooks: bool | None = None
+        """Whether the loss hooks a leaf's accumulator node, which only `backward()` runs. None until a first pass."""
         self.meets_inference_tensors = False
         """Whether the loss has used a tensor made in inference mode, which autograd can't save as it is."""
         self.edits_large_inputs: bool | None = None
@@ -83,12 +95,13 @@ class Forward:
         loss_fn: Callable[..., Any],
         args: Sequence[Any],
         packed: PackedState,
-        buffers: dict[str, Tensor],
+        buffers: Buffers,
     ) -> None:
         self.plan, self.loss_fn, self.args, self.packed, self.old_buffers = plan, loss_fn, args, packed, buffers
         self.model = packed.layout.model
         self.binding = Binding(self.model)
         self.inputs: Inputs | None = None
+        self._data_flow: DataFlow | None = None
 
     def __enter__(self) -> Self:
         self.parameters = self.binding.__enter__().replacements.parameters
@@ -112,30 +125,44 @@ class Forward:
         cache: ConstantCache | None = None,
     ) -> Inputs:
         """Give the modules `weights`, with the tensors in `wrt` for the leaves to differentiate."""
-        self.weights = self.leaves.complete(weights, wrt, cache)
-        self.upcast = Upcast(self.weights) if self.plan.is_half else None
+        buffers = self.old_buffers
+        if mutable := self.packed.layout.mutable:
+            paths = {i: self.model.index.paths[i] for i in mutable}
+            self.old_buffers = {path: weights[i] for i, path in paths.items()} | buffers
+            buffers = {path: buffer for path, buffer in buffers.items() if path not in paths.values()}
+            weights = [self.old_buffers[paths[i]].clone() if i in paths else w for i, w in enumerate(weights)]
+        self.weights = self.protected = self.leaves.complete(weights, wrt, cache)
+        """The leaves that the loss gets, and the same with the state's own tensor for each mutable one."""
+        if mutable:
+            self.protected = [self.packed.frozen[i] if i in paths else w for i, w in enumerate(self.weights)]
+        self.upcast = None
+        if self.plan.is_half:
+            self.upcast = Upcast(self.weights, Masters(self.packed, self.weights, self.plan.half_leaf_ids))
         self.inputs = inputs = Inputs(
             for_autograd, self.leaves.upcast_dtypes, self.plan.edits_large_inputs is not False
         )
         self._args = map_arguments(inputs.argument, self.args)
         self._buffers = (
-            private_buffers(self.old_buffers, self.model, self.leaves, [*self.weights, *inputs.borrowed])
-            if self.old_buffers
-            else {}
+            private_buffers(buffers, self.model, self.leaves, [*self.weights, *inputs.borrowed]) if buffers else {}
         )
-        self._params = self.binding.bind(self.weights, self._buffers, inputs.attribute)
+        self._params = self.binding.bind(self.weights, self._buffers, inputs.attribute, watches=True)
         return inputs
 
     def call(self, guard: Guard | None) -> tuple[Tensor | None, Any]:
         """Run the loss, in grad mode. Returns the loss, in float32 at least, and `aux`."""
         plan, second_order = self.plan, NO_CONTEXT if not self.keeps_graph else SecondOrder()
         precision = autocast(plan.compute, plan.device_types) if plan.is_half else NO_CONTEXT
+        if guard and plan.follows_data:
+            self._data_flow = guard.data_flow = DataFlow([*self.weights, *tensors_in(self._args)])
+            looked_at_all, guard.looks_at_all = guard.looks_at_all, True
         try:
             with phase("forward"), precision, guard or NO_CONTEXT, second_order:
                 result = interruptible(self.loss_fn, self._params, *self._args)
         except RuntimeError as error:
             _explain_threads(error, plan.is_half)
             raise
+        if guard and guard.data_flow:
+            guard.data_flow, guard.looks_at_all, plan.follows_data = None, looked_at_all, False
         if not torch.is_grad_enabled():  # the loss left it off. The engine puts the caller's mode back
             torch.set_grad_enabled(True)
         if guard and guard.pending_error:
@@ -149,7 +176,13 @@ class Forward:
             self.inputs.check_for_unseen_edits()
         if self.plan.edits_large_inputs is None and self.inputs.for_autograd and self.is_eager:
             self.plan.edits_large_inputs = self.inputs.edited_a_large_copy()
-        buffers = self.binding.finish(self.inputs.was_edited)
+        may_carry = self.is_eager and not keeps_buffers
+        is_from_data = self._data_flow.is_from_data if self._data_flow else None
+        report = PassReport(self.inputs.was_edited, is_from_data, may_carry)
+        buffers = self.binding.finish(self.plan.mutable, self.packed.layout.mutable, report)
+        for i in self.packed.layout.mutable:
+            path = self.model.index.paths[i]
+            self._buffers, buffers[path] = self._buffers | {path: self.weights[i]}, self._mutable_leaf(i)
         if keeps_buffers:
             refuse_changed_buffers(self.old_buffers, self._buffers, buffers)
         if set(map(_layout, grads.values())) != {torch.strided}:
@@ -161,6 +194,19 @@ class Forward:
             None if loss is None else loss.clone(), None if aux is None else self._detached(aux), grads, buffers
         )
 
+    def find_node_hooks(self, leaves: Mapping[int, Tensor]) -> bool:
+        """Whether the loss has hooked the accumulation of a leaf's gradient. Warns of such hooks on the originals."""
+        with internals.outside_transforms(), torch.enable_grad():
+            originals = dict(self.model.original_tensors) | self.parameters
+            hooked = [i for i in leaves if i in originals and internals.has_node_hooks(originals[i])]
+        if hooked:
+            warn(
+                f"The hook on the accumulator node of {listing(self.model.index.paths[i] for i in hooked)} never runs, "
+                "since a step fills no .grad. Use the tensor's register_hook, which can change the gradient."
+            )
+        with torch.enable_grad():
+            return any(internals.has_node_hooks(t) or internals.has_accumulation_hooks(t) for t in leaves.values())
+
     def originals(self) -> dict[int, str]:
         """By id, the path of each tensor that `init` was given. The loss must not compute with one."""
         tensors = dict(self.model.original_tensors) | self.parameters
@@ -171,6 +217,21 @@ class Forward:
         is_clear = self.binding.replacements.parameter_ids.isdisjoint(used) and not self.model.original_tensors
         if not is_clear and (paths := [path for key, path in self.originals().items() if key in used]):
             raise original_was_used(paths)
+
+    def _mutable_leaf(self, i: int) -> Tensor:
+        """What the pass has left in a mutable leaf, which it may have replaced at any of its places."""
+        model, given, old = self.model, self.weights[i], self.packed.frozen[i]
+        entries = zip(model.entries, model.treespec.flatten_up_to(self._params)) if i in model.entries else ()
+        found = [value for entry, value in entries if entry == i] + model.parameters_of(i)
+        new = next((value for value in found if value is not given), given)
+        if new is not given and type(new) is nn.Parameter and self.inputs and not self.inputs.for_autograd:
+            raise NeedsAutograd("makes an nn.Parameter")
+        if not isinstance(new, Tensor) or (new.shape, new.device) != (old.shape, old.device):
+            raise RuntimeError(
+                f"The forward pass made the mutable weight {model.index.paths[i]!r} {describe(new)}, but it must keep "
+                f"the shape {tuple(old.shape)} and its device. A buffer or a plain attribute may change its shape."
+            )
+        return new.to(old.dtype)
 
     def _detached(self, aux: Any) -> Any:
         if is_transformed():

@@ -11,14 +11,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._base import internals
+from .._base.modes import is_tracing
 from .._base.tensors import HALF_DTYPES, address
 from .compiled_upcast import call_compiled
+from .data_flow import DataFlow
 from .errors import weight_was_edited
-from .in_place import RESHAPES, edits_first_argument
+from .in_place import HIDDEN_WRITES, RESHAPES, edits_first_argument, hidden_writes
 from .inputs import Inputs
-from .upcast import UPCAST_NAMES, Upcast, retry_in_wider_dtype
+from .upcast import ON_WEIGHTS, UPCAST_NAMES, Upcast
 
-_NAMES = frozenset({"__set__", "numpy", "__array__", "to", "float", "grad", "backward", *RESHAPES})
+_NAMES = frozenset({"__set__", "numpy", "__array__", "to", "float", "grad", "backward", *RESHAPES, *HIDDEN_WRITES})
 """The functions that a guard looks at, beside those that work in place."""
 
 
@@ -65,6 +67,7 @@ class Guard(TorchFunctionMode):
         self._last_conversion: tuple[object, weakref.ref[Tensor]] | None = None
         """The last constant vector that `to` converted, and the result."""
         self.recast_a_constant = False
+        self.data_flow: DataFlow | None = None
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -79,14 +82,17 @@ class Guard(TorchFunctionMode):
         if kwargs and ("out" in kwargs or kwargs.get("inplace") or kwargs.get("max_norm") is not None):
             return self.checked_call(func, name, args, kwargs)
         self.region = None
-        if self.upcast and name in UPCAST_NAMES:
-            return self.upcast.call(func, name, args, kwargs or {})
+        if (upcast := self.upcast) and (
+            name in UPCAST_NAMES
+            or (name in ON_WEIGHTS and (kwargs or not upcast.masters.ids.isdisjoint(map(id, args))))
+        ):
+            return upcast.call(func, name, args, kwargs or {})
         try:
             return func(*args, **kwargs) if kwargs else func(*args)
         except (RuntimeError, TypeError) as error:
-            if self.upcast is None:
+            if upcast is None:
                 raise
-            return retry_in_wider_dtype(error, func, name, args, kwargs or {})
+            return upcast.retry(error, func, name, args, kwargs or {})
 
     def checked_call(self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """The slow path."""
@@ -96,18 +102,25 @@ class Guard(TorchFunctionMode):
             if not self._recasts_constant(*args):
                 self.refuse_if_weight(args[0], "an assignment to .data")
             self.on_data_assignment()
+            if is_tracing() and not args[0].requires_grad:  # the trace would miss the assignment
+                args[0].set_(args[1].detach().clone())
+                return None
         elif edits_first_argument(name, kwargs):
             self._before_write(args[0] if args else next(iter(kwargs.values()), None), name)
         elif kwargs.get("out") is not None:
             self._before_write(kwargs["out"], f"{name}(out=...)")
         elif kwargs.get("max_norm") is not None and name.startswith("embedding"):
             self._before_write(args[1], f"{name}(max_norm=...)")
+        elif name in HIDDEN_WRITES:
+            self._before_write(hidden_writes(func, name, args, kwargs), name)
         elif name in ("numpy", "__array__"):
             self._last_conversion = None
         elif name in RESHAPES:
             self.saw_reshape_in_place = True
             self.inputs.note_write(args[0])
         result = self.call(func, name, args, kwargs)
+        if self.data_flow:
+            self.data_flow.observe(name, tensor_arguments(args, kwargs), result)
         if name in ("to", "float") and not torch.is_grad_enabled() and self._is_cast_to_master(args[0], result):
             self._last_cast = args[0], result
         elif name in ("to", "float") and result is not args[0] and not result.requires_grad:

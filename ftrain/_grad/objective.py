@@ -12,6 +12,8 @@ from torch import Tensor
 from .._base.modes import NO_CONTEXT, is_transformed
 from .._base.precision import Policy
 from .._modules.binding import check_modules
+from .._modules.mutable import Mutable
+from .._modules.mutable_value import Buffers
 from .._state.flat_group import FlatGroup
 from .._state.layout import LossKey
 from .._state.packed import PackedState
@@ -52,6 +54,7 @@ class Objective:
     """A `ClipPerExample`, or None."""
     is_traced: bool
     """Whether the step is compiled with `jit=True`, whose warm-up run must take the same engine as the trace."""
+    mutable: Mutable
     has_modules: bool | None = None
     """Whether the params last seen hold modules."""
     fallback: str | None = None
@@ -84,7 +87,7 @@ class Objective:
         self,
         packed: PackedState,
         weights: Sequence[Tensor],
-        buffers: dict[str, Tensor],
+        buffers: Buffers,
         args: Sequence[Any],
         wrt: Sequence[int],
         scale: Tensor,
@@ -105,7 +108,7 @@ class Objective:
             check_modules(packed.layout.model, packed.devices)
         group = next(iter(packed.flat_buffers))
         if (plan := self._plans.get(group)) is None:
-            plan = self._plans[group] = ForwardPlan(packed, self.policy)
+            plan = self._plans[group] = ForwardPlan(packed, self.policy, self.mutable)
 
         def run(engine: Callable[..., Differentiated], *options: Any) -> LossOutput:
             forward = Forward(plan, self.loss_fn, args, packed, buffers)

@@ -17,6 +17,7 @@ from .._base.modes import is_differentiating, is_transformed
 from .._base.paths import mismatch
 from .._base.tensors import alias, constant, is_readable, to_device_async
 from .._base.zero import read_gradients
+from .._modules.mutable_value import Buffers
 from .._state.layout import LossKey
 from .._state.loss_scale import check_scale
 from .._state.packed import PackedState
@@ -51,6 +52,7 @@ class LossGrads:
         weights = self._weights_for_loss(packed)
         for i, master in moved.items():
             weights[i] = master.to(weights[i].dtype)
+        packed = packed.with_masters(moved) if moved else packed
         if not is_differentiating():
             return self.evaluate_at(packed, key, wrt, weights, self.args)
         evaluate = partial(self.evaluate_at, packed, key, wrt)
@@ -62,7 +64,7 @@ class LossGrads:
         """The mean over the microbatches in `args`, or with `per_example`, the clipped mean over the examples."""
         objective, scale = self.objectives[key], self.scale(packed, key)
 
-        def microbatch(args: Sequence[Any], buffers: dict[str, Tensor], scale: Tensor, number: int) -> LossOutput:
+        def microbatch(args: Sequence[Any], buffers: Buffers, scale: Tensor, number: int) -> LossOutput:
             stream = Stream.of(packed, key, number)
             return objective.evaluate(packed, weights, buffers, args, wrt, scale, stream, cache=self._cache)
 
@@ -79,7 +81,7 @@ class LossGrads:
 
     def _weights_for_loss(self, packed: PackedState) -> list[Tensor]:
         """With several losses, only the groups that were updated since the last one are read again."""
-        if self._cache is None or self._last is None:
+        if self._cache is None or self._last is None or packed.layout.mutable:
             weights = packed.weights(low_precision=True)
         else:
             before, weights = self._last

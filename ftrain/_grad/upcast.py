@@ -16,6 +16,7 @@ from .._base.containers import map_tensors
 from .._base.graph import nodes_beneath
 from .._base.tensors import HALF_DTYPES, address
 from .in_place import edits_first_argument
+from .masters import ARITHMETIC, ON_LISTS, VIEWS, Masters
 
 _EMBEDDINGS = ("embedding", "embedding_bag")
 _SAVING_TABLE = ("gather", "take", "take_along_dim")
@@ -29,25 +30,38 @@ _FLOATS = (*HALF_DTYPES, torch.float32, torch.float64)
 _SHALLOW = 16
 """A tensor whose whole graph has no more nodes is taken for a table made from weights, as by `cat` or `normalize`."""
 
-UPCAST_NAMES = frozenset({*_LOOK_UPS, *_PENALTIES, *_SILENTLY_NAN, "mul", "__mul__", "group_norm"})
-"""The functions that `Upcast.call` must see. Any other needs only `retry_in_wider_dtype`, if it fails."""
+UPCAST_NAMES = frozenset({*_LOOK_UPS, *_PENALTIES, *_SILENTLY_NAN, *ON_LISTS, "mul", "__mul__", "group_norm"})
+"""The functions that `Upcast.call` must see. Any other needs only `Upcast.retry`, if it fails."""
+ON_WEIGHTS = ARITHMETIC | VIEWS
+"""Those that it must see if an argument is among `Masters.ids`."""
+_ON_MASTERS = ARITHMETIC | ON_LISTS | _PENALTIES | set(_SILENTLY_NAN)
 
 
 class Upcast:
-    """Runs three kinds of call in a wider dtype. The guard applies it.
+    """Runs four kinds of call in a wider dtype. The guard applies it.
 
     - A look-up in a table. A much-used row's gradient would be summed in half precision, and stall: at 256 in bf16.
     - A power or a sum of a weight itself, as in a penalty, which would overflow.
+    - Other arithmetic on a weight. Like all of these, it sees the master's value.
     - A call that fails on a mix of floating dtypes, where autocast is off or doesn't know the function, or that has no
       half-precision form, like `slogdet` and `numpy`.
     """
 
-    def __init__(self, weights: Sequence[Tensor]) -> None:
-        self.weights = weights
+    def __init__(self, weights: Sequence[Tensor], masters: Masters) -> None:
+        self.weights, self.masters = weights, masters
 
     def call(self, func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        masters = self.masters
         if name in _LOOK_UPS and (dtype := self._half_table(func, name, args, kwargs)):
-            return _call_in(torch.float32, func, args, {**kwargs, **_dense(kwargs)}).to(dtype)
+            rows = _call_in(torch.float32, func, args, {**kwargs, **_dense(kwargs)}).to(dtype)
+            if name not in _EMBEDDINGS and args:
+                masters.remember(rows, args[0], lambda master: func(master, *args[1:], **kwargs))
+            return rows
+        if name in VIEWS and args and id(args[0]) in masters.ids:
+            return masters.call_view(func, args, kwargs)
+        may_have_weights = kwargs or name in ON_LISTS or not masters.ids.isdisjoint(map(id, args))
+        if may_have_weights and name in _ON_MASTERS and kwargs.get("out") is None:
+            args, kwargs = masters.substitute(name, args), {key: masters.widened(v) for key, v in kwargs.items()}
         if name in _SILENTLY_NAN and args and args[0].dtype in HALF_DTYPES:
             return _call_in(torch.float32, func, args, kwargs)
         if (name in _PENALTIES or name in ("mul", "__mul__")) and self._is_on_weights(name, args, kwargs):
@@ -57,7 +71,23 @@ class Upcast:
         try:
             return func(*args, **kwargs)
         except (RuntimeError, TypeError) as error:
-            return retry_in_wider_dtype(error, func, name, args, kwargs)
+            return self.retry(error, func, name, args, kwargs)
+
+    def retry(
+        self, error: Exception, func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """Repeat a call that raised `error` with its floating tensors in one wider dtype, or raise `error` again."""
+        dtypes = {t.dtype for t in tree.leaves((args, dict(kwargs))) if isinstance(t, Tensor)} & set(_FLOATS)
+        widest = torch.float64 if torch.float64 in dtypes else torch.float32
+        may_help = len(dtypes) > 1 or (dtypes - {widest} and re.search("Half|BFloat16", str(error)))
+        try:
+            if may_help and not isinstance(error, torch.OutOfMemoryError) and kwargs.get("out") is None:
+                dtype = args[0].dtype if edits_first_argument(name, kwargs) else widest
+                with suppress(RuntimeError, TypeError):
+                    return _call_in(dtype, func, self.masters.substitute(name, args), kwargs)
+            raise error
+        finally:
+            del error  # its traceback holds this frame
 
     @cached_property
     def _addresses(self) -> set[int]:
@@ -85,22 +115,6 @@ class Upcast:
                 return None
         is_table = name in _EMBEDDINGS or (not internals.is_computed(table) and address(table) in self._addresses)
         return table.dtype if is_table or (name not in _SAVING_TABLE and _is_shallow(table)) else None
-
-
-def retry_in_wider_dtype(
-    error: Exception, func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
-    """Repeat a call that raised `error` with its floating tensors in one wider dtype, or raise `error` again."""
-    dtypes = {t.dtype for t in tree.leaves((args, dict(kwargs))) if isinstance(t, Tensor)} & set(_FLOATS)
-    widest = torch.float64 if torch.float64 in dtypes else torch.float32
-    may_help = len(dtypes) > 1 or (dtypes - {widest} and re.search("Half|BFloat16", str(error)))
-    try:
-        if may_help and not isinstance(error, torch.OutOfMemoryError) and kwargs.get("out") is None:
-            with suppress(RuntimeError, TypeError):
-                return _call_in(args[0].dtype if edits_first_argument(name, kwargs) else widest, func, args, kwargs)
-        raise error
-    finally:
-        del error  # its traceback holds this frame
 
 
 def _is_shallow(tensor: Tensor) -> bool:

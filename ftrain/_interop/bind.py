@@ -13,6 +13,7 @@ from .._base.modes import is_transformed, step_modes
 from .._distributed.gathering import full_weights
 from .._modules.binding import Binding, check_modules, is_bound
 from .._modules.model import RELEASED, Model
+from .._modules.runs import note_end_of_round
 from .._modules.saved import SavedContainers
 from .._state.averages import averaged_weights
 from .._state.packed import PackedState
@@ -61,6 +62,8 @@ def write_back(state: TrainState, *, averaged: bool = False) -> Any:
         model, weights = packed.layout.model, _weights(packed, averaged, "write_back")
         _check_not_bound(model, "write_back")
         write_to_modules(packed, weights)
+        if packed.calls:
+            note_end_of_round(model, int(packed.seed), int(packed.calls))
         plain = {entry for entry in model.entries if isinstance(entry, int)}
         return model.given({i: weights[i].to(packed.layout.leaves[i].given, copy=True) for i in plain})
 

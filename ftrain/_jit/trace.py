@@ -13,6 +13,7 @@ from .._base.containers import map_tensors
 from .._base.generators import TorchGenerators, fork_rng
 from .._base.interrupts import interruptible
 from .._base.modes import NO_CONTEXT
+from .._modules.mutable_value import split_tensors
 from .._state.flat_buffer import FlatBuffer
 from .._state.flat_group import FlatGroup
 from .._state.packed import PackedState, half_copy
@@ -46,7 +47,9 @@ class TraceInputs:
             self.others[start:] = [tensor.contiguous() for tensor in self.others[start:]]
         self.tensors: list[Any] = [flat_buffer.flat for flat_buffer in self.flat_buffers.values()]
         self.tensors += self.others + self.signature.tensors
-        buffers = tuple(map(_buffer_key, packed.buffers.values()))  # all else follows from the layout and the groups
+        buffers = tuple(
+            map(_buffer_key, split_tensors(packed.buffers)[0].values())
+        )  # all else follows from the layout and the groups
         strides = tuple(map(Tensor.stride, packed.frozen.values()))
         self.key = self.structure, self.signature.key, buffers, strides, torch.get_default_dtype()
 
@@ -78,7 +81,8 @@ class Trace:
                 if by_key.get(key) is not old.flat_buffers[group][key]
             }
             self._written = list(changed)
-            leaves, self._structure = tree.flatten(([getattr(new, field) for field in _FIELDS[1:]], report))
+            moved = {i: new.frozen[i] for i in new.layout.mutable}
+            leaves, self._structure = tree.flatten((moved, [getattr(new, field) for field in _FIELDS[1:]], report))
             self._in_aux: list[Tensor] = []
             map_tensors(lambda tensor: self._in_aux.append(tensor) or tensor, self._aux, objects=True)  # type: ignore[func-returns-value]
             positions = {id(tensor): k for k, tensor in enumerate(tensors)}
@@ -103,7 +107,9 @@ class Trace:
         del self._graph
         if is_recordable and can_replay(tensors := inputs.tensors + self.captured):
             last = len(tensors) + (0 if self.donate else len(self._written))
-            in_place = [*range(len(inputs.flat_buffers) + len(inputs.packed.frozen)), *range(len(inputs.tensors), last)]
+            frozen, mutable = enumerate(inputs.packed.frozen, len(inputs.flat_buffers)), inputs.packed.layout.mutable
+            lasting = [k for k, i in frozen if i not in mutable]
+            in_place = [*range(len(inputs.flat_buffers)), *lasting, *range(len(inputs.tensors), last)]
             self._function = CudaGraphRunner(self._function, in_place, tensors[0].device)
         self.captured = []
 
@@ -120,7 +126,7 @@ class Trace:
         with fork_rng(seed(), TorchGenerators(packed.devices)) if self.draws else NO_CONTEXT:
             results = self._function(*inputs.tensors, *captured, *targets)
         leaves = map([*inputs.tensors, *results].__getitem__, self._positions)
-        (scalars, unpacked_slots, counts, buffers, scales), report = self._structure.unflatten(leaves)
+        moved, (scalars, unpacked_slots, counts, buffers, scales), report = self._structure.unflatten(leaves)
         aux = self._aux
         if self._in_aux:
             found = dict(zip(map(id, self._in_aux), results[self._count :]))
@@ -128,6 +134,7 @@ class Trace:
         aux = _fresh_containers(aux) if aux else aux
         new = packed.replace(
             flat_buffers=flat_buffers,
+            frozen=packed.frozen | moved if moved else packed.frozen,
             scalars=scalars,
             unpacked_slots=unpacked_slots,
             counts=counts,

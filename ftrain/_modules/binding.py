@@ -1,8 +1,7 @@
 """Makes modules hold a state's tensors for a while, and puts them back exactly as they were."""
 
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -13,8 +12,15 @@ from torch.utils.hooks import RemovableHandle
 from .._base import internals
 from .._base.errors import listing, warn
 from .._base.paths import join
-from .model import Model, all_buffers, changed_after_init
+from .attributes import ABSENT, Change, PassReport, changes_in, check_tables, sort_changes
+from .buffers import OVERWRITTEN, attributes_for, check_buffers_are_known, set_attribute, with_ties
+from .marks import mark_attribute
+from .model import Model, Site, all_buffers
+from .mutable import Mutable
+from .mutable_value import Buffers, MutableValue, attributes_among
+from .put_back import PutBack, Use
 from .replacements import Replacements
+from .watched_name import WatchedName
 
 _HOOK_TABLES = [name for name, table in vars(nn.Module()).items() if "hooks" in name and isinstance(table, dict)]
 
@@ -50,17 +56,17 @@ def note_edited_attributes(model: Model, paths: list[str]) -> None:
     model.caches.pop("replacements", None)  # so that the check takes no shortcut
 
 
-def may_have_new_requires_grad(model: Model) -> bool:
-    """Whether a parameter's `requires_grad` may have changed since the last call of this function."""
+def may_have_changed(model: Model) -> bool:
+    """Whether a module's attributes or a parameter's flags may have changed since the last call of this function."""
     if (kept := model.caches.get("replacements")) is None:
-        return bool(model.sites)
-    was_checked, kept.is_requires_grad_checked = kept.is_requires_grad_checked, True
-    return not was_checked
+        return True
+    was_seen, kept.is_change_seen = kept.is_change_seen, True
+    return not was_seen
 
 
 def is_bound(model: Model) -> bool:
     with _lock:
-        return any(binding.holds(model) for binding in _active)
+        return bool(_active) and any(binding.holds(model) for binding in _active)
 
 
 class Binding:
@@ -76,7 +82,11 @@ class Binding:
         self._versions: list[int] | None = None
         self._changed: set[int] | None = None
         self._extended: set[int] = set()
-        """The positions of the modules that were given a buffer that they don't have."""
+        """The positions of the modules that were given an attribute, or a buffer that they don't have."""
+        self._attributes: dict[str, MutableValue] = {}
+        self._watched: dict[str, WatchedName] = {}
+        self._taken_on: list[tuple[nn.Module, str]] = []
+        """The attributes that the state holds from this pass on."""
 
     def __enter__(self) -> Self:
         with _lock:
@@ -93,12 +103,15 @@ class Binding:
         return self
 
     def bind(
-        self, weights: Sequence[Tensor], buffers: Mapping[str, Tensor], substitute: Callable[[Tensor], Tensor]
+        self, weights: Sequence[Tensor], buffers: Buffers, substitute: Callable[[Tensor], Tensor], watches: bool = False
     ) -> Any:
         """Return the tree that `init` was given, holding these tensors.
 
-        `substitute` gives what a module holds in place of a plain tensor attribute.
+        `substitute` gives what a module holds in place of a plain tensor attribute. `watches` is whether to find out if
+        the pass reads an attribute that an earlier pass changed in vain.
         """
+        if buffers and (attributes := attributes_among(buffers)):
+            self._attributes, buffers = attributes, {p: b for p, b in buffers.items() if p not in attributes}
         replacements, self._weights, self._buffers = self.replacements, weights, buffers
         if replacements.new_buffers:
             check_buffers_are_known(self.model, buffers)
@@ -113,6 +126,11 @@ class Binding:
             for path, buffer in with_ties(self.model, buffers).items() if buffers else ():
                 table, name = replacements.buffer_slots.get(path) or self._new_buffer_slot(path)
                 table[name] = buffer
+            if self._attributes or OVERWRITTEN in self.model.caches:
+                self._bind_attributes()
+            if watches and (put_back := self.model.caches.get("put_back")):
+                self._watched = put_back.watch(replacements)
+                self._extended.update(k for k, _, _ in put_back.suspects.values())
             self._versions = replacements.versions()
             replacements.swap(replacements.dicts)
         return self.model.given(weights)
@@ -132,18 +150,76 @@ class Binding:
         """The positions of the modules on which something has been set since `bind`, even if it was set back."""
         return set() if self._versions is None else self.replacements.changed_since(self._versions)
 
-    def finish(self, was_edited: Callable[[Tensor, Tensor], bool]) -> dict[str, Tensor]:
-        """After a pass: warn of what it stored outside buffers, and return the buffers that the modules hold.
+    def finish(self, mutable: Mutable, assignable: Container[int], report: PassReport) -> Buffers:
+        """After a pass: return the buffers and mutable attributes that the modules hold, and warn of what is lost.
 
-        `was_edited(tensor, substitute)` is whether the pass wrote to the substitute of a plain tensor attribute.
+        `assignable` has the ids of the leaves that the pass may have replaced.
         """
         self._changed = changed = self.changed()
-        if changed or self.substitutes:
-            self._check_nothing_is_lost(sorted(changed | {k for k, _, _ in self.replacements.tensors}), was_edited)
-        if not changed:
-            return dict(self._buffers)
-        now, ties = dict(all_buffers(self.model.sites)), self.model.buffer_ties
-        return {path: buffer for path, buffer in now.items() if path not in ties or now.get(ties[path]) is not buffer}
+        uses = self._end_watches() if self._watched else {}
+        if changed:
+            check_tables([self.model.sites[k] for k in sorted(changed)], self._weights, assignable)
+            now, ties = dict(all_buffers(self.model.sites)), self.model.buffer_ties
+            buffers: Buffers = {path: b for path, b in now.items() if path not in ties or now.get(ties[path]) is not b}
+        else:
+            buffers = dict(self._buffers)
+        for path in self._attributes:
+            k, name = self._locate(path)
+            if (value := self.replacements.dicts[k].get(name, ABSENT)) is not ABSENT:
+                buffers[path] = MutableValue.of(value, path)
+            elif path not in buffers:
+                raise RuntimeError(f"The forward pass deleted the mutable attribute {path!r}. Set it to None instead.")
+        if changed or self.substitutes or uses:
+            self._settle_attributes(buffers, uses, mutable, report)
+        return buffers
+
+    def _settle_attributes(self, buffers: Buffers, uses: dict[str, Use], mutable: Mutable, report: PassReport) -> None:
+        """Add to `buffers` the attributes that the state takes on, and tell `PutBack` of the others."""
+        put_back, lost, tables = PutBack.of(self.model), list[Change](), list[Change]()
+        for site, changes in self._changes(self._changed or set(), report, buffers):
+            has_moved = self._has_moved_buffer(site, buffers)
+            carried, rebuilt, others = sort_changes(changes, mutable, report, has_moved, put_back.tables)
+            buffers |= {change.path: MutableValue.of(change.new, change.path) for change in carried}
+            self._taken_on += [(site.module, c.name) for c in carried]
+            lost, tables = lost + others, tables + rebuilt
+        if lost or tables or uses:
+            put_back.note(lost, tables, {path: key for path, key in uses.items() if path not in buffers}, mutable)
+
+    def _changes(self, changed: set[int], report: PassReport, held: Buffers) -> Iterator[tuple[Site, list[Change]]]:
+        """By module. A flag that says that hooks were added is left out, since it must go when the hooks do."""
+        replacements, has_new_hooks = self.replacements, any(self._new_hooks())
+        copies = zip(replacements.containers, self._container_copies) if changed else ()
+        old_items = {id(attribute.value): items for attribute, items in copies if items is not None}
+        for k in sorted(changed | {k for k, _, _ in replacements.tensors}):
+            site, dicts = self.model.sites[k], (self._originals[k], replacements.dicts[k])
+            found = changes_in(k, site, *dicts, self.substitutes, old_items, report.was_edited)
+            if changes := [c for c in found if c.path not in held and not (has_new_hooks and c.new is True)]:
+                yield site, changes
+
+    def _has_moved_buffer(self, site: Site, now: Buffers) -> bool:
+        paths = [path for name in internals.buffer_table(site.module) if (path := join(site.path, name)) in now]
+        return any(now[path] is not self._buffers.get(path) or internals.was_written(now[path]) for path in paths)
+
+    def _bind_attributes(self) -> None:
+        values = attributes_for(self.model, self._attributes)
+        self._attributes = {path: value for path, value in values.items() if value is not None}
+        for path, attribute in values.items():
+            k, name = self._locate(path)
+            set_attribute(self.replacements.dicts[k], name, attribute)
+
+    def _end_watches(self) -> dict[str, Use]:
+        """Returns how the pass used each watched attribute."""
+        uses = {path: Use(key.first_use == "read", key.assignments) for path, key in self._watched.items()}
+        for path, key in self._watched.items():
+            if not key.is_set:
+                self.replacements.dicts[self._locate(path)[0]].pop(key, None)
+        return uses
+
+    def _locate(self, path: str) -> tuple[int, str]:
+        """The position of an attribute's module, which is marked to be reset, and the attribute's name."""
+        owner, _, name = path.rpartition(".")
+        self._extended.add(k := self.model.positions[owner])
+        return k, name
 
     @cached_property
     def _positions(self) -> dict[int, int]:
@@ -152,8 +228,7 @@ class Binding:
     def _new_buffer_slot(self, path: str) -> tuple[dict[str, Any], str]:
         """Make room for a buffer that an earlier forward pass registered, and that only the state has."""
         owner, _, name = path.rpartition(".")
-        k = next((k for k, site in enumerate(self.model.sites) if site.path == owner), None)
-        if k is None:
+        if (k := self.model.positions.get(owner)) is None:
             return {}, name
         self._extended.add(k)
         self.replacements.dicts[k].pop(name, None)
@@ -175,6 +250,8 @@ class Binding:
         for k, name, tensor in replacements.tensors:
             replacements.dicts[k][name] = tensor
         self._drop_new_hooks()
+        for module, name in self._taken_on:
+            mark_attribute(module, name)
 
     def _hand_over(self) -> bool:
         """Unbind beneath a later binding that outlives this one, as in a generator. False if there is none.
@@ -200,62 +277,13 @@ class Binding:
                 container.clear()
                 (container.extend if type(container) is list else container.update)(items)
 
-    def _drop_new_hooks(self) -> None:
-        """A model that adds its hooks once and sets a flag would otherwise add them again at every step."""
+    def _new_hooks(self) -> Iterator[tuple[dict[Any, Any], int]]:
+        """Each hook that was added since `bind`, as its table and its key."""
         for module in self.replacements.modules if RemovableHandle.next_id != self._first_hook else ():
             for table in filter(None, map(vars(module).get, _HOOK_TABLES)):
-                for key in [key for key in table if isinstance(key, int) and key >= self._first_hook]:
-                    del table[key]
+                yield from [(table, key) for key in table if isinstance(key, int) and key >= self._first_hook]
 
-    def _check_nothing_is_lost(self, positions: list[int], was_edited: Callable[[Tensor, Tensor], bool]) -> None:
-        lost = []
-        for k in positions:
-            site = self.model.sites[k]
-            for name, param in internals.parameter_table(site.module).items():
-                if param is not (None if (i := site.params.get(name)) is None else self._weights[i]):
-                    raise RuntimeError(
-                        f"loss_fn assigned the parameter {join(site.path, name)!r}. A step can't keep that: create it "
-                        "before init, or make it a buffer."
-                    )
-            attributes = vars(site.module)
-            for name, old in self._originals[k].items():
-                if (new := attributes.get(name)) is not old and name != "training" and not site.derives(name):
-                    is_untouched = new is self.substitutes.get(id(old), old) and not was_edited(old, new)
-                    if not is_untouched and _is_running_value(old, new):
-                        lost.append(join(site.path, name))
-        if lost:
-            warn(
-                f"The forward pass changed {listing(lost)}. A step puts a module's plain attributes back, so the next "
-                "step starts from the old value. If it should carry over, make it a buffer with register_buffer."
-            )
-
-
-def with_ties(model: Model, buffers: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-    """The buffers by path, with each tied buffer under all its paths."""
-    if not model.buffer_ties:
-        return buffers
-    return {path: buffers[first] for path, first in model.buffer_ties.items() if first in buffers} | dict(buffers)
-
-
-def buffer_tables(model: Model, buffers: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
-    """The buffers by the path of their module, and then by their name in it."""
-    tables: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for path, buffer in with_ties(model, buffers).items():
-        owner, _, name = path.rpartition(".")
-        tables[owner][name] = buffer
-    return tables
-
-
-def check_buffers_are_known(model: Model, buffers: Mapping[str, Tensor]) -> None:
-    """Refuse a buffer that the user registered after `init`, and that is not among a state's `buffers`."""
-    known = with_ties(model, buffers)
-    for site in model.sites:
-        for name in internals.buffer_table(site.module):
-            if name not in site.buffer_names and join(site.path, name) not in known:
-                raise changed_after_init(site, name, "registered as a buffer")
-
-
-def _is_running_value(old: Any, new: Any) -> bool:
-    if isinstance(old, Tensor) and isinstance(new, Tensor):
-        return old.shape == new.shape and not (old.requires_grad or new.requires_grad or old.is_inference())
-    return isinstance(old, int | float) and (isinstance(new, Tensor) or (isinstance(new, int | float) and new != old))
+    def _drop_new_hooks(self) -> None:
+        """A model that adds its hooks once and sets a flag would otherwise add them again at every step."""
+        for table, key in self._new_hooks() if RemovableHandle.next_id != self._first_hook else ():
+            del table[key]

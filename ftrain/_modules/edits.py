@@ -1,18 +1,16 @@
-"""Detects edits made to a module after `init`, which the state ignores, so that the step can warn."""
+"""Detects changes of `requires_grad` after `init`, which the state ignores, so that the step can warn."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
-
-from .._base import internals
 
 _latest: weakref.WeakKeyDictionary[nn.Module, object] = weakref.WeakKeyDictionary()
 """For each module, the token of the last `init` that read it."""
 
 
 class Reading:
-    """A snapshot of the parameters' `requires_grad` flags and version counters at `init`.
+    """A snapshot of the parameters' `requires_grad` flags at `init`.
 
     It holds no reference to a parameter, and a copied or unpickled snapshot never causes a warning.
     """
@@ -20,7 +18,6 @@ class Reading:
     def __init__(self, modules: Sequence[nn.Module], params: Mapping[int, Tensor]) -> None:
         self._token = object()
         self._flags = {i: (id(param), param.requires_grad) for i, param in params.items()}
-        self._writes = {i: (id(param), internals.writes(param)) for i, param in params.items()}
         _latest.update(dict.fromkeys(modules, self._token))
 
     def is_latest(self, module: nn.Module) -> bool:
@@ -37,17 +34,3 @@ class Reading:
         for i in found:
             del flags[i]
         return found
-
-    @property
-    def may_be_loaded(self) -> bool:
-        """False once `loaded` has been called."""
-        return bool(self._writes)
-
-    def loaded(self, get_parameter: Callable[[int], Tensor]) -> list[int]:
-        """The ids of the leaves written in place exactly once, as by `load_state_dict` but not by training.
-
-        Only the first call checks. Later calls return an empty list.
-        """
-        writes, self._writes = self._writes, {}
-        params = {i: get_parameter(i) for i in writes}
-        return [i for i, p in params.items() if writes[i] == (id(p), internals.writes(p) - 1) and p.grad is None]

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import re
 import weakref
+from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,7 +27,20 @@ RELEASED = "_ftrain_released"
 WRITTEN_AT = "written_at"
 """The key in `Model.caches` of the `state.step` whose weights `write_back` last gave the modules."""
 
+STOCK = frozenset(vars(nn.Module()))
+"""The attributes that every module has."""
+
+_BOOKKEEPING = {
+    "RNNBase": {"_flat_weights", "_flat_weight_refs"},
+    "Linear4bit": {"compute_type_is_set", "compute_dtype"},
+}
+"""By the name of a class in torch or bitsandbytes, the attributes that any call sets to what it needs."""
+
 CARRY_OVER = "Call step.init(state), which carries over all that still fits."
+_EDIT = (
+    f"{CARRY_OVER} A weight that was resized, pruned or parametrized starts from the module's values there: to keep "
+    "its training, make such a change with step.edit(state, fn)."
+)
 
 
 class Watched(weakref.WeakValueDictionary[int, Tensor]):
@@ -58,8 +72,14 @@ class Site:
         return any(re.search(r"Norm(\dd)?$", cls.__name__) for cls in type(self.module).__mro__)
 
     def derives(self, name: str) -> bool:
-        """Whether a hook of `prune`, `spectral_norm` or `weight_norm` computes this attribute before each call."""
-        return f"{name}_orig" in self.params or {f"{name}_g", f"{name}_v"} <= self.params.keys()
+        """Whether each call computes this attribute, as a hook of `prune`, `spectral_norm` or `weight_norm` does."""
+        return name in self._derived
+
+    @cached_property
+    def _derived(self) -> set[str]:
+        names = {name.removesuffix("_orig") for name in self.params if name.endswith("_orig")}
+        names |= {name[:-2] for name in self.params if name.endswith("_g") and f"{name[:-2]}_v" in self.params}
+        return names.union(*(_BOOKKEEPING.get(cls.__name__, ()) for cls in type(self.module).__mro__))
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +114,11 @@ class Model:
         return dotted_paths(self.treespec)
 
     @cached_property
+    def positions(self) -> dict[str, int]:
+        """Each module's position among `sites`, by its path."""
+        return {site.path: k for k, site in enumerate(self.sites)}
+
+    @cached_property
     def norm_paths(self) -> set[str]:
         """The paths of the normalization layers."""
         return {site.path for site in self.sites if site.is_norm}
@@ -107,6 +132,18 @@ class Model:
         """The `nn.Parameter` that the module holds for leaf `i`."""
         site, name = self.owners[i]
         return internals.parameter_table(site.module)[name]
+
+    def parameters_of(self, i: int) -> list[Tensor]:
+        """What the modules hold for leaf `i`, at each of its places."""
+        return [internals.parameter_table(site.module)[name] for site, name in self._places.get(i, ())]
+
+    @cached_property
+    def _places(self) -> dict[int | None, list[tuple[Site, str]]]:
+        places = defaultdict(list)
+        for site in self.sites:
+            for name, i in site.params.items():
+                places[i].append((site, name))
+        return places
 
     def given(self, leaves: Sequence[Tensor] | Mapping[int, Tensor]) -> Any:
         """Rebuild the user's pytree, with the original modules and with `leaves` as its plain tensors."""
@@ -270,7 +307,7 @@ def _not_a_leaf(path: str, value: Any) -> TypeError:
 
 
 def changed_after_init(site: Site, name: str, how: str) -> RuntimeError:
-    return RuntimeError(f"The module's {join(site.path, name)!r} was {how} after init. {CARRY_OVER}")
+    return RuntimeError(f"The module's {join(site.path, name)!r} was {how} after init. {_EDIT}")
 
 
 def _restructured(site: Site) -> RuntimeError:
@@ -280,5 +317,5 @@ def _restructured(site: Site) -> RuntimeError:
     changed |= {name for name, _ in internals.child_table(site.module).items() ^ site.children.items()}
     return RuntimeError(
         f"The module's structure changed after init, at {listing(join(site.path, name) for name in sorted(changed))}. "
-        + CARRY_OVER
+        + _EDIT
     )

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from .._base import internals
 from .._base.paths import join
 from .model import Site
+from .watched_name import plain_names
 
 _MOST_ITEMS = 256
 """A longer list or dict is data, such as a vocabulary, and isn't worth a copy at every step."""
@@ -43,7 +44,7 @@ class Replacements:
         self.dicts: list[dict[str, Any]] = [{}] * len(sites)
         self.checked_devices: object = None
         """The state's devices when the modules last passed `Model.check_unchanged`."""
-        self.is_requires_grad_checked = False
+        self.is_change_seen = False
         self._attributes: list[list[Attribute]] = [[]] * len(sites)
         self._clean: list[Any] = [None] * len(sites)
         """For each replacement, a copy of it and of its tables' items as they were built."""
@@ -104,7 +105,7 @@ class Replacements:
         """The modules' own parameters, by leaf id."""
         self._facts = list(map(_parameter_facts, self.parameters.values()))
         self.parameter_ids = set(map(id, self.parameters.values()))
-        self.is_requires_grad_checked = False
+        self.is_change_seen = False
 
         buffers = [(k, name) for k, original in enumerate(self.originals) for name in original[_BUFFERS]]
         self.buffer_slots = {join(self.sites[k].path, name): (self.dicts[k][_BUFFERS], name) for k, name in buffers}
@@ -125,7 +126,8 @@ class Replacements:
 
 
 def _replacement(site: Site, original: dict[str, Any]) -> dict[str, Any]:
-    attributes = original | {table: copy.copy(original[table]) for table in internals.MODULE_TABLES}
+    attributes = plain_names(original)
+    attributes |= {table: copy.copy(original[table]) for table in internals.MODULE_TABLES}
     for table in (_PARAMETERS, _BUFFERS):
         attributes[table].update(dict.fromkeys(attributes[table]))
     return attributes | {"training": site.training} if "training" in attributes else attributes
@@ -134,7 +136,7 @@ def _replacement(site: Site, original: dict[str, Any]) -> dict[str, Any]:
 def _attributes(position: int, original: dict[str, Any]) -> list[Attribute]:
     """The plain tensors, lists and dicts, which a forward pass could change without setting an attribute."""
     return [
-        Attribute(position, name, value)
+        Attribute(position, str(name), value)
         for name, value in original.items()
         if type(value) in (Tensor, list, dict) and name not in internals.MODULE_TABLES
     ]

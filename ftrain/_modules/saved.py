@@ -4,17 +4,15 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils import parametrize
 
 from .._base import internals
 from .._base.containers import SavedItems
 from .._base.paths import join
-from .model import Site
+from .model import STOCK, Site
 
 _MUTABLE = (dict, list, set, deque)
-_STOCK = frozenset(vars(nn.Module()))
-"""The attributes that every module has."""
 
 
 class SavedContainers:
@@ -34,7 +32,7 @@ class SavedContainers:
     @classmethod
     def of(cls, sites: Sequence[Site]) -> "SavedContainers":
         """Those in the modules' own attributes, without the tables of parameters and hooks."""
-        return cls(vars(site.module)[name] for site in sites for name in vars(site.module).keys() - _STOCK)
+        return cls(vars(site.module)[name] for site in sites for name in vars(site.module).keys() - STOCK)
 
     def changed(self) -> list[int]:
         """The ids of the containers whose items have changed."""
@@ -70,7 +68,7 @@ class SavedModules:
             join(site.path, name)
             for site, _, attributes in self._sites
             for name, old in attributes.items()
-            if name not in _STOCK and not site.derives(name)
+            if name not in STOCK and not site.derives(name)
             if vars(site.module).get(name) is not old or id(old) in edited
         ]
 

@@ -34,6 +34,8 @@ class Layout:
     """The name of each partition's optimizer, such as "adamw" or "from_torch(LBFGS)"."""
     sharded_over: Any = None
     """The device mesh, if the step that made this layout has `shard=` set."""
+    mutable: tuple[int, ...] = ()
+    """The ids of the frozen leaves that a forward pass may change. Each state has its own values for them."""
     _groups: dict[tuple[torch.device, ...], tuple[FlatGroup, ...]] = field(default_factory=dict, init=False, repr=False)
     _expected: dict[tuple[torch.device, ...], GradientSpec] = field(default_factory=dict, init=False, repr=False)
 
@@ -104,7 +106,7 @@ class Layout:
 
     def __reduce__(self) -> tuple[Any, ...]:
         fields = self.leaves, self.members, self.storage, self.losses, self.dynamic, self.optimizers, self.sharded_over
-        return Layout, (self.model.emptied(), *fields)
+        return Layout, (self.model.emptied(), *fields, self.mutable)
 
 
 @dataclass(frozen=True)

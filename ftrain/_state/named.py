@@ -12,6 +12,7 @@ from .._base.errors import describe
 from .._base.modes import is_transformed
 from .._base.paths import by_path, mismatch
 from .._base.tensors import CPU, HALF_DTYPES, alias, to_device_async, widest
+from .._modules.mutable_value import Buffers, MutableValue
 from .._optim_core.fused_chain import COUNT, STEP
 from .flat_buffer import FlatBuffer
 from .flat_group import FlatGroup
@@ -33,6 +34,7 @@ def export(packed: PackedState, field: str) -> Any:
     match field:
         case "params":
             found = {i: alias(tensor) for i, tensor in packed.frozen.items()} | _expose_views(packed, WEIGHTS)
+            found |= {i: found[i].clone() for i in layout.mutable}
             return {path: layout.as_dtensor(i, found[i]) for i, path in enumerate(layout.paths)}
         case "buffers":
             return {path: buffer.clone() for path, buffer in packed.buffers.items()}
@@ -103,6 +105,7 @@ def _absorb_params(layout: Layout, base: PackedState | None, params: Mapping[str
         groups = layout.groups(devices)
         base = PackedState(layout, devices, {group: {} for group in groups}, {}, {}, {}, {}, {}, {}, 0, 0)
     frozen = {i: _checked(base, i, tensors[i], "state.params") for i in layout.frozen}
+    frozen |= {i: frozen[i].clone() for i in layout.mutable}
     flat_buffers = {
         group: group_buffers
         | {WEIGHTS: _flat_buffer(base, group, WEIGHTS, [tensors[i] for i in group.leaf_ids], "state.params")}
@@ -186,11 +189,17 @@ def _conform(tensor: Any, shape: Sequence[int], dtype: torch.dtype, device: torc
     return alias(tensor)
 
 
-def _read_buffers(base: PackedState | None, buffers: Mapping[str, Any]) -> dict[str, Tensor]:
+def _read_buffers(base: PackedState | None, buffers: Mapping[str, Any]) -> Buffers:
     if base is not None:
         _check_keys(buffers, list(base.buffers), "state.buffers")
-    before = buffers if base is None else base.buffers
-    return {path: _copy_like(before[path], buffer, f"{path!r} in state.buffers") for path, buffer in buffers.items()}
+
+    def read(path: str, buffer: Any) -> Any:
+        what = f"{path!r} in state.buffers"
+        if isinstance(buffer, MutableValue):  # it may have any shape and structure
+            return buffer.map(lambda tensor: _copy_like(tensor, tensor, what))
+        return _copy_like(buffer if base is None else base.buffers[path], buffer, what)
+
+    return {path: read(path, buffer) for path, buffer in buffers.items()}
 
 
 def _read_scales(packed: PackedState, fields: Mapping[str, Any]) -> dict[Any, ScaleState]:

@@ -1,6 +1,6 @@
 """`PackedState`: what is inside a `TrainState`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._base.modes import is_transformed
+from .._modules.mutable_value import Buffers
 from .flat_buffer import FlatBuffer
 from .flat_group import FlatGroup
 from .layout import Layout, LossKey
@@ -32,7 +33,7 @@ class PackedState:
     """For each partition whose rules need whole leaves, its optimizer state by slot and path."""
     counts: dict[str, Tensor]
     frozen: dict[int, Tensor]
-    buffers: dict[str, Tensor]
+    buffers: Buffers
     scales: dict[LossKey, ScaleState]
     calls: int | Tensor
     """`state.step`. Like `seed`, it is a Python integer unless a transform wraps it."""
@@ -63,6 +64,25 @@ class PackedState:
                 flat_buffer = self.flat_buffers[group].get(HALF) or half_copy(flat_buffer)
             found.update(zip(group.leaf_ids, flat_buffer.leaves))
         return found
+
+    def with_masters(self, moved: Mapping[int, Tensor]) -> "PackedState":
+        """For a forward pass at other weights: `moved` replaces the masters of the leaves that have a half copy."""
+        flat_buffers = dict(self.flat_buffers)
+        for group in (group for group in self.flat_buffers if group.half):
+            leaves = map(moved.get, group.leaf_ids, flat_buffers[group][WEIGHTS].leaves)
+            flat_buffers[group] = flat_buffers[group] | {WEIGHTS: FlatBuffer(group, list(leaves))}
+        return self.replace(flat_buffers=flat_buffers)
+
+    def with_leaves_as_buffers(self) -> "PackedState":
+        """List the mutable leaves among the buffers too, so that one loss moves them and rolls them back alike."""
+        paths = self.layout.paths
+        return self.replace(buffers=self.buffers | {paths[i]: self.frozen[i] for i in self.layout.mutable})
+
+    def with_leaves_from_buffers(self) -> "PackedState":
+        """The inverse of `with_leaves_as_buffers`."""
+        buffers, paths = dict(self.buffers), self.layout.paths
+        frozen = self.frozen | {i: buffers.pop(paths[i]) for i in self.layout.mutable}
+        return self.replace(frozen=frozen, buffers=buffers)
 
     def safe_to_return(self, source: "PackedState", *, spent: bool = False) -> "PackedState":
         """Make this state safe to give to the user, though it was computed from `source`.

@@ -14,6 +14,7 @@ from .. import tree
 from .._base.paths import Index, Plain
 from .._modules.edits import Reading
 from .._modules.model import Model, Site, Watched
+from .._modules.mutable_value import MutableValue, attributes_among
 from .._optim_core.resolved import Storage
 from .flat_group import Leaf
 from .layout import Layout
@@ -22,8 +23,10 @@ from .sharding import ShardSpec
 
 def to_plain(fields: dict[str, Any], layout: Layout) -> dict[str, Any]:
     """Describe a state by its named tensors, its layout, and a copy of its modules that holds no weights."""
-    model = layout.model.emptied()
+    model, attributes = layout.model.emptied(), attributes_among(fields["buffers"])
+    fields = fields | {"buffers": {path: b for path, b in fields["buffers"].items() if path not in attributes}}
     return {
+        "attributes": {path: attribute.map(_stored).value() for path, attribute in attributes.items()},
         "fields": tree.map(_stored, fields, is_leaf=lambda node: isinstance(node, Plain)),
         "tree": (model.treespec, model.entries),
         "modules": [(s.module, s.path, s.entry, s.params, s.children, s.training, s.buffer_names) for s in model.sites],
@@ -33,6 +36,7 @@ def to_plain(fields: dict[str, Any], layout: Layout) -> dict[str, Any]:
         "shards": {i: spec.__getstate__() for i, spec in layout.shard_specs.items()},
         "partitions": (layout.members, {name: tuple(storage) for name, storage in layout.storage.items()}),
         "step": (layout.losses, layout.dynamic, layout.optimizers, layout.sharded_over),
+        "mutable": layout.mutable,
     }
 
 
@@ -46,10 +50,14 @@ def from_plain(plain: dict[str, Any]) -> tuple[dict[str, Any], Layout]:
         leaves[i] = replace(leaves[i], shard_spec=(spec := object.__new__(ShardSpec)))
         spec.__setstate__(shard)
     members, storage = plain["partitions"]
-    layout = Layout(
-        model, tuple(leaves), members, {name: Storage(*kept) for name, kept in storage.items()}, *plain["step"]
-    )
-    return tree.map(_restored, plain["fields"]), layout
+    storage = {name: Storage(*kept) for name, kept in storage.items()}
+    layout = Layout(model, tuple(leaves), members, storage, *plain["step"])
+    return tree.map(_restored, plain["fields"]) | _buffers(plain), replace(layout, mutable=plain.get("mutable", ()))
+
+
+def _buffers(plain: dict[str, Any]) -> dict[str, Any]:
+    attributes = {path: MutableValue.of(value, path) for path, value in plain.get("attributes", {}).items()}
+    return {"buffers": plain["fields"]["buffers"] | attributes}
 
 
 def _stored(value: Any) -> Any:

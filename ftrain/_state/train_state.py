@@ -17,6 +17,7 @@ from .._base.precision import check_weight
 from .._base.tensors import alias
 from .._display.short_repr import or_apology
 from .._display.tables import Table
+from .._modules.mutable_value import MutableValue, attributes_among
 from .layout import Layout, Structure
 from .named import FIELDS, absorb, export
 from .packed import PackedState
@@ -33,13 +34,24 @@ class TrainState:
     exception: every state shares their memory with the tensors passed to `init`.
     """
 
-    __slots__ = ("__weakref__", "_first_params", "_is_traced", "_layout", "_named", "_packed", "_successor")
+    __slots__ = (
+        "__weakref__",
+        "_attributes",
+        "_first_params",
+        "_is_traced",
+        "_layout",
+        "_named",
+        "_packed",
+        "_successor",
+    )
 
     _layout: Layout
     _packed: PackedState | None
     """None if the state was unflattened (only `_named` holds tensors) or donated (nothing does)."""
     _named: dict[str, Any]
     """The fields that the user has accessed, and so may have edited. They take precedence over `_packed`."""
+    _attributes: dict[str, MutableValue]
+    """The mutable attributes among `_named["buffers"]`, as they were before the user could edit them."""
     _first_params: list[Any]
     _is_traced: bool
     _successor: list[Any]
@@ -55,7 +67,7 @@ class TrainState:
 
     @property
     def buffers(self) -> Any:
-        """The modules' buffers, in the pytree given to `init`. A module becomes a dict of its buffers."""
+        """The modules' buffers and mutable attributes, in the pytree given to `init`, with a dict for a module."""
         return self._field("buffers")
 
     @property
@@ -135,7 +147,7 @@ class TrainState:
     def _hold(self, layout: Layout, packed: PackedState | None) -> None:
         """Reset this state to hold `packed`. None marks the state as donated."""
         self._layout, self._packed, self._named, self._first_params = layout, packed, {}, []
-        self._is_traced, self._successor = is_transformed(), []
+        self._is_traced, self._successor, self._attributes = is_transformed(), [], {}
 
     def _fill(self, fields: dict[str, Any], layout: Layout) -> None:
         """Reset this state to hold only named fields and no packed state, for unflattening and unpickling."""
@@ -190,14 +202,24 @@ class TrainState:
         if field == "params":
             self._first_params = [flat[path] for path in model.index.paths]
             flat = model.index.unflatten(self._first_params)
-        self._named[field] = model.buffer_tree(flat) if field == "buffers" else flat
+        elif field == "buffers":
+            self._attributes = attributes = attributes_among(flat)
+            flat = model.buffer_tree(flat | {path: attribute.value() for path, attribute in attributes.items()})
+        self._named[field] = flat
 
     def _flat(self, field: str, value: Any) -> Any:
         """Convert a field from the structure that the user sees to one keyed by path."""
         model = self._layout.model
         if field == "params":
             return dict(zip(model.index.paths, model.index.flatten(value, "params", self._untie)))
-        return model.buffers_by_path(value) if field == "buffers" else value
+        if field != "buffers":
+            return value
+        held = self._attributes if self._packed is None else attributes_among(self._packed.buffers)
+        buffers = model.buffers_by_path(value)
+        for path in held.keys() & buffers.keys():
+            is_real = all(map(torch.is_tensor, held[path].tensors))  # `tree.map` may have put anything in their place
+            buffers[path] = MutableValue.of(buffers[path], path) if is_real else held[path]
+        return buffers
 
     def _untie(self, i: int, values: list[Any]) -> Any:
         """Choose the value of tied leaf `i`: an assignment under any one of its names applies to all of them."""
@@ -215,7 +237,7 @@ class TrainState:
     @step_modes()
     def _copied(self, move: Callable[[Tensor, bool], Tensor]) -> "TrainState":
         fields, structure = self._flatten()
-        frozen = {self._layout.paths[i] for i in self._layout.frozen}
+        frozen = {self._layout.paths[i] for i in self._layout.frozen if i not in self._layout.mutable}
 
         def copied(path: tuple[Any, ...], value: Any) -> Any:
             if not isinstance(value, Tensor):

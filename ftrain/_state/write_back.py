@@ -10,8 +10,11 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from .._base import internals
 from .._base.tensors import address
-from .._modules.binding import buffer_tables, check_buffers_are_known
+from .._modules.buffers import OVERWRITTEN, attributes_for, buffer_tables, check_buffers_are_known, set_attribute
+from .._modules.marks import mark_modules
 from .._modules.model import RELEASED, WRITTEN_AT, Model
+from .._modules.mutable_value import MutableValue, attributes_among, why_not_mutable
+from .._modules.runs import note_written_weights
 from .packed import PackedState
 from .sharding import assign, is_dtensor
 
@@ -32,12 +35,34 @@ def write_to_modules(packed: PackedState, weights: Sequence[Tensor]) -> None:
         ):
             param.data = weight.to(param.device, param.dtype, copy=True)
             vars(param).pop(RELEASED, None)
+            torch.autograd.graph.increment_version(param)
     _write_buffers(model, tables)
+    _write_attributes(model, attributes_among(packed.buffers))
     model.caches[WRITTEN_AT] = packed.calls
+    note_written_weights(model)
+    _act_as_loaded(model)
     for site in model.sites:
         _derive_weights(site.module)
         if isinstance(site.module, nn.RNNBase):
             site.module.flatten_parameters()
+    mark_modules(model)
+
+
+def _act_as_loaded(model: Model) -> None:
+    """Let the modules drop what they derived from their old weights, by the signs that `load_state_dict` gives."""
+    for entry in model.entries:
+        if isinstance(entry, nn.Module) and any(map(internals.reacts_to_loading, entry.modules())):
+            entry.load_state_dict(entry.state_dict(), strict=False)
+
+
+def _write_attributes(model: Model, held: dict[str, MutableValue]) -> None:
+    for path, attribute in attributes_for(model, held).items():
+        owner, _, name = path.rpartition(".")
+        attributes = vars(model.sites[model.positions[owner]].module)
+        if not why_not_mutable(attributes.get(name)):
+            first = MutableValue.of(attributes[name], path) if name in attributes else None
+            model.caches.setdefault(OVERWRITTEN, {}).setdefault(path, first)
+        set_attribute(attributes, name, attribute and attribute.clone())
 
 
 def _derive_weights(module: nn.Module) -> None:

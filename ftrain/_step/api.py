@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from .._base.interrupts import defer_sigint
 from .._base.modes import check_not_capturing, is_transformed, step_modes
 from .._base.precision import Policy, as_policy
+from .._base.selectors import Selector
 from .._base.tensors import constant
 from .._distributed.comm import Comm, propagate_errors
 from .._distributed.initial_state import Shard
@@ -22,6 +23,7 @@ from .._grad.per_example import ClipPerExample
 from .._grad.sources import ExternalGrads, LossGrads, Source
 from .._jit.step import CompiledStep
 from .._modules.binding import check_modules
+from .._modules.mutable import Mutable
 from .._optim_core.controls import Active, Controls, Overrides, read_active, read_hyper
 from .._state.layout import Layout
 from .._state.loss_scale import DynamicScale, as_loss_scale
@@ -30,16 +32,18 @@ from .._state.train_state import TrainState, check_state
 from .._update.packed import PackedBackend
 from ..optim import Spec
 from ..optim._spec import resolve_spec
-from .checks import check_transformable, warn_of_ignored_edits
+from .checks import check_transformable
 from .compiled import run_compiled
 from .config import StepConfig, read_losses
 from .donation import Donation
 from .edit import edit_state
 from .grad import of_batch, of_examples
+from .ignored_edits import warn_of_ignored_edits
 from .init import first_state
 from .layout import converted, leaves_for_selectors, refit
 from .plan import Mode, Planner
 from .run import run_step
+from .seeds import ReplayWatch
 from .skips import SkipWatch
 from .summary import Summary
 
@@ -58,6 +62,7 @@ def make_train_step(
     autodiff: Autodiff = "auto",
     mesh: DeviceMesh | None = None,
     shard: Shard = None,
+    mutable: Selector = None,
 ) -> TrainStep:
     """Build a pure training step: `state, info = step(state, batch)`.
 
@@ -79,6 +84,8 @@ def make_train_step(
         mesh: The ranks that train together, each on a batch of its own.
         shard: What they share out among them: None, `"optimizer"` for the master weights and slots, or `"params"` for
             the weights that the loss sees too.
+        mutable: Selects the plain attributes and frozen weights that a forward pass may change, such as a recurrent
+            network's hidden state. They travel in the state as buffers do.
 
     >>> step = make_train_step(lambda p, x: (p["w"] * x).sum(), optim.sgd(0.5))
     >>> state, info = step(step.init({"w": torch.ones(2)}), torch.tensor([1.0, 2.0]))
@@ -102,6 +109,7 @@ def make_train_step(
             mesh,
             shard,
             (dict(loss_fn) if isinstance(loss_fn, Mapping) else loss_fn, opt_spec),
+            Mutable(mutable, mesh is not None),
         )
     )
 
@@ -112,8 +120,9 @@ class TrainStep:
     def __init__(self, options: StepConfig) -> None:
         self._config = config = options
         shared = config.autodiff, config.policy, config.batch_weight, config.per_example, config.jit is True
-        self._objectives = {loss.key: Objective(loss, loss.function, *shared) for loss in config.losses}
+        self._objectives = {loss.key: Objective(loss, loss.function, *shared, config.mutable) for loss in config.losses}
         self._watches = {loss.key: SkipWatch(str(loss)) for loss in config.losses}
+        self._replays = ReplayWatch(config)
         self._backend: PackedBackend | None = PackedBackend(
             "update" if config.jit is True else config.jit, config.donate
         )
@@ -131,6 +140,7 @@ class TrainStep:
         names = ("unused", "batch_weight", "per_example", "jit", "donate", "autodiff", "mesh", "shard")
         options = {name: getattr(config, name) for name in names}
         options["loss_scale"] = scale if isinstance(scale, DynamicScale) else scale.init_scale
+        options["mutable"] = config.mutable.selector
         return partial(make_train_step, **options), (*config.arguments, config.policy)
 
     def __repr__(self) -> str:
@@ -146,12 +156,15 @@ class TrainStep:
         Args:
             params: A pytree of tensors, an `nn.Module`, or a pytree holding modules. Or a `TrainState`, from which all
                 that still fits carries over: for changing optimizers, or unfreezing, in the middle of a run.
-            seed: Decides the random numbers of every step. The default is `torch.initial_seed()`.
+            seed: Decides the random numbers of every step. The default is `torch.initial_seed()`, or for modules that
+                `write_back` has filled, a seed that follows from that state's.
         """
         state = first_state(self._config, params, seed)
         self._planners[state._layout] = Planner(
             self._config, self._backend, state._layout, leaves_for_selectors(state._unspent())
         )
+        if seed is None and not isinstance(params, TrainState) and not is_transformed():
+            self._replays.observe(state._unspent())
         for objective in self._objectives.values():
             objective.has_modules = bool(state._layout.model.sites) and not is_transformed()
         return state
@@ -235,7 +248,7 @@ class TrainStep:
                     (watch := self._watches[key]).observe(info)
                     if watch.nones >= 0 and len(infos) == 1 and controls.toggles and isinstance(source, LossGrads):
                         watch.observe_none(info.loss is None)
-                new = donation.finish()
+                new, planner.run.has_stepped = donation.finish(), True
                 comm.finish(donation.packed)
                 return new, infos.get(None, infos)
         except BaseException as error:
@@ -268,6 +281,8 @@ class TrainStep:
                 planner = self._planners[fitted] = Planner(config, self._backend, fitted, leaves_for_selectors(packed))
             if fitted is not layout:
                 self._conversions[layout], packed = fitted, converted(config, state, fitted)
+        if planner.attributes is not None:
+            packed = planner.with_attributes(packed)
         if not packed.layout.dynamic:
             scale = constant(config.loss_scale.init_scale, torch.float32, packed.scalar_device)
             if any(each.scale is not scale for each in packed.scales.values()):

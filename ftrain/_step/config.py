@@ -8,9 +8,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .._base.errors import describe, listing, unknown
 from .._base.precision import Policy
+from .._base.selectors import check_selector
 from .._distributed.initial_state import Shard
 from .._grad.objective import Autodiff, LossSpec
 from .._grad.per_example import ClipPerExample
+from .._modules.mutable import Mutable
 from .._optim_core.resolved import ResolvedSpec
 from .._state.loss_scale import LossScale
 
@@ -31,6 +33,7 @@ class StepConfig:
     shard: Shard
     arguments: tuple[Any, ...] | None = None
     """The loss and the spec as passed to `make_train_step`. None in a step pickled by the first release."""
+    mutable: Mutable = Mutable()
 
     def __post_init__(self) -> None:
         choices: dict[str, tuple[Any, ...]] = {
@@ -54,6 +57,8 @@ class StepConfig:
                 "per_example weighs all examples alike, so it can't be combined with batch_weight. Weigh an example "
                 "inside loss_fn, before it is clipped."
             )
+        if self.mutable.selector is not None:
+            check_selector(self.mutable.selector, "mutable")
         self._check_mesh()
         if not self.resolved.partitioned and self.resolved.partitions[0].polyak_source:
             raise ValueError("polyak follows another partition, so it belongs in an optim.partition beside that one.")

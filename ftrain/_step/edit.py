@@ -12,7 +12,10 @@ from .._base.interrupts import defer_sigint
 from .._base.modes import is_transformed, step_modes
 from .._base.tensors import address
 from .._modules.binding import check_modules, is_bound, note_edited_attributes
+from .._modules.marks import mark_modules
 from .._modules.model import WRITTEN_AT, Model
+from .._modules.mutable_value import MutableValue
+from .._modules.runs import Run
 from .._modules.saved import SavedModules
 from .._optim_core.resolved import Partition
 from .._state.layout import Layout
@@ -40,8 +43,9 @@ def edit_state(config: StepConfig, state: TrainState, function: Callable[[Any], 
     except BaseException:
         saved.restore()
         model.caches[WRITTEN_AT] = written_at
+        mark_modules(model)
         raise
-    if changed := saved.changed_attributes():
+    if changed := [path for path in saved.changed_attributes() if path not in packed.buffers]:
         note_edited_attributes(model, changed)
     return new
 
@@ -52,9 +56,21 @@ class _Edited(Migration):
     def __init__(self, config: StepConfig, state: TrainState, params: Any, before: Mapping[int, Tensor]) -> None:
         self.before = before
         super().__init__(state, params)
+        self.model.caches["run"] = Run()  # the modules hold its first weights
         self.changed = {i for i in self.old_leaf_ids if not self._keeps_values(i, self.old_leaf_ids[i])}
         self.weight_copies = {name: _weight_copies(partition) for name, partition in config.resolved.kept.items()}
         self.fixed -= {i for i, tensor in enumerate(self.given) if tensor.requires_grad}
+
+    def _plain_dtype(self, i: int, j: int) -> torch.dtype:
+        return self.given[i].dtype
+
+    def _carry_buffer(self, old_path: str, path: str, module: nn.Module, buffer: Any) -> None:
+        """The modules have the newest buffers, and the newest values of the mutable attributes."""
+        if isinstance(buffer, MutableValue) and (name := path.rpartition(".")[2]) in vars(module):
+            self.buffers[path] = MutableValue.of(vars(module)[name], path)
+
+    def warn_of_losses(self) -> None:
+        """The edit was made on the state's values, and all of it is taken."""
 
     def on_restart(self, name: str) -> None:
         warn(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import tree
 from .._base.errors import warn
 from .._base.modes import is_transformed
 from .._base.numbers import is_integer
@@ -15,7 +16,12 @@ from .._base.tensors import address, alias, constant, real, widest
 from .._distributed.comm import step_structure
 from .._distributed.initial_state import broadcast_state, broadcast_weights, with_shard_specs
 from .._distributed.process_groups import ProcessGroups
+from .._modules.binding import is_bound
+from .._modules.marks import mark_modules
 from .._modules.model import RELEASED, read_model
+from .._modules.mutable import for_mesh
+from .._modules.mutable_value import Buffers, attributes_among
+from .._modules.runs import Run, default_seed, watch_exports
 from .._optim_core.fused_chain import STEP
 from .._optim_core.leafwise import first_slots, like
 from .._state.flat_buffer import FlatBuffer
@@ -39,12 +45,15 @@ def first_state(config: StepConfig, params: Any, seed: int | None) -> TrainState
 
 def build_state(config: StepConfig, old: Migration | None, params: Any, seed: int | None) -> TrainState:
     """A state from `old`, or if that is None from `params`."""
+    buffers: Buffers
     model, given, buffers = (old.model, old.given, old.buffers) if old else read_model(params)
     shard_specs = [ShardSpec.of(tensor) for tensor in given if is_dtensor(tensor)]
     process_groups = ProcessGroups(config.mesh, shard_specs) if config.mesh is not None or shard_specs else None
     with process_groups.propagate_errors() if process_groups else nullcontext():
         dtypes = old.dtypes if old else [tensor.dtype for tensor in given]
         layout = lay_out(config, model, given, dtypes, _untrainable_ids(given) | (old.fixed if old else set()))
+        buffers = config.mutable.first_values(model) | buffers
+        buffers = for_mesh(buffers) if process_groups else buffers
         tensors = old.values(layout) if old else given
         _check_not_released(layout, tensors)
         layout = (
@@ -61,10 +70,14 @@ def build_state(config: StepConfig, old: Migration | None, params: Any, seed: in
     if process_groups:
         process_groups.check_in_sync({"the call": "step.init"})
     if old:
-        old.warn_of_lost_training()
+        old.warn_of_losses()
         packed = old.into(packed)
     packed = packed if seed is None else replace(packed, seed=int(seed) % 2**63)
     _warn_of_eval_mode(layout)
+    if not is_transformed() and not is_bound(model):
+        if not Run.of(model).was_written_back:
+            watch_exports(model, layout.partitions_of)
+        mark_modules(model, attributes_among(buffers))
     return TrainState._of(broadcast_state(process_groups, packed, slots=bool(old)) if process_groups else packed)
 
 
@@ -92,9 +105,7 @@ def _check_not_released(layout: Layout, tensors: list[Tensor]) -> None:
             )
 
 
-def _initial_packed_state(
-    config: StepConfig, layout: Layout, tensors: list[Tensor], buffers: dict[str, Tensor]
-) -> PackedState:
+def _initial_packed_state(config: StepConfig, layout: Layout, tensors: list[Tensor], buffers: Buffers) -> PackedState:
     devices = tuple(tensor.device for tensor in tensors)
     groups = layout.groups(devices)
     scalar_device = groups[0].device
@@ -116,11 +127,11 @@ def _initial_packed_state(
             if partition.storage.unfused_rules
         },
         counts=dict.fromkeys(layout.members, zero),
-        frozen={i: alias(tensors[i]).to(layout.leaves[i].dtype) for i in layout.frozen},
-        buffers={path: alias(buffer).clone() for path, buffer in buffers.items()},
+        frozen={i: alias(tensors[i]).to(layout.leaves[i].dtype, copy=i in layout.mutable) for i in layout.frozen},
+        buffers=tree.map(lambda buffer: alias(buffer).clone(), buffers),
         scales=dict.fromkeys(layout.losses, first_scale(config.loss_scale, scalar_device)),
         calls=0,
-        seed=torch.initial_seed() % 2**63,
+        seed=default_seed(layout.model),
     )
 
 

@@ -39,7 +39,8 @@ def lay_out(
         )
     storage = {name: partition.storage for name, partition in config.resolved.kept.items()}
     losses = tuple(loss.key for loss in config.losses)
-    return _for_precision(config, Layout(model, tuple(leaves), members, storage, losses, False), tensors)
+    layout = Layout(model, tuple(leaves), members, storage, losses, False)
+    return _for_precision(config, _with_mutable(config, layout, tensors), tensors)
 
 
 def refit(config: StepConfig, packed: PackedState) -> Layout:
@@ -72,8 +73,9 @@ def refit(config: StepConfig, packed: PackedState) -> Layout:
                 f"{name!r} takes {listing(layout.paths[i] for i in sorted(differing))}. {CARRY_OVER}"
             )
     fitted = _for_precision(config, replace(layout, members={name: layout.members[name] for name in storage}), weights)
+    fitted = _with_mutable(config, fitted, weights)
     is_same = (fitted.leaves, fitted.dynamic, [*fitted.members]) == (layout.leaves, layout.dynamic, [*layout.members])
-    return layout if is_same and fitted.optimizers == layout.optimizers else fitted
+    return layout if is_same and (fitted.optimizers, fitted.mutable) == (layout.optimizers, layout.mutable) else fitted
 
 
 def leaves_for_selectors(packed: PackedState) -> list[Tensor]:
@@ -94,6 +96,20 @@ def converted(config: StepConfig, state: TrainState, layout: Layout) -> PackedSt
             packed, scales=dict.fromkeys(layout.losses, first_scale(config.loss_scale, packed.scalar_device))
         )
     return packed
+
+
+def _with_mutable(config: StepConfig, layout: Layout, tensors: Sequence[Tensor]) -> Layout:
+    """Add the frozen leaves that this step's `mutable` selects."""
+    if config.mutable.selector is None:
+        return layout
+    config.mutable.check(layout.model, layout.frozen, [loss.function for loss in config.losses])
+    mutable = config.mutable.leaf_ids(layout.model, tensors, layout.frozen)
+    if mutable and config.shard == "params":
+        raise ValueError(
+            f'shard="params" gives each rank a piece of {layout.paths[mutable[0]]!r}, so a forward pass can\'t change '
+            'it. Use shard="optimizer", or make the mutable weights buffers.'
+        )
+    return replace(layout, mutable=tuple(sorted({*layout.mutable, *mutable})))
 
 
 def _for_precision(config: StepConfig, layout: Layout, tensors: Sequence[Tensor]) -> Layout:

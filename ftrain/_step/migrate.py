@@ -3,21 +3,30 @@
 import re
 from collections import defaultdict
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from .._base import internals
 from .._base.errors import listing, warn
+from .._base.modes import is_transformed
 from .._base.paths import join
+from .._base.tensors import address
 from .._distributed.gathering import full_weights
+from .._modules.binding import is_bound
+from .._modules.marks import marks_of
 from .._modules.model import RELEASED, WRITTEN_AT, Model, read_model
+from .._modules.mutable_value import Buffers
+from .._modules.runs import Run
 from .._optim_core.fused_chain import COUNT, STEP
 from .._state.layout import Layout
 from .._state.named import absorb, export
 from .._state.packed import PackedState
 from .._state.sharding import assign
 from .._state.train_state import TrainState
+from .ignored_edits import EditWatch
 
 _AVERAGES = ("ema", "lookahead")
 """The rules whose slots depend only on the weights, and so survive a change of optimizer."""
@@ -28,12 +37,13 @@ _INCOMPATIBLE_MOMENTUM = {"rmsprop", "sgd"}
 class Migration:
     """An old state, with its modules re-read for structure, flags and modes. The values still come from the state."""
 
-    def __init__(self, state: TrainState, edited: Any = None) -> None:
-        """`edited` is the model after `step.edit`, whose buffers are then the newest."""
+    def __init__(self, state: TrainState, params: Any = None) -> None:
+        """`params` is the model to migrate to, by default the state's own."""
         self.state, self.old = state, state._current()
         old_model, self.weights = self.old.layout.model, full_weights(self.old.layout, self.old.weights(), "step.init")
         plain_leaves = {i: _keep_tie(old_model, i, self.weights[i]) for i in old_model.entries if isinstance(i, int)}
-        self.model, self.given, self.buffers = read_model(old_model.given(plain_leaves) if edited is None else edited)
+        self.buffers: Buffers
+        self.model, self.given, self.buffers = read_model(old_model.given(plain_leaves) if params is None else params)
         self.changed = set[int]()
         """The surviving leaves whose values were edited, and whose averages therefore start again."""
         self.weight_copies: dict[str, set[str]] = {}
@@ -42,7 +52,7 @@ class Migration:
         self.dtypes, self.fixed = [tensor.dtype for tensor in self.given], set[int]()
         for i, j in self.old_leaf_ids.items():
             if i not in self.model.owners:
-                self.dtypes[i] = self.old.layout.leaves[j].given if edited is None else self.dtypes[i]
+                self.dtypes[i] = self._plain_dtype(i, j)
                 self.fixed |= {i} if self.old.layout.leaves[j].fixed else set()
             elif getattr(self.given[i], RELEASED, False):
                 self.fixed |= set() if self.given[i].requires_grad else {i}
@@ -51,15 +61,42 @@ class Migration:
                 self.model.original_tensors[i] = original
         # A released parameter has lost its shape, so read the shapes again from the state's weights.
         self.model = replace(self.model, shapes=tuple(tensor.shape for tensor in self.given))
-        self.model.caches[WRITTEN_AT] = old_model.caches.get(WRITTEN_AT, 0)
+        self.model.caches.update({WRITTEN_AT: old_model.caches.get(WRITTEN_AT, 0), "run": Run.of(old_model)})
+        self._new_buffers = set[str]()
+        """The old paths of the buffers for which the module's value is taken."""
         module_paths = {id(site.module): site.path for site in self.model.sites}
-        new_paths = {
-            site.path: module_paths[id(site.module)] for site in old_model.sites if id(site.module) in module_paths
-        }
-        for path, buffer in self.old.buffers.items() if edited is None else ():
+        for path, buffer in self.old.buffers.items():
             owner, _, name = path.rpartition(".")
-            if owner in new_paths:
-                self.buffers[join(new_paths[owner], name)] = buffer
+            module = old_model.sites[old_model.positions[owner]].module
+            if id(module) in module_paths:
+                self._carry_buffer(path, join(module_paths[id(module)], name), module, buffer)
+
+    def _plain_dtype(self, i: int, j: int) -> torch.dtype:
+        """The dtype that counts as given for the new leaf `i`, which is the old leaf `j` and in no module."""
+        return self.old.layout.leaves[j].given
+
+    def _carry_buffer(self, old_path: str, path: str, module: nn.Module, buffer: Any) -> None:
+        """Keep the state's buffer, unless the user has replaced it, as `prune` does, in modules that held the state."""
+        name = path.rpartition(".")[2]
+        mark, own = (marks_of(module) or {}).get(name), internals.buffer_table(module).get(name)
+        if mark and own is not None and mark.identity != id(own) and mark.was_edited(own) and self._were_all_held:
+            self._new_buffers.add(old_path)
+        else:
+            self.buffers[path] = buffer
+
+    @cached_property
+    def _were_all_held(self) -> bool:
+        return all(map(self._was_held, self.old.layout.model.owners))
+
+    def _was_held(self, j: int) -> bool:
+        """Whether the module held the old state's values for leaf `j`, before any edit."""
+        model, calls = self.old.layout.model, self.old.calls
+        site, name = model.owners[j]
+        mark = (marks_of(site.module) or {}).get(name)
+        if mark and mark.address and mark.address == address(self.weights[j]):
+            return True
+        is_written = not isinstance(calls, Tensor) and model.caches.get(WRITTEN_AT, 0) == calls
+        return is_written and (mark is None or mark.matches(self.weights[j]))
 
     def values(self, layout: Layout) -> list[Tensor]:
         """The new state's initial weights. A newly frozen weight is copied, since the old state may be donated."""
@@ -106,20 +143,20 @@ class Migration:
     def on_restart(self, name: str) -> None:
         """Called for a partition whose optimizer needs whole leaves, and whose state no longer fits them."""
 
-    def warn_of_lost_training(self) -> None:
-        """Warn if a trained weight was resized, pruned or parametrized while its module held other values."""
+    def warn_of_losses(self) -> None:
+        """Warn of a trained weight that starts again from the module's values, and of edits that the state ignores."""
         old_model, kept = self.old.layout.model, set(self.old_leaf_ids.values())
-        if not isinstance(self.old.calls, Tensor) and old_model.caches.get(WRITTEN_AT, 0) == self.old.calls:
-            return
         new = set(_attributes(self.model, self.model.owners.keys() - self.old_leaf_ids.keys()).values())
-        dropped = _attributes(old_model, (old_model.owners.keys() & self.old.layout.partitions_of.keys()) - kept)
-        lost = [self.old.layout.paths[j] for j in sorted(dropped) if dropped[j] in new]
-        if lost:
+        dropped = _attributes(old_model, old_model.owners.keys() - kept)
+        if lost := [self.old.layout.paths[j] for j in sorted(dropped) if dropped[j] in new and not self._was_held(j)]:
             warn(
                 f"{listing(lost)} was resized, pruned or parametrized in the module, which doesn't hold the trained "
                 "values, so the new state starts it from the module's. The old state still has the trained values in "
                 "its params: copy them over. Next time, make the change with step.edit(state, fn)."
             )
+        if not is_transformed() and not is_bound(old_model):
+            taken = {path for j in dropped for path in old_model.index.names[j]}
+            EditWatch.of(old_model).look(self.old, taken | self._new_buffers)
 
     def _match_leaves(self, old_model: Model) -> dict[int, int]:
         """Map each surviving leaf's new id to its old id. A parameter is matched by module and name, not by path."""

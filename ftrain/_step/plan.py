@@ -9,6 +9,9 @@ from .._distributed.collectives import Collectives
 from .._distributed.comm import LOCAL, Comm, DistributedStep, step_structure
 from .._distributed.process_groups import digest
 from .._grad.objective import LossSpec, Objective
+from .._modules.mutable import for_mesh
+from .._modules.mutable_value import attributes_among
+from .._modules.runs import Run
 from .._optim_core.controls import Controls
 from .._optim_core.leaf_factors import resolve_leaf_factors
 from .._state.flat_group import BLOCK
@@ -46,9 +49,12 @@ class Planner:
         self, config: StepConfig, backend: PackedBackend | None, layout: Layout, leaves: Sequence[Tensor]
     ) -> None:
         """`leaves` go to selectors such as `no_decay`. If `backend` is None, eager steps use the reference backend."""
-        self.config, self.backend = config, backend
+        self.config, self.backend, self.run = config, backend, Run.of(layout.model)
         self.leaf_factors = resolve_leaf_factors(config.resolved, layout.model.index, leaves, layout.members)
         self.polyak_sources = polyak_sources(config.resolved, layout.model.index, leaves, layout.members)
+        has_choice = config.mutable.selector is not None or config.mutable.has_mesh
+        self.attributes = set(config.mutable.first_values(layout.model)) if has_choice else None
+        """The paths of the mutable attributes that this step needs a state to hold."""
         self._steps: dict[Hashable, StepPlan] = {}
         self._losses: dict[Hashable, LossPlan] = {}
         self._comm: Comm | None = LOCAL if config.mesh is None and not layout.shard_specs else None
@@ -70,6 +76,15 @@ class Planner:
                 losses.append(found)
             plan = self._steps[key] = StepPlan(tuple(losses))
         return plan
+
+    def with_attributes(self, packed: PackedState) -> PackedState:
+        """A state from another step or an older checkpoint gets the attributes that it lacks from its modules."""
+        mutable = self.config.mutable
+        if mutable.has_mesh and attributes_among(packed.buffers):
+            return packed.replace(buffers=for_mesh(packed.buffers))
+        if packed.buffers.keys() >= (self.attributes or set()):
+            return packed
+        return packed.replace(buffers=mutable.first_values(packed.layout.model) | packed.buffers)
 
     def comm(self, packed: PackedState, objectives: Mapping[LossKey, Objective]) -> Comm:
         if self._comm is None:

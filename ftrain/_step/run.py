@@ -35,7 +35,8 @@ def run_step(
     """Run each loss in turn, on the weights that the one before left. Only `commit` writes anything."""
     infos = {}
     for loss in plan.losses:
-        infos[loss.key], write = run_loss(loss, packed, source, controls, comm)
+        run = _run_with_mutable_leaves if packed.layout.mutable else run_loss
+        infos[loss.key], write = run(loss, packed, source, controls, comm)
         if write:
             with phase("update"):
                 packed = commit(write)
@@ -73,6 +74,13 @@ def run_loss(
         buffers = choose_buffers(scalars.check.applied, packed.buffers, out.buffers)
         write = update.prepare(norms, scalars, buffers, unfused)  # second pass, once it is called
     return _info(update, out, scalars.check, scalars.scale_state, scalars.lr), write
+
+
+def _run_with_mutable_leaves(
+    loss: LossPlan, packed: PackedState, source: Source, controls: Controls, comm: Comm
+) -> tuple[Info, Callable[[], PackedState] | None]:
+    info, write = run_loss(loss, packed.with_leaves_as_buffers(), source, controls, comm)
+    return info, write and (lambda: write().with_leaves_from_buffers())
 
 
 def _info(update: Update, out: LossOutput, check: GradCheck, scale_state: ScaleState, lr: dict[str, Any]) -> Info:

@@ -156,6 +156,7 @@ def test_a_run_that_began_in_ftrain_ends_in_a_torch_checkpoint():
     assert_close(resumed.train(range(10, 15)).saved(), oracle.saved())
 
 
+@pytest.mark.filterwarnings("ignore:The module.*changed after init")
 def test_the_state_shares_nothing_with_the_run_that_goes_on():
     make = lambda model: T.Adam(model.parameters(), torch.tensor(0.01, dtype=torch.float64))
     run, oracle = Run(make).train(range(4)), Run(make).train(range(6))

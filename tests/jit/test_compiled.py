@@ -27,7 +27,7 @@ def test_a_recomputation_has_the_dropout_of_the_forward_pass():
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="an older compiler keeps the product in float32")
 def test_half_precision_overflows_inside_a_fused_kernel():
-    step = make_train_step(lambda w, x: ((w * x.half()) / 1e3).float().sum(), optim.sgd(0.1), "fp16", jit=True)
+    step = make_train_step(lambda w, x: ((x.half() * x.half()) / 1e3 * w).sum(), optim.sgd(0.1), "fp16", jit=True)
     state = step.init(torch.full((2, 2), 300.0))
     _, info = step(state, torch.full((2, 2), 300.0))
     assert info.loss.isinf()

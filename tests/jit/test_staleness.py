@@ -120,6 +120,7 @@ def test_a_tensor_hyperparameter_and_a_schedules_closure():
         assert step(state)[0].params == -2
 
 
+@pytest.mark.filterwarnings("ignore:'training' was changed")
 def test_what_the_loss_does_not_read_may_change():
     settings, model = Settings(), Layer()
     step = make_train_step(settings.loss, optim.sgd(0.1), jit=True)

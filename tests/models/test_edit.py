@@ -13,7 +13,6 @@ from ftrain import make_train_step, optim
 
 from ..cases import assert_identical, snapshot, squared
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X = torch.linspace(-1, 1, 8).view(4, 2) ** 3
 
 

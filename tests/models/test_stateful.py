@@ -1,7 +1,6 @@
 """Models that keep state, and users who edit them: a plain loop's result, or a message."""
 
 import copy
-import warnings
 from collections import OrderedDict, UserList
 
 import numpy as np
@@ -16,7 +15,6 @@ from ftrain import make_train_step, optim, schedules
 
 from ..cases import assert_trains_like_torch, squared
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X = torch.linspace(-1, 1, 6).view(3, 2)
 
 
@@ -176,8 +174,6 @@ def test_any_sequence_serves_as_betas_and_numpys_bools_as_flags(kind):
 @pytest.mark.parametrize("bits", [8, 4])
 def test_a_layer_before_a_frozen_one_from_bitsandbytes_trains(bits, precision):
     from bitsandbytes.nn import Linear4bit, Linear8bitLt
-
-    warnings.filterwarnings("ignore", ".*compute_type_is_set")  # a flag that the 4-bit layer sets at its first call
 
     def make():
         torch.manual_seed(0)

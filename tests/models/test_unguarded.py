@@ -187,7 +187,8 @@ def test_what_one_loss_sets_on_a_module_is_gone_in_the_next():
 
     seen, names = [], ["0.weight", "0.bias", "2.*"]
     step = make_train_step(dict.fromkeys(names, loss), each(names, optim.sgd()))
-    step(step(step.init(network()))[0])
+    with pytest.warns(UserWarning, match="mutable=..0.mark"):
+        step(step(step.init(network()))[0])
     assert seen == [(False, True, True, False), (False, True, False, False), (False, True, False, True)] * 2
 
 

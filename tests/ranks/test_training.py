@@ -168,10 +168,29 @@ def first_weights_dropout_and_buffers(mesh, shard):
     assert_same_on_all_ranks(state)
     assert state.buffers["last.1.num_batches_tracked"] == 1
     assert state.buffers["last.1.running_mean"].any()
-    assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert_close(dict(model.named_parameters()) | dict(model.named_buffers()), dict(before), rtol=0, atol=0)
     draws = [None] * mesh.size()
     dist.all_gather_object(draws, tuple(info.aux.tolist()))
     assert len(set(draws)) == mesh.size()
+
+
+@scene
+def a_mutable_teacher_and_no_mutable_attribute(mesh, shard):
+    def loss(m, x):
+        m["teacher"].weight.lerp_(m["student"].weight.detach(), 0.5)
+        return (m["student"](x) - m["teacher"](x)).square().mean()
+
+    model = nn.ModuleDict({"student": nn.Linear(4, 4), "teacher": nn.Linear(4, 4).requires_grad_(False)})
+    if shard == "params":
+        with pytest.raises(ValueError, match="piece of 'teacher"):
+            step_for(mesh, shard, loss, mutable="teacher.*").init(model)
+        return
+    step, first = step_for(mesh, shard, loss, mutable="teacher.*"), model["teacher"].weight.clone()
+    state, _ = step(step.init(model), torch.randn(8, 4) + dist.get_rank())
+    assert_close(state.params["teacher.weight"], (first + model["student"].weight.detach()) / 2)
+    model.hidden = None
+    with pytest.raises(ValueError, match=r"'hidden'.*mesh.*return the next value as aux"):
+        step_for(mesh, shard, loss, mutable="hidden").init(model)
 
 
 @scene

@@ -1,0 +1,223 @@
+"""What a user does to the modules between steps: it counts, or it is warned of once."""
+
+import copy
+import pickle
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import prune
+from torch.testing import assert_close
+
+import ftrain
+from ftrain import ClipPerExample, make_train_step, optim, tree
+
+from ..cases import assert_identical, batchnorm_net, squared
+
+pytestmark = pytest.mark.filterwarnings("error:This state_dict")
+X = torch.linspace(-1, 1, 20).view(5, 4).sin()
+
+
+def started(model=None, steps=2, **options):
+    step = make_train_step(squared, optim.sgd(0.1), **options)
+    state = step.init(model := model or batchnorm_net())
+    for _ in range(steps):
+        state, _ = step(state, X)
+    return step, state, model
+
+
+EDITS = {
+    "0.weight": lambda m: nn.init.zeros_(m[0].weight),
+    "3.weight": lambda m: m[3].weight.data.clamp_(-0.01, 0.01),
+    "3.bias": lambda m: setattr(m[3], "bias", nn.Parameter(torch.ones(2))),
+    "1.running_mean": lambda m: m[1].running_mean.add_(1),
+    "1.running_var": lambda m: setattr(m[1], "running_var", torch.full((6,), 2.0)),
+    "1.num_batches_tracked": lambda m: setattr(m[1], "num_batches_tracked", None),
+    "1.training": lambda m: m[1].eval(),
+}
+
+
+@pytest.mark.parametrize("path", EDITS)
+@pytest.mark.parametrize("steps", [0, 20])
+def test_an_edit_is_warned_of_once(path, steps, recwarn):
+    warnings.simplefilter("always")
+    step, state, model = started(steps=steps)
+    for _ in range(64 if path == "3.weight" else 3):  # a write through .data shows only in the values
+        EDITS[path](model)
+        state, _ = step(state, X)
+    (warning,) = recwarn
+    assert warning.message.args[0].count(f"'{path}'") == 1
+    assert "changed after init" in str(warning.message)
+
+
+def test_a_fake_quantizers_observer_that_is_switched_off():
+    quantizer = torch.ao.quantization.FusedMovingAvgObsFakeQuantize()
+    step, state, model = started(nn.Sequential(nn.Linear(4, 2), quantizer))
+    model.apply(torch.ao.quantization.disable_observer)
+    with pytest.warns(UserWarning, match="'1.observer_enabled'.*step.edit"):
+        step(state, X)
+    state = step.edit(state, lambda m: m.apply(torch.ao.quantization.disable_observer))
+    assert step(state, 9 * X)[0].buffers["1.scale"] == state.buffers["1.scale"]
+
+
+def test_ordinary_uses_of_the_module_get_no_warning():
+    (model := batchnorm_net())[0].requires_grad_(False)
+    step, state, _ = started(model)
+    other = step.init(model)
+    for use in (
+        lambda: model.eval()(X).sum() and model.train(),
+        lambda: ftrain.write_back(other),
+        lambda: model.load_state_dict(state.params | state.buffers),
+        lambda: model[0].weight.mul_(2),
+        lambda: model.double().float(),
+        lambda: ftrain.release(state),
+        lambda: ftrain.write_back(state),
+    ):
+        use()
+        assert step(state, X)[1].applied
+
+
+def test_a_second_direct_prune_keeps_its_mask_if_the_module_held_the_trained_weights():
+    step, state, model = started(prune.l1_unstructured(nn.Linear(4, 4), "weight", 4))
+    prune.l1_unstructured(ftrain.write_back(state), "weight", 4)
+    state, _ = step(step.init(state), X)
+    assert state.buffers["weight_mask"].sum() == 8
+    prune.l1_unstructured(model, "weight", 4)
+    with pytest.warns(UserWarning, match="'weight_mask'.*step.edit"):
+        step.init(state)
+
+
+@pytest.mark.parametrize("how", ["frozen", "loaded"])
+def test_init_warns_before_it_rewinds_a_weight_that_no_step_of_this_state_trained(how, tmp_path):
+    step, state, model = started(nn.Linear(4, 4))
+    if how == "frozen":
+        model.weight.requires_grad_(False)
+        state = step.init(state)
+    else:
+        ftrain.save(tmp_path / "run", state)
+        state = ftrain.load(tmp_path / "run", like=step.init(model), only_weights=True)
+    prune.identity(model, "weight")
+    with pytest.warns(UserWarning, match="'weight' was resized, pruned"):
+        step.init(state)
+
+
+def test_init_of_a_state_with_the_same_step_is_the_identity():
+    params = {"z": torch.ones(3), "net": batchnorm_net(), "a": torch.ones(300, 2), "m": torch.ones(2, 2)}
+    spec = optim.partition({"whole": (["z", "m", "a"], optim.lamb(0.1)), "rest": (..., optim.ema(optim.adam(), 0.9))})
+    step = make_train_step(lambda p, x: squared(p["net"], x) + p["a"].sum() + p["m"].sum(), spec, "fp16")
+    state = step.init(params)
+    for x in (X, X, X / 0):
+        state, _ = step(state, x)
+    again = step.init(state)
+    assert tree.paths(again) == tree.paths(state)
+    assert_identical(again, state)
+
+
+def test_exporting_a_module_that_lacks_the_trained_weights_is_warned_of():
+    model = batchnorm_net()
+    before = pickle.dumps(model, 2).count(b"OrderedDict")
+    _, state, _ = started(model, steps=0)
+    model.state_dict()
+    _, state, _ = started(model)
+    assert (b"ftrain" in (data := pickle.dumps(model, 2)), data.count(b"OrderedDict")) == (False, before)
+    copy.deepcopy(model).state_dict()
+    with ftrain.bind(state) as bound:
+        bound.state_dict()
+    with pytest.warns(UserWarning, match="weights from before training.*write_back") as caught:
+        model[3].state_dict(), model.state_dict()
+    assert len(caught) == 1
+    ftrain.release(state)
+    with pytest.warns(UserWarning, match="emptied by ftrain.release"):
+        model.state_dict()
+    assert_close(ftrain.write_back(state).state_dict()["0.weight"], state.params["0.weight"])
+
+
+def test_the_users_own_state_dict_hooks_still_work():
+    _, _, model = started(steps=0)
+    with model[0].register_state_dict_pre_hook(lambda *_: calls.append(1)):
+        calls = []
+        model.state_dict()
+    model.state_dict()
+    assert calls == [1]
+
+
+class Caching(nn.Linear):
+    """In eval mode it keeps a weight that it derived, until it notices new weights in one of three ways."""
+
+    def __init__(self, notices):
+        super().__init__(4, 2)
+        self.cache, self.notices, self.version = None, notices, None
+        if notices == "hook":
+            self.register_load_state_dict_post_hook(lambda module, _: setattr(module, "cache", None))
+
+    def forward(self, x):
+        if self.training:
+            return super().forward(x)
+        if self.cache is None or (self.notices == "version" and self.version != self.weight._version):
+            self.cache, self.version = self.weight.T.clone(), self.weight._version
+        return x @ self.cache + self.bias
+
+
+class Overriding(Caching):
+    def _load_from_state_dict(self, *args):
+        self.cache = None
+        super()._load_from_state_dict(*args)
+
+
+@pytest.mark.parametrize(("kind", "notices"), [(Caching, "hook"), (Caching, "version"), (Overriding, "override")])
+def test_write_back_drops_caches_as_load_state_dict_does(kind, notices):
+    _, state, model = started(nn.Sequential(kind(notices)))
+    with torch.no_grad():
+        model.eval()(X)
+        assert_close(ftrain.write_back(state)(X), X @ state.params["0.weight"].T + state.params["0.bias"])
+
+
+def rounds(model, prepare, **options):
+    step = make_train_step(lambda m, x: (squared(m, x), torch.rand(())), optim.sgd(0.1), **options)
+    draws = []
+    for _ in range(3):
+        state, info = step(step.init(prepare(model)), X)
+        model.load_state_dict(ftrain.write_back(state).state_dict())
+        draws.append(info.aux)
+    return draws
+
+
+def test_each_round_on_the_same_modules_has_fresh_and_repeatable_draws():
+    first, again = (rounds(nn.Linear(4, 2), lambda model: model) for _ in range(2))
+    assert (first, len(set(map(float, first)))) == (again, 3)
+    step = make_train_step(lambda m, x: (squared(m, x), torch.rand(())), optim.sgd(0.1))
+    assert step(step.init(nn.Linear(4, 2), seed=torch.initial_seed()), X)[1].aux == first[0]
+
+
+@pytest.mark.parametrize("what", ["dropout masks", "noise"])
+def test_rounds_on_copies_are_warned_of_if_they_draw(what):
+    options = {"per_example": ClipPerExample(1.0, 1.0)} if what == "noise" else {}
+    step = make_train_step(squared, optim.sgd(0.1), **options)
+    model = nn.Sequential(nn.Linear(4, 2), nn.Dropout(0.0 if options else 0.5))
+    step(step.init(model), X)
+    state, _ = step(step.init(model), X)  # a repeat from the same weights
+    with pytest.warns(UserWarning, match=f"same {what} again.*seed="):
+        step.init(copy.deepcopy(ftrain.write_back(state)))
+    rounds(nn.Linear(4, 2), copy.deepcopy)
+
+
+@pytest.mark.parametrize("autodiff", ["auto", "autograd"])
+@pytest.mark.parametrize("as_module", [False, True])
+def test_a_hook_that_the_loss_puts_on_an_accumulator_node_runs(autodiff, as_module):
+    def loss(params):
+        weight = params.weight if as_module else params
+        node = torch.autograd.graph.get_gradient_edge(weight).node
+        node.register_prehook(lambda grads: (3 * grads[0],))
+        return weight.sum(), node
+
+    step = make_train_step(loss, optim.sgd(), autodiff=autodiff)
+    state = step.init(nn.Linear(1, 1, bias=False) if as_module else torch.ones(1))
+    assert [tree.leaves(step.grad(state))[0].item() for _ in range(2)] == [3, 3]
+
+
+def test_a_hook_on_the_modules_own_accumulator_node_is_warned_of():
+    node = torch.autograd.graph.get_gradient_edge((model := nn.Linear(4, 2)).bias).node
+    node.register_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="accumulator node of 'bias' never runs"):
+        started(model)
