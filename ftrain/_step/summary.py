@@ -75,6 +75,7 @@ class Summary:
             "per_example": config.per_example,
             "donate": config.donate or None,
             "shard": config.shard,
+            "mutable": config.mutable.selector,
         }
         if shown := [f"{name}={short_repr(value)}" for name, value in given.items() if value is not None]:
             yield "options", ", ".join(shown)
