@@ -17,6 +17,7 @@ from ._state.stack import member, stack
 from ._state.train_state import TrainState
 from ._step.api import TrainStep, make_train_step
 from ._step.info import Info
+from ._step.losses import Loss
 
 __all__ = [
     "Checkpoints",
@@ -25,6 +26,7 @@ __all__ = [
     "DynamicScale",
     "History",
     "Info",
+    "Loss",
     "Microbatches",
     "Policy",
     "TrainState",

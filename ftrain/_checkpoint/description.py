@@ -37,7 +37,10 @@ def describe_state(packed: PackedState, extra: Any, frozen: bool) -> tuple[dict[
         description["attributes"] = attributes
     if extra_state := encode_extra_state(encoder, packed):
         description["extra_state"] = extra_state
-    return description, encoder.sources, 2 if attributes or extra_state else encoder.needs_format
+    if packed.buffer_averages:
+        description["buffer_averages"] = encoder.value(packed.buffer_averages, f"{_PREFIX}/buffer_averages")
+    is_newer = attributes or extra_state or packed.buffer_averages or layout.static
+    return description, encoder.sources, 2 if is_newer else encoder.needs_format
 
 
 def slots_of(packed: PackedState, name: str) -> dict[str, Any]:
@@ -131,4 +134,8 @@ def _loss(encoder: Encoder, packed: PackedState, key: Any) -> dict[str, Any]:
     names = () if key is None else (key,) if isinstance(key, str) else key
     where = "/".join((_PREFIX, "loss_scale", *names))
     state = packed.scales[key]._asdict()
-    return {"key": key} | {name: encoder.tensor(value, f"{where}/{name}") for name, value in state.items()}
+    return (
+        {"key": key}
+        | ({"dynamic": False} if key in packed.layout.static else {})
+        | {name: encoder.tensor(value, f"{where}/{name}") for name, value in state.items()}
+    )

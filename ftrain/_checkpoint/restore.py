@@ -1,12 +1,14 @@
 """Builds a packed state from a checkpoint, reading one tensor at a time straight into new flat buffers."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._base.precision import check_weight
+from .._state.averages import carried_buffer_averages
 from .._state.flat_buffer import FlatBuffer
 from .._state.flat_group import FlatGroup
 from .._state.loss_scale import ScaleState
@@ -54,7 +56,9 @@ def whole_state(reader: Reader, like: PackedState) -> PackedState:
         calls=int(read_tensor(reader, description["step"])),
         seed=int(read_tensor(reader, description["seed"])),
     )
-    return checked(match, new)
+    read = partial(read_tensor, reader, device=like.scalar_device)
+    saved_averages = decode(description.get("buffer_averages"), read) or {}
+    return checked(match, replace(new, buffer_averages=carried_buffer_averages(new, saved_averages, like)))
 
 
 def _empty(group: FlatGroup) -> FlatBuffer:
@@ -159,16 +163,15 @@ def _unpacked_slots(match: Match, name: str, saved: Entry) -> dict[str, Any]:
 
 def _scales(reader: Reader, like: PackedState) -> dict[Any, ScaleState]:
     """Read the loss scales. A static scale is a setting of the step: it is never loaded, nor starts a dynamic one."""
-    if like.layout.dynamic and not reader.description["dynamic"]:
-        return like.scales
-    saved = {loss_key(entry): entry for entry in reader.description["losses"]}
-    scales = {
-        key: ScaleState(*(read_tensor(reader, saved[key][name], like.scalar_device) for name in ScaleState._fields))
-        for key in like.layout.losses
-    }
-    if like.layout.dynamic:
-        return scales
-    return {key: saved_scale._replace(scale=like.scales[key].scale) for key, saved_scale in scales.items()}
+    scales = dict(like.scales)
+    for entry in reader.description["losses"]:
+        key = loss_key(entry)
+        saved = ScaleState(*(read_tensor(reader, entry[name], like.scalar_device) for name in ScaleState._fields))
+        if key not in like.layout.dynamic_losses:
+            scales[key] = saved._replace(scale=scales[key].scale)
+        elif entry.get("dynamic", reader.description["dynamic"]):
+            scales[key] = saved
+    return scales
 
 
 def checked(match: Match, packed: PackedState) -> PackedState:

@@ -14,6 +14,7 @@ from .._base.paths import Index, by_path, join
 from .._base.selectors import Selector, check_selector, select
 from .._base.tensors import real
 from .._distributed.process_groups import ProcessGroups
+from .._state.averages import carried_buffer_averages
 from .._state.packed import PackedState
 from .._state.slots import HALF, WEIGHTS
 from .attributes import read_attributes, without_attributes
@@ -47,7 +48,10 @@ def weights_alone(
         buffers=read_buffers(match) | read_attributes(reader, like, chosen[1]),
     )
     _restart_copies(like, checked(match, new), process_groups)
-    return new.safe_to_return(like)
+    kept = {
+        name: {p: t for p, t in held.items() if p not in match.buffers} for name, held in like.buffer_averages.items()
+    }
+    return replace(new, buffer_averages=carried_buffer_averages(new, kept, like)).safe_to_return(like)
 
 
 def _chosen(reader: Reader, like: PackedState, selector: Selector) -> tuple[set[str], set[str]]:

@@ -49,12 +49,12 @@ class Watch(TorchFunctionMode):
         self.fault: Fault | None = None
 
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def watched(params: Any, *args: Any) -> Any:
+        def watched(params: Any, /, *args: Any, **kwargs: Any) -> Any:
             if self.fault:  # in an earlier microbatch
-                return function(params, *args)
-            self.begin(params, args)
+                return function(params, *args, **kwargs)
+            self.begin(params, (*args, kwargs) if kwargs else args)
             with self:
-                result = function(params, *args)
+                result = function(params, *args, **kwargs)
             self.end(result[0] if isinstance(result, tuple) and result else result)
             return result
 

@@ -24,11 +24,11 @@ class OneStream:
         self.latest: tuple[int, list[Tensor]] | None = None
 
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
             if (seed := torch.initial_seed()) not in self.starts:
                 self.starts[seed] = self.latest[1] if self.latest else self.generators.get_state()
             self.generators.set_state(self.starts[seed])
-            result = function(*args)
+            result = function(*args, **kwargs)
             if seed == next(reversed(self.starts)) and (not self.latest or self.latest[0] != seed):
                 self.latest = (seed, self.generators.get_state())
             return result

@@ -8,6 +8,7 @@ import torch
 from .._base.errors import describe, listing
 from .._base.interrupts import defer_sigint
 from .._base.modes import is_transformed, step_modes
+from .._grad.keywords import pack_arguments
 from .._optim_core.controls import Active, read_active
 from .._state.train_state import TrainState, check_state
 from .._step.api import TrainStep
@@ -22,12 +23,12 @@ _EXPONENTS = (-40, 64)
 """The base-2 exponents of the smallest and largest loss scales to try."""
 
 
-def diagnose(step: TrainStep, state: TrainState, *args: Any, active: Active = None) -> Any:
+def diagnose(step: TrainStep, state: TrainState, *args: Any, active: Active = None, **kwargs: Any) -> Any:
     """Report on the loss and each leaf's gradient in `step(state, *args)`, and locate the source of any NaN or inf.
 
     Returns a `Diagnosis`, or a dict of them for a dict of losses. It changes nothing, and draws the same random numbers
     as the step. It calls the loss several times, and waits for the device. Every loss is evaluated at the state's
-    weights.
+    weights, whatever its `every`.
 
     >>> step = make_train_step(lambda p, x: (p["w"] * x.log()).sum(), optim.sgd(0.5))
     >>> report = ftrain.diagnose(step, step.init({"w": torch.ones(2), "b": torch.ones(2)}), torch.zeros(2))
@@ -40,10 +41,12 @@ def diagnose(step: TrainStep, state: TrainState, *args: Any, active: Active = No
         warn_of_ignored_edits(packed)
         active_names = [name for name, flag in read_active(config.resolved, active).items() if flag is None or flag]
         stream = OneStream(packed.devices) if step._compiled and not step._compiled.failure else None
-        reports = Diagnoses()
+        reports, arguments = Diagnoses(), pack_arguments(args, kwargs)
         for loss in config.losses:
             wrt = packed.layout.union([name for name in loss.partitions if name in active_names])
-            reports[loss.key] = _examine(Passes(config, step._objectives[loss.key], loss, packed, wrt, args, stream))
+            reports[loss.key] = _examine(
+                Passes(config, step._objectives[loss.key], loss, packed, wrt, arguments, stream)
+            )
     return reports.get(None, reports)
 
 
@@ -70,7 +73,7 @@ def _check(step: TrainStep, state: TrainState) -> None:
 
 
 def _examine(passes: Passes) -> Diagnosis:
-    dtype, scale = passes.config.policy.compute, passes.scale
+    dtype, scale = passes.policy.compute, passes.scale
     first = measure(passes)
     leaves, notes = first.leaves, list(first.notes)
     loss_is_finite = first.loss is None or math.isfinite(first.loss)

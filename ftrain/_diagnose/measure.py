@@ -42,7 +42,7 @@ def measure(passes: Passes) -> Measurement:
         return Measurement(actual.loss.item(), {paths[i]: LeafReport(False) for i in passes.wrt})
     exact, rescaled, is_finite, notes = dict[int, Tensor](), dict[int, Tensor](), None, []
     try:
-        is_exact = passes.config.policy.compute == torch.float32 and passes.scale == 1
+        is_exact = passes.policy.compute == torch.float32 and passes.scale == 1
         reference = actual if is_exact else passes.in_float32(1.0)
         exact, rescaled = reference.grads, passes.in_float32(_OTHER_SCALE).grads
         is_finite = reference.loss is not None and are_finite([reference.loss, *exact.values()])
@@ -83,7 +83,7 @@ def _leaf(passes: Passes, grad: Tensor | None, exact: Tensor | None, rescaled: T
     rounding_error = (real(rescaled) / _OTHER_SCALE - exact).abs()
     is_true, is_noise = rounding_error < exact.abs() / 1000, _norm(rounding_error) >= exact_norm / 10
     # In fp16 a value is also lost when an activation's gradient underflows, so count the step's actual zeros.
-    is_lost = (values if passes.config.policy.compute == torch.float16 else (exact * scale).half()) == 0
+    is_lost = (values if passes.policy.compute == torch.float16 else (exact * scale).half()) == 0
     underflow = 0.0 if is_noise else _count(is_lost & is_true) / max(_count(is_true), 1)
     headroom = _headroom(values, 1.0) if is_noise and not nonfinite else _headroom(exact, scale)
     error = None if is_noise or nonfinite else _norm(values / scale - exact) / exact_norm

@@ -45,11 +45,13 @@ class Passes:
             objective.per_example = replace(config.per_example, noise_multiplier=0.0)
         self.config, self.loss, self.packed, self.wrt, self.args = config, loss, packed, wrt, args
         self.objective, self.stream, self.draws = objective, stream, HalfDraws(packed.devices)
-        self.scale: float = packed.scales[loss.key].scale.item()
+        self.policy = config.policy_of(loss)
+        self.scale: float = objective.static_scale or packed.scales[loss.key].scale.item()
+        objective.static_scale = None  # each pass puts its scale in the state
 
     def as_the_step(self, scale: float | None = None) -> LossOutput:
         """Evaluate in the step's precision. The gradients are multiplied by `scale`, by default the state's."""
-        is_first = scale is None and self.config.policy.compute in HALF_DTYPES
+        is_first = scale is None and self.policy.compute in HALF_DTYPES
         with self.draws.recording() if is_first else nullcontext():
             return self._run(self.loss.function, scale or self.scale, in_float32=False)
 
@@ -72,8 +74,8 @@ class Passes:
         packed, key, args = self.packed, self.loss.key, self.args
         before = packed.scales[key]
         packed = replace(packed, scales={key: before._replace(scale=torch.full_like(before.scale, scale))})
-        weights = packed.weights(low_precision=not in_float32)
-        is_upcast = in_float32 and self.config.policy.compute in HALF_DTYPES
+        weights = packed.weights() if in_float32 else self.objective.weights(packed)
+        is_upcast = in_float32 and self.policy.compute in HALF_DTYPES
         if is_upcast:
             # Keep the policy: it fixes mixed-dtype calls, such as with a half tensor that the loss closes over.
             function, model = _without_autocast(function, packed.devices), packed.layout.model
@@ -95,11 +97,11 @@ def _upcast(tensor: Tensor) -> Tensor:
 
 
 def _without_autocast(function: Callable[..., Any], devices: Sequence[torch.device]) -> Callable[..., Any]:
-    def call(*args: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             for device_type in filter(torch.amp.is_autocast_available, {device.type for device in devices}):
                 stack.enter_context(torch.autocast(device_type, enabled=False))
-            return function(*args)
+            return function(*args, **kwargs)
 
     return call
 

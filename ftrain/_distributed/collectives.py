@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import tree
 from .._base.errors import listing
-from .._base.tensors import as_bytes, is_readable, to_device_async
+from .._base.tensors import as_bytes, constants, is_readable, to_device_async
 from .._state.flat_buffer import FlatBuffer
 from .._state.flat_group import FlatGroup
 from .._state.packed import PackedState
@@ -114,6 +114,16 @@ class Collectives:
                 "ranks only, step.init(state) gives all the first rank's."
             )
         return dict(zip(squares, sums.sum(0))), flags.all() & are_alike.all()
+
+    def reduce_leaf_squares(self, squares: Mapping[FlatGroup, Tensor]) -> dict[FlatGroup, Tensor]:
+        """Sum each leaf's squared norm over its shards. They travel by leaf id, as each rank has its own order."""
+        by_id = next(iter(squares.values())).new_zeros(len(self.leaves))
+        ids = {group: constants(group.leaf_ids, torch.int64, by_id.device) for group in squares}
+        for group, values in squares.items():
+            if self.process_groups.is_first_replica(_shard_axes(group)):
+                by_id[ids[group]] = values
+        by_id = self.process_groups.all_gather(by_id).sum(0)
+        return {group: by_id[ids[group]] for group in squares}
 
     def is_synced(self, packed: PackedState) -> bool:
         """Whether the weights and slots came from a step of these ranks, and can't have been edited since."""

@@ -21,6 +21,7 @@ from .._grad.sources import LossGrads, Source
 from .._optim_core.controls import Controls
 from .._optim_core.hyper_values import stages_of
 from .._optim_core.resolved import ResolvedSpec
+from .._state.flat_group import FlatGroup
 from .._state.layout import Layout
 from .._state.packed import PackedState
 from .._update.update import Norms, Update
@@ -43,6 +44,10 @@ class Comm:
     def reduce_norm(self, update: Update, norms: Norms) -> Norms:
         """All-reduce each group's squared gradient norm and the finite flag, so that all ranks clip and skip alike."""
         return norms
+
+    def reduce_leaf_squares(self, squares: dict[FlatGroup, Tensor]) -> dict[FlatGroup, Tensor]:
+        """Sum each leaf's squared gradient norm over the ranks that have a shard of it."""
+        return squares
 
     def finish(self, packed: PackedState) -> None:
         """Note that `packed` is the result of a step."""
@@ -82,7 +87,7 @@ class DistributedStep(Comm):
         process_groups = self.collectives.process_groups
         with phase("collectives"):
             (is_new,) = process_groups.check_in_sync(facts, [not self.collectives.is_synced(packed)], self.structure)
-            if not is_new or call == "step.grad":
+            if not is_new or call in ("step.grad", "step.value_and_grad"):
                 return self
             return replace(self, must_match={"the weights or slots": differs_across_ranks(process_groups, packed)})
 
@@ -100,6 +105,10 @@ class DistributedStep(Comm):
                 dict(zip(plan.groups, norms.sum_squares)), is_finite, must_match
             )
         return norms._replace(sum_squares=list(sum_squares.values()), finite_flags=[is_finite])
+
+    def reduce_leaf_squares(self, squares: dict[FlatGroup, Tensor]) -> dict[FlatGroup, Tensor]:
+        with phase("collectives"):
+            return self.collectives.reduce_leaf_squares(squares)
 
     def finish(self, packed: PackedState) -> None:
         self.collectives.mark_synced(packed)

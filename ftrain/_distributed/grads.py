@@ -13,6 +13,7 @@ from .._base.profiling import phase
 from .._base.tensors import is_readable, to_device_async, widest
 from .._grad.accumulation import Sum, mean_of, part_weights, summed
 from .._grad.forward import LossOutput
+from .._grad.keywords import refuse_keyword_batch
 from .._grad.microbatches import Microbatches
 from .._grad.sources import ExternalGrads, LossGrads, warn_of_no_gradient
 from .._modules.mutable_value import Buffers
@@ -39,6 +40,8 @@ class DistributedLossGrads(LossGrads):
         if self.batch_weight:
             if not self.args:
                 raise TypeError("batch_weight weighs the step's first argument after the state, and there is none.")
+            if not self.is_split:
+                refuse_keyword_batch(self.args, "batch_weight on a mesh")
             self.args = self.args if self.is_split else (Microbatches(self.args[:1]), *self.args[1:])
         self._weights = part_weights(self.args, self.batch_weight, self.scalar_device)
 

@@ -44,6 +44,7 @@ def with_shard_specs(layout: Layout, resolved: ResolvedSpec, tensors: Sequence[A
     if shard and process_groups.data:
         sources = polyak_sources(resolved, layout.model.index, tensors, layout.members)
         not_to_shard = {i for name in unshardable for i in layout.members[name]} | dtensor_specs.keys()
+        not_to_shard |= set(sources.values()) - layout.partitions_of.keys()  # a frozen source stays whole
         not_to_shard |= {i for pair in sources.items() if not_to_shard.intersection(pair) for i in pair}
         for name, rule in unshardable.items():
             warn(
@@ -99,7 +100,8 @@ def broadcast_state(process_groups: ProcessGroups, packed: PackedState, slots: b
 
     calls, seed = next(iter(process_groups.all_gather_object((packed.calls, packed.seed)).values()))
     buffers = packed.buffers | {path: broadcast(packed.buffers[path]) for path in sorted(packed.buffers)}
-    new = replace(packed, buffers=buffers, calls=calls, seed=seed)
+    averages = tree.map(broadcast, packed.buffer_averages)
+    new = replace(packed, buffers=buffers, buffer_averages=averages, calls=calls, seed=seed)
     if not slots:
         return new
     for group, flat_buffers in new.flat_buffers.items():

@@ -23,6 +23,7 @@ from .._modules.attributes import PassReport
 from .._modules.binding import Binding
 from .._modules.mutable import Mutable
 from .._modules.mutable_value import Buffers
+from .._state.half_leaves import half_leaves
 from .._state.packed import PackedState
 from .._state.sharding import full_tensor
 from .buffers import next_buffers, private_buffers, refuse_changed_buffers
@@ -31,6 +32,7 @@ from .emulation import has_matrix_units
 from .errors import NeedsAutograd, original_was_used
 from .guard import Guard
 from .inputs import Inputs
+from .keywords import with_keywords
 from .leaves import ConstantCache, LeafMaker
 from .masters import Masters
 from .second_order import SecondOrder
@@ -55,10 +57,12 @@ class LossOutput(NamedTuple):
 class ForwardPlan:
     """What one loss's forward passes have in common, for states of one layout on one set of devices."""
 
-    def __init__(self, packed: PackedState, policy: Policy, mutable: Mutable) -> None:
+    def __init__(self, packed: PackedState, policy: Policy, mutable: Mutable, has_own_precision: bool) -> None:
         self.mutable = mutable
         self.compute, self.is_half = policy.compute, policy.compute in HALF_DTYPES
         self.half_leaf_ids = [i for group in packed.flat_buffers if group.half for i in group.leaf_ids]
+        if has_own_precision:
+            self.half_leaf_ids = sorted(half_leaves(policy, packed.layout, packed.weights()))
         self.generators = TorchGenerators(packed.devices)
         self.device_types = {device.type for device in set(packed.devices)}
         on_cpu = any(group.device_type == "cpu" for group in packed.flat_buffers)
@@ -152,12 +156,13 @@ class Forward:
         """Run the loss, in grad mode. Returns the loss, in float32 at least, and `aux`."""
         plan, second_order = self.plan, NO_CONTEXT if not self.keeps_graph else SecondOrder()
         precision = autocast(plan.compute, plan.device_types) if plan.is_half else NO_CONTEXT
+        loss_fn, args = with_keywords(self.loss_fn, self._args)
         if guard and plan.follows_data:
             self._data_flow = guard.data_flow = DataFlow([*self.weights, *tensors_in(self._args)])
             looked_at_all, guard.looks_at_all = guard.looks_at_all, True
         try:
             with phase("forward"), precision, guard or NO_CONTEXT, second_order:
-                result = interruptible(self.loss_fn, self._params, *self._args)
+                result = interruptible(loss_fn, self._params, *args)
         except RuntimeError as error:
             _explain_threads(error, plan.is_half)
             raise

@@ -16,6 +16,7 @@ from .._modules.mutable import Mutable
 from .._modules.mutable_value import Buffers
 from .._state.flat_group import FlatGroup
 from .._state.layout import LossKey
+from .._state.loss_scale import LossScale
 from .._state.packed import PackedState
 from .._state.streams import Stream
 from .emulation import Emulation
@@ -35,6 +36,10 @@ class LossSpec:
     function: Callable[..., Any]
     partitions: tuple[str, ...]
     """The partitions that the loss trains."""
+    every: int = 1
+    policy: Policy | None = None
+    """None for the step's."""
+    loss_scale: LossScale | None = None
 
     def __str__(self) -> str:
         return "The loss" if self.key is None else f"The loss {self.key!r}"
@@ -55,6 +60,8 @@ class Objective:
     is_traced: bool
     """Whether the step is compiled with `jit=True`, whose warm-up run must take the same engine as the trace."""
     mutable: Mutable
+    static_scale: float | None
+    """None if the loss scale is dynamic, and so is the state's."""
     has_modules: bool | None = None
     """Whether the params last seen hold modules."""
     fallback: str | None = None
@@ -83,6 +90,21 @@ class Objective:
             )
         return f"{engine}; one example at a time, because {self.unmappable}" if self.unmappable else engine
 
+    def plan(self, packed: PackedState) -> ForwardPlan:
+        group = next(iter(packed.flat_buffers))
+        if (plan := self._plans.get(group)) is None:
+            plan = self._plans[group] = ForwardPlan(packed, self.policy, self.mutable, bool(self.spec.policy))
+        return plan
+
+    def weights(self, packed: PackedState) -> list[Tensor]:
+        """Every leaf, in the dtype in which this loss gets it."""
+        if not self.spec.policy:
+            return packed.weights(low_precision=True)
+        weights = packed.weights()
+        for i in self.plan(packed).half_leaf_ids:
+            weights[i] = weights[i].to(self.policy.compute)
+        return weights
+
     def evaluate(
         self,
         packed: PackedState,
@@ -106,9 +128,7 @@ class Objective:
         """
         if self.batch_weight:  # it is the user's code, and has run since the step looked at the modules
             check_modules(packed.layout.model, packed.devices)
-        group = next(iter(packed.flat_buffers))
-        if (plan := self._plans.get(group)) is None:
-            plan = self._plans[group] = ForwardPlan(packed, self.policy, self.mutable)
+        plan = self.plan(packed)
 
         def run(engine: Callable[..., Differentiated], *options: Any) -> LossOutput:
             forward = Forward(plan, self.loss_fn, args, packed, buffers)

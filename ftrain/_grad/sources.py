@@ -15,7 +15,7 @@ from .. import tree
 from .._base.errors import describe, warn
 from .._base.modes import is_differentiating, is_transformed
 from .._base.paths import mismatch
-from .._base.tensors import alias, constant, is_readable, to_device_async
+from .._base.tensors import HALF_DTYPES, alias, constant, is_readable, to_device_async
 from .._base.zero import read_gradients
 from .._modules.mutable_value import Buffers
 from .._state.layout import LossKey
@@ -25,6 +25,7 @@ from .._state.streams import Stream
 from .accumulation import accumulate
 from .examples import Examples
 from .forward import LossOutput
+from .keywords import refuse_keyword_batch
 from .leaves import ConstantCache
 from .nonfinite import stop_gradient_if_nonfinite
 from .objective import LossSpec, Objective
@@ -43,16 +44,19 @@ class LossGrads:
 
     def scale(self, packed: PackedState, key: LossKey) -> Tensor:
         """What the gradients are multiplied by."""
+        if (static := self.objectives[key].static_scale) is not None and packed.layout.dynamic:
+            return constant(static, torch.float32, packed.scalar_device)  # the state's may be another step's
         return packed.scales[key].scale
 
     def value_and_grad(
         self, packed: PackedState, key: LossKey, wrt: Sequence[int], moved: Mapping[int, Tensor]
     ) -> LossOutput:
         """Evaluate at the state's weights, with those in `moved` substituted. Calls draw the same random numbers."""
-        weights = self._weights_for_loss(packed)
+        objective = self.objectives[key]
+        weights = objective.weights(packed) if objective.spec.policy else self._weights_for_loss(packed)
         for i, master in moved.items():
             weights[i] = master.to(weights[i].dtype)
-        packed = packed.with_masters(moved) if moved else packed
+        packed = packed.with_masters(moved) if moved and objective.policy.compute in HALF_DTYPES else packed
         if not is_differentiating():
             return self.evaluate_at(packed, key, wrt, weights, self.args)
         evaluate = partial(self.evaluate_at, packed, key, wrt)
@@ -69,6 +73,7 @@ class LossGrads:
             return objective.evaluate(packed, weights, buffers, args, wrt, scale, stream, cache=self._cache)
 
         if clip := objective.per_example:
+            refuse_keyword_batch(args, "per_example")
             examples = Examples(objective, key, packed, weights, wrt, scale, keeps_buffers=True)
             output = clipped_mean(clip, examples, args, self._leaf_toggles(packed, key))
         else:

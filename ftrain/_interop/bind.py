@@ -15,7 +15,7 @@ from .._modules.binding import Binding, check_modules, is_bound
 from .._modules.model import RELEASED, Model
 from .._modules.runs import note_end_of_round
 from .._modules.saved import SavedContainers
-from .._state.averages import averaged_weights
+from .._state.averages import averaged_buffers, averaged_weights
 from .._state.packed import PackedState
 from .._state.sharding import is_dtensor
 from .._state.train_state import TrainState, check_state
@@ -40,7 +40,10 @@ def bind(state: TrainState, *, train: bool = False, averaged: bool = False) -> I
             packed = _checked_packed(state, "bind")
             model = packed.layout.model
             weights = [_copy_for_bind(packed, i, weight) for i, weight in enumerate(_weights(packed, averaged, "bind"))]
-            buffers = {path: buffer.clone() for path, buffer in packed.buffers.items()}
+            buffers = {
+                path: buffer.clone()
+                for path, buffer in (averaged_buffers(packed) if averaged else packed.buffers).items()
+            }
             binding = stack.enter_context(Binding(model))
             stack.callback(SavedContainers.of(model.sites).restore)
             params = binding.bind(weights, buffers, internals.copy_on_write)
@@ -61,7 +64,7 @@ def write_back(state: TrainState, *, averaged: bool = False) -> Any:
         packed = _checked_packed(state, "write_back")
         model, weights = packed.layout.model, _weights(packed, averaged, "write_back")
         _check_not_bound(model, "write_back")
-        write_to_modules(packed, weights)
+        write_to_modules(packed.replace(buffers=averaged_buffers(packed)) if averaged else packed, weights)
         if packed.calls:
             note_end_of_round(model, int(packed.seed), int(packed.calls))
         plain = {entry for entry in model.entries if isinstance(entry, int)}

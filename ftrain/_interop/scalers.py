@@ -80,9 +80,10 @@ def state_dicts(scalers: Mapping[LossKey, GradScaler], packed: PackedState) -> d
         )
     found = {}
     for scaler in filter(GradScaler.is_enabled, scalers.values()):
-        if not packed.layout.dynamic:
+        keys = [key for key in losses if scalers.get(key, scalers.get(None)) is scaler]
+        served = [packed.scales[key] for key in keys if key in packed.layout.dynamic_losses]
+        if not served:
             raise ValueError("The state's loss scale is static, and a GradScaler's is not. Leave the scaler out.")
-        served = [packed.scales[key] for key in losses if scalers.get(key, scalers.get(None)) is scaler]
         scale, good_steps = min((float(state.scale), int(state.good_steps)) for state in served)
         tracker = min(good_steps, scaler.get_growth_interval() - 1)  # GradScaler grows only on equality
         found[scaler] = scaler.state_dict() | {"scale": scale, _TRACKER: tracker}

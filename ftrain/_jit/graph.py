@@ -155,9 +155,9 @@ def with_autograd_fallback(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
     torch.func has wrapped.
     """
 
-    def call(*args: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         try:
-            return loss_fn(*args)
+            return loss_fn(*args, **kwargs)
         except _ValueReadError as error:
             by_library = _IN_TORCH in str(error) or any(
                 is_installed(frame.filename) for frame in _user_frames(error)[-1:]

@@ -46,11 +46,11 @@ class RandomOpRecorder(internals.DispatchMode):
     def forbid_reseeding(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap `loss_fn` to raise if it draws from a generator that it seeded, or from Python's or NumPy's."""
 
-        def watched(*args: Any) -> Any:
+        def watched(*args: Any, **kwargs: Any) -> Any:
             self._expected_seeds = {torch.initial_seed()}
             try:
                 with forbid_host_rng("The loss"):
-                    return loss_fn(*args)
+                    return loss_fn(*args, **kwargs)
             finally:
                 self._expected_seeds = None
 

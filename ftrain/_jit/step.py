@@ -84,7 +84,7 @@ class CompiledStep:
         """
         if self.failure:
             return None
-        inputs = TraceInputs(packed, (args, *_as_tensors(controls, packed)), self.donate)
+        inputs = TraceInputs(packed, (args, *_as_tensors(controls, packed), controls.resting), self.donate)
         entries = self._entries.setdefault(packed.layout, {}).setdefault(inputs.key, [])
         for entry in entries:
             if (captured := entry.captured()) is not None:
@@ -100,7 +100,9 @@ class CompiledStep:
 
         def seed() -> int:
             keys = (
-                key for key, objective in self.objectives.items() if controls.toggles.keys() & objective.spec.partitions
+                key
+                for key, objective in self.objectives.items()
+                if controls.toggles.keys() & objective.spec.partitions and key not in controls.resting
             )
             return Stream.of(packed, next(keys, None), 0).seed
 
@@ -119,8 +121,8 @@ class CompiledStep:
         draws = RandomOpRecorder(same_weights=not any(partition.sam for partition in self.resolved.partitions))
 
         def run(packed: PackedState, arguments: Any, objectives: Any, commit: Commit) -> tuple[PackedState, Any, Any]:
-            args, toggles, overrides = arguments
-            return run_step(packed, LossGrads(objectives, args, toggles), Controls(toggles, overrides), commit)
+            args, toggles, overrides, resting = arguments
+            return run_step(packed, LossGrads(objectives, args, toggles), Controls(toggles, overrides, resting), commit)
 
         with torch.compiler.set_stance("force_eager"), reads.recording():
             run(inputs.packed, inputs.arguments, self.objectives, lambda write: inputs.packed)

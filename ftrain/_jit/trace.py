@@ -27,7 +27,7 @@ from .signature import Signature, of_tensor
 Traced: TypeAlias = Callable[[PackedState, Any], tuple[PackedState, Any, Any]]
 """From a state and arguments to the next state, a pytree of tensors, and anything else that may hold tensors."""
 
-_FIELDS = ("frozen", "scalars", "unpacked_slots", "counts", "buffers", "scales")
+_FIELDS = ("frozen", "scalars", "unpacked_slots", "counts", "buffers", "buffer_averages", "scales")
 _fields, _buffer_key = operator.attrgetter(*_FIELDS), operator.attrgetter("shape", "dtype", "device")
 
 
@@ -126,7 +126,7 @@ class Trace:
         with fork_rng(seed(), TorchGenerators(packed.devices)) if self.draws else NO_CONTEXT:
             results = self._function(*inputs.tensors, *captured, *targets)
         leaves = map([*inputs.tensors, *results].__getitem__, self._positions)
-        moved, (scalars, unpacked_slots, counts, buffers, scales), report = self._structure.unflatten(leaves)
+        moved, (scalars, unpacked_slots, counts, buffers, averages, scales), report = self._structure.unflatten(leaves)
         aux = self._aux
         if self._in_aux:
             found = dict(zip(map(id, self._in_aux), results[self._count :]))
@@ -139,6 +139,7 @@ class Trace:
             unpacked_slots=unpacked_slots,
             counts=counts,
             buffers=buffers,
+            buffer_averages=averages,
             scales=scales,
         )
         return new, report, aux

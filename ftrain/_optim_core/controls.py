@@ -12,7 +12,7 @@ from .._base.tensors import alias
 from .hyper import check_hyper
 from .resolved import ResolvedSpec
 
-Active: TypeAlias = str | Collection[str] | Mapping[str, bool | Tensor] | None
+Active: TypeAlias = str | Collection[str] | Mapping[Any, bool | Tensor] | None
 Overrides: TypeAlias = Mapping[str, Any] | None
 
 
@@ -21,6 +21,8 @@ class Controls(NamedTuple):
 
     toggles: Mapping[str, Tensor | None]
     overrides: Mapping[str | None, Mapping[str, Any]]
+    resting: tuple[Any, ...] = ()
+    """The keys of the losses that sit out this call because of their `every`."""
 
 
 def read_active(resolved: ResolvedSpec, active: Active) -> dict[str, Tensor | None]:
@@ -35,15 +37,18 @@ def read_active(resolved: ResolvedSpec, active: Active) -> dict[str, Tensor | No
         )
     names = [partition.name for partition in resolved.partitions]
     for name in active:
-        if name not in names:
+        if name not in names and not (name is ... and isinstance(active, Mapping)):
             raise unknown("partition", name, names)
     if not isinstance(active, Mapping):
         return {name: None for name in resolved.trained if name in active}
-    if missing := [name for name in resolved.trained if name not in active]:
-        raise ValueError(f"active says nothing of {listing(missing)}. A dict must give every partition a bool.")
+    if missing := [name for name in resolved.trained if name not in active and ... not in active]:
+        raise ValueError(
+            f"active says nothing of {listing(missing)}. A dict must give every partition a bool, or have the "
+            "key `...` for the rest."
+        )
     toggles: dict[str, Tensor | None] = {}
     for name in resolved.trained:
-        flag = active[name]
+        flag = active[name if name in active else ...]
         if isinstance(flag, Tensor) and flag.dtype == torch.bool and flag.ndim == 0:
             toggles[name] = alias(flag)
         elif not is_flag(flag):
@@ -71,6 +76,11 @@ def read_hyper(resolved: ResolvedSpec, hyper: Overrides) -> dict[str | None, dic
         if not takers:
             known = dict.fromkeys(known for _, stage in candidates for known in stage._hyperparameters)
             raise unknown("hyperparameter", name, known)
+        if len({hasattr(stage, "_is_spike") for _, stage in takers}) > 1:
+            raise ValueError(
+                f"hyper= can't tell skip_large_gradients's {name} from a clip's. Give the one that changes a schedule, "
+                "or a 0-d tensor that you update in place."
+            )
         for owner, stage in takers:
             check_hyper(stage._hyperparameters[name], value)
             stage._check_override(name, value)

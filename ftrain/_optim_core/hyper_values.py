@@ -64,14 +64,25 @@ class HyperValues:
 
     def grad_scale(self, unscale: Tensor, total_squares: Tensor, partition_squares: Tensor) -> Tensor:
         """`unscale` times every clip's factor, given the squared norms of all gradients and of the partition's."""
+        product, _ = self._clip(total_squares, partition_squares)
+        return unscale if product is None else unscale * product
+
+    def spikes(self, total_squares: Tensor, partition_squares: Tensor) -> list[Tensor]:
+        """For each `skip_large_gradients`, whether the norm that reaches it is too large."""
+        return self._clip(total_squares, partition_squares)[1]
+
+    def _clip(self, total_squares: Tensor, partition_squares: Tensor) -> tuple[Tensor | None, list[Tensor]]:
         shared = zip(self.shared_clips, self.values[len(self.partition.stages) :])
         clips = [(clip, h, total_squares) for clip, h in shared]
         clips += [(clip, self.of(clip), partition_squares) for clip in self.partition.clips]
-        product = None
+        product, spikes = None, []
         for clip, h, squares in clips:
-            factor = clip._factor(safe_sqrt(squares) if product is None else safe_sqrt(squares) * product, h)
-            product = factor if product is None else product * factor
-        return unscale if product is None else unscale * product
+            norm: Tensor = safe_sqrt(squares) if product is None else safe_sqrt(squares) * product
+            if hasattr(clip, "_is_spike"):
+                spikes.append(clip._is_spike(norm, h))
+            else:
+                product = clip._factor(norm, h) if product is None else product * clip._factor(norm, h)
+        return product, spikes
 
     def coefficients(
         self, k: int, step: Tensor, scalars: Mapping[str, Tensor], leaf_ids: int | Sequence[int]

@@ -49,8 +49,8 @@ class Partition:
     rates: tuple[Callable[[Index, Sequence[Tensor], Sequence[int]], dict[int, float]], ...] = ()
     """From `optim.layerwise`: functions `(index, all leaves, this partition's leaf ids) -> {leaf id: lr factor}`."""
     frozen: bool = False
-    polyak_source: str | None = None
-    """For a Polyak target, the name of the partition whose new weights the rule gets in place of a gradient."""
+    polyak_source: Selector = None
+    """For a Polyak target: a partition's name, or a selector, for the weights that the rule gets as its gradient."""
 
     @cached_property
     def optimizer(self) -> Stage | None:

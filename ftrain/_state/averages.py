@@ -1,9 +1,11 @@
-"""The averaged weights to evaluate with, from `optim.ema` or a schedule-free optimizer."""
+"""The averaged weights and buffers to evaluate with, from `optim.ema` or a schedule-free optimizer."""
 
 from torch import Tensor
 
 from .._base.tensors import real, to_device_async
+from .._modules.mutable_value import Buffers
 from .._optim_core.leafwise import like
+from .buffer_averages import BufferAverages, first_averages
 from .packed import PackedState
 
 _EMA = "ema.average"
@@ -41,3 +43,19 @@ def _slot(packed: PackedState, name: str, slot: str) -> dict[int, Tensor]:
         scalars = packed.scalars[group]
         values.update(zip(group.leaf_ids, flat_buffers[key].leaves if key in flat_buffers else scalars.get(key, ())))
     return values
+
+
+def averaged_buffers(packed: PackedState) -> Buffers:
+    """Every buffer, by path: its average if it has one, in the buffer's dtype."""
+    buffers, averages = packed.buffers, [pair for held in packed.buffer_averages.values() for pair in held.items()]
+    fitting = [
+        (path, average) for path, average in averages if path in buffers and buffers[path].shape == average.shape
+    ]
+    return buffers | {path: average.to(buffers[path].dtype) for path, average in fitting}
+
+
+def carried_buffer_averages(new: PackedState, known: BufferAverages, like: PackedState | None = None) -> BufferAverages:
+    """Averages for the modules that have some in `like`, or else in `new`: the `known` ones, where they fit."""
+    merged = {path: average for held in known.values() for path, average in held.items()}
+    averaged = {name: {p.rpartition(".")[0] for p in held} for name, held in (like or new).buffer_averages.items()}
+    return {name: first_averages(modules, new.buffers, merged) for name, modules in averaged.items()}

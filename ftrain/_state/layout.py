@@ -29,13 +29,15 @@ class Layout:
     storage: dict[str, Storage]
     losses: tuple[LossKey, ...]
     dynamic: bool
-    """Whether the loss scales are dynamic."""
+    """Whether any loss scale is dynamic."""
     optimizers: dict[str, str] = field(default_factory=dict)
     """The name of each partition's optimizer, such as "adamw" or "from_torch(LBFGS)"."""
     sharded_over: Any = None
     """The device mesh, if the step that made this layout has `shard=` set."""
     mutable: tuple[int, ...] = ()
     """The ids of the frozen leaves that a forward pass may change. Each state has its own values for them."""
+    static: tuple[LossKey, ...] = ()
+    """The losses whose scales are static, where others are `dynamic`."""
     _groups: dict[tuple[torch.device, ...], tuple[FlatGroup, ...]] = field(default_factory=dict, init=False, repr=False)
     _expected: dict[tuple[torch.device, ...], GradientSpec] = field(default_factory=dict, init=False, repr=False)
 
@@ -51,6 +53,14 @@ class Layout:
             for i in members:
                 found[i].append(name)
         return {i: tuple(found[i]) for i in sorted(found)}
+
+    @cached_property
+    def dynamic_losses(self) -> frozenset[LossKey]:
+        return frozenset(self.losses).difference(self.static) if self.dynamic else frozenset()
+
+    def with_dynamic_losses(self, keys: Collection[LossKey]) -> "Layout":
+        static = tuple(key for key in self.losses if key not in keys) if keys else ()
+        return replace(self, dynamic=bool(keys), static=static)
 
     @cached_property
     def frozen(self) -> tuple[int, ...]:
@@ -106,7 +116,7 @@ class Layout:
 
     def __reduce__(self) -> tuple[Any, ...]:
         fields = self.leaves, self.members, self.storage, self.losses, self.dynamic, self.optimizers, self.sharded_over
-        return Layout, (self.model.emptied(), *fields, self.mutable)
+        return Layout, (self.model.emptied(), *fields, self.mutable, self.static)
 
 
 @dataclass(frozen=True)

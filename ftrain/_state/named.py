@@ -14,6 +14,7 @@ from .._base.paths import by_path, mismatch
 from .._base.tensors import CPU, HALF_DTYPES, alias, to_device_async, widest
 from .._modules.mutable_value import Buffers, MutableValue
 from .._optim_core.fused_chain import COUNT, STEP
+from .buffer_averages import SLOT
 from .flat_buffer import FlatBuffer
 from .flat_group import FlatGroup
 from .layout import Layout
@@ -39,7 +40,8 @@ def export(packed: PackedState, field: str) -> Any:
         case "buffers":
             return {path: buffer.clone() for path, buffer in packed.buffers.items()}
         case "opt_state":
-            return {name: _export_partition(packed, name) for name in layout.members}
+            averages = {name: {SLOT: tree.map(torch.clone, held)} for name, held in packed.buffer_averages.items()}
+            return {name: _export_partition(packed, name) | averages.get(name, {}) for name in layout.members}
         case "loss_scale":
             return _by_loss({key: state.scale.clone() for key, state in packed.scales.items()})
         case "scale_counters":
@@ -121,9 +123,12 @@ def _absorb_opt_state(packed: PackedState, opt_state: Any) -> PackedState:
     _check_keys(opt_state, list(layout.members), "state.opt_state")
     flat_buffers = {group: dict(group_buffers) for group, group_buffers in packed.flat_buffers.items()}
     scalars: dict[FlatGroup, dict[Key, Tensor]] = {group: {} for group in flat_buffers}
-    counts, unpacked_slots = {}, {}
+    counts, unpacked_slots, averages = {}, {}, {}
     for name, members in layout.members.items():
         where, slots, storage = f"state.opt_state[{name!r}]", opt_state[name], layout.storage[name]
+        if isinstance(slots, Mapping) and SLOT in slots:
+            averages[name] = _read_unpacked_slots(slots[SLOT], packed.buffer_averages.get(name), where)
+            slots = {slot: value for slot, value in slots.items() if slot != SLOT}
         kept = packed.unpacked_slots.get(name, slots) if storage.unfused_rules else [*storage.scalars, *storage.slots]
         _check_keys(slots, [COUNT, *kept], where)
         counts[name] = _scalar(slots[COUNT], f"{where}[{COUNT!r}]", torch.int64, scalar_device)
@@ -141,6 +146,7 @@ def _absorb_opt_state(packed: PackedState, opt_state: Any) -> PackedState:
                     scalars[group][name, slot] = torch.stack([_scalar(t, what, dtype, scalar_device) for t in tensors])
                 else:
                     flat_buffers[group][name, slot] = _flat_buffer(packed, group, (name, slot), tensors, what)
+    packed = replace(packed, buffer_averages=averages)
     return replace(packed, flat_buffers=flat_buffers, scalars=scalars, unpacked_slots=unpacked_slots, counts=counts)
 
 

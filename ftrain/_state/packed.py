@@ -1,7 +1,7 @@
 """`PackedState`: what is inside a `TrainState`."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._base.modes import is_transformed
 from .._modules.mutable_value import Buffers
+from .buffer_averages import BufferAverages
 from .flat_buffer import FlatBuffer
 from .flat_group import FlatGroup
 from .layout import Layout, LossKey
@@ -38,6 +39,7 @@ class PackedState:
     calls: int | Tensor
     """`state.step`. Like `seed`, it is a Python integer unless a transform wraps it."""
     seed: int | Tensor
+    buffer_averages: BufferAverages = field(default_factory=dict)
 
     @property
     def scalar_device(self) -> torch.device:
@@ -66,9 +68,9 @@ class PackedState:
         return found
 
     def with_masters(self, moved: Mapping[int, Tensor]) -> "PackedState":
-        """For a forward pass at other weights: `moved` replaces the masters of the leaves that have a half copy."""
+        """For a forward pass at other weights, which `moved` gives. Its half copies are stale."""
         flat_buffers = dict(self.flat_buffers)
-        for group in (group for group in self.flat_buffers if group.half):
+        for group in (group for group in self.flat_buffers if not moved.keys().isdisjoint(group.leaf_ids)):
             leaves = map(moved.get, group.leaf_ids, flat_buffers[group][WEIGHTS].leaves)
             flat_buffers[group] = flat_buffers[group] | {WEIGHTS: FlatBuffer(group, list(leaves))}
         return self.replace(flat_buffers=flat_buffers)

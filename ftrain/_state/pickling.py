@@ -37,6 +37,7 @@ def to_plain(fields: dict[str, Any], layout: Layout) -> dict[str, Any]:
         "partitions": (layout.members, {name: tuple(storage) for name, storage in layout.storage.items()}),
         "step": (layout.losses, layout.dynamic, layout.optimizers, layout.sharded_over),
         "mutable": layout.mutable,
+        "static": layout.static,
     }
 
 
@@ -52,7 +53,8 @@ def from_plain(plain: dict[str, Any]) -> tuple[dict[str, Any], Layout]:
     members, storage = plain["partitions"]
     storage = {name: Storage(*kept) for name, kept in storage.items()}
     layout = Layout(model, tuple(leaves), members, storage, *plain["step"])
-    return tree.map(_restored, plain["fields"]) | _buffers(plain), replace(layout, mutable=plain.get("mutable", ()))
+    layout = replace(layout, mutable=plain.get("mutable", ()), static=plain.get("static", ()))
+    return tree.map(_restored, plain["fields"]) | _buffers(plain), layout
 
 
 def _buffers(plain: dict[str, Any]) -> dict[str, Any]:

@@ -94,7 +94,7 @@ def _differences(a: Layout, b: Layout, left: dict[str, Tensor], right: dict[str,
         yield "their containers, or in which weights are tied"
     if a.storage != b.storage or a.members != b.members:
         yield "their optimizers"
-    if a.dynamic != b.dynamic:
+    if a.dynamic_losses != b.dynamic_losses:
         yield "whether the loss scale is dynamic"
     ours, theirs = ({site.path: site for site in layout.model.sites} for layout in (a, b))
     yield from (f"whether they have the module {path!r}" for path in sorted(ours.keys() ^ theirs.keys()))

@@ -125,7 +125,7 @@ class Summary:
             )
         for key in layout.losses[:PARTITIONS]:
             scale, skips = self._scale(key)
-            text = f"{_span(scale)}, {'dynamic' if layout.dynamic else 'static'}"
+            text = f"{_span(scale)}, {'dynamic' if key in layout.dynamic_losses else 'static'}"
             text += f"; skipped in a row: {skips}" * (skips != "0")
             if text != "1, static":
                 yield f"loss scale{'' if key is None else f' for {short_repr(key)}'}: {text}"

@@ -18,7 +18,8 @@ from .._base.selectors import Selector
 from .._base.tensors import constant
 from .._distributed.comm import Comm, propagate_errors
 from .._distributed.initial_state import Shard
-from .._grad.objective import Autodiff, Objective
+from .._grad.keywords import pack_arguments
+from .._grad.objective import Autodiff
 from .._grad.per_example import ClipPerExample
 from .._grad.sources import ExternalGrads, LossGrads, Source
 from .._jit.step import CompiledStep
@@ -34,22 +35,36 @@ from ..optim import Spec
 from ..optim._spec import resolve_spec
 from .checks import check_transformable
 from .compiled import run_compiled
-from .config import StepConfig, read_losses
+from .config import StepConfig
 from .donation import Donation
 from .edit import edit_state
 from .grad import of_batch, of_examples
 from .ignored_edits import warn_of_ignored_edits
 from .init import first_state
 from .layout import converted, leaves_for_selectors, refit
+from .losses import Loss, read_losses, resting
 from .plan import Mode, Planner
 from .run import run_step
 from .seeds import ReplayWatch
 from .skips import SkipWatch
 from .summary import Summary
 
+_OPTIONS = (
+    "unused",
+    "batch_weight",
+    "per_example",
+    "jit",
+    "donate",
+    "autodiff",
+    "mesh",
+    "shard",
+    "shared",
+    "leaf_norms",
+)
+
 
 def make_train_step(
-    loss_fn: Callable[..., Any] | Mapping[Any, Callable[..., Any]],
+    loss_fn: Callable[..., Any] | Mapping[Any, Callable[..., Any] | Loss],
     opt_spec: Spec,
     precision: str | Policy = "fp32",
     *,
@@ -63,12 +78,15 @@ def make_train_step(
     mesh: DeviceMesh | None = None,
     shard: Shard = None,
     mutable: Selector = None,
+    shared: Callable[..., Any] | None = None,
+    leaf_norms: bool = False,
 ) -> TrainStep:
     """Build a pure training step: `state, info = step(state, batch)`.
 
     Args:
         loss_fn: `(params, *args)` to a scalar, `(scalar, aux)`, or None to sit out. Or a dict of such functions, by the
             name of a partition or a tuple of names. They run in order, each with its own scale and its own skip.
+            A `Loss` in the dict has settings of its own.
         opt_spec: A spec from `ftrain.optim`.
         precision: `"fp32"`, `"bf16"`, `"fp16"` or a `Policy`.
         loss_scale: `"auto"` (dynamic for fp16, else none), a number, None or a `DynamicScale`.
@@ -86,6 +104,9 @@ def make_train_step(
             the weights that the loss sees too.
         mutable: Selects the plain attributes and frozen weights that a forward pass may change, such as a recurrent
             network's hidden state. They travel in the state as buffers do.
+        shared: `(params, *args)` to anything that several losses need, such as a generator's output. It is computed
+            once, and each loss gets the result as the argument after `params`.
+        leaf_norms: Whether `info.leaf_norms` has each leaf's gradient norm.
 
     >>> step = make_train_step(lambda p, x: (p["w"] * x).sum(), optim.sgd(0.5))
     >>> state, info = step(step.init({"w": torch.ones(2)}), torch.tensor([1.0, 2.0]))
@@ -93,7 +114,7 @@ def make_train_step(
     ({'w': tensor([0.5000, 0.0000])}, tensor(3.))
     """
     resolved, policy = resolve_spec(opt_spec, "opt_spec"), as_policy(precision)
-    losses, scale = read_losses(loss_fn, resolved), as_loss_scale(loss_scale, policy)
+    scale, losses = as_loss_scale(loss_scale, policy), read_losses(loss_fn, resolved, policy, loss_scale)
     return TrainStep(
         StepConfig(
             losses,
@@ -108,8 +129,10 @@ def make_train_step(
             autodiff,
             mesh,
             shard,
-            (dict(loss_fn) if isinstance(loss_fn, Mapping) else loss_fn, opt_spec),
+            (dict(loss_fn) if isinstance(loss_fn, Mapping) else loss_fn, opt_spec, loss_scale),
             Mutable(mutable, mesh is not None),
+            shared,
+            leaf_norms,
         )
     )
 
@@ -119,8 +142,7 @@ class TrainStep:
 
     def __init__(self, options: StepConfig) -> None:
         self._config = config = options
-        shared = config.autodiff, config.policy, config.batch_weight, config.per_example, config.jit is True
-        self._objectives = {loss.key: Objective(loss, loss.function, *shared, config.mutable) for loss in config.losses}
+        self._objectives = {loss.key: config.objective(loss) for loss in config.losses}
         self._watches = {loss.key: SkipWatch(str(loss)) for loss in config.losses}
         self._replays = ReplayWatch(config)
         self._backend: PackedBackend | None = PackedBackend(
@@ -134,14 +156,13 @@ class TrainStep:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the call of `make_train_step`, which names nothing private."""
-        config, scale = self._config, self._config.loss_scale
+        config = self._config
         if config.arguments is None:
             return TrainStep, (config,)
-        names = ("unused", "batch_weight", "per_example", "jit", "donate", "autodiff", "mesh", "shard")
-        options = {name: getattr(config, name) for name in names}
-        options["loss_scale"] = scale if isinstance(scale, DynamicScale) else scale.init_scale
-        options["mutable"] = config.mutable.selector
-        return partial(make_train_step, **options), (*config.arguments, config.policy)
+        loss_fn, opt_spec, loss_scale = config.arguments
+        options = {name: getattr(config, name) for name in _OPTIONS}
+        options |= {"loss_scale": loss_scale, "mutable": config.mutable.selector}
+        return partial(make_train_step, **options), (loss_fn, opt_spec, config.policy)
 
     def __repr__(self) -> str:
         return str(Summary(self._config, self._objectives, self._backend, self._compiled))
@@ -183,18 +204,19 @@ class TrainStep:
         return edit_state(self._config, state, fn)
 
     def __call__(
-        self, state: TrainState, *args: Any, active: Active = None, hyper: Overrides = None
+        self, state: TrainState, *args: Any, active: Active = None, hyper: Overrides = None, **kwargs: Any
     ) -> tuple[TrainState, Any]:
-        """Call `loss_fn(params, *args)` and update. Gives the next state and an `Info`, or a dict of them by loss.
+        """Call `loss_fn(params, *args, **kwargs)` and update. Gives the next state, and an `Info` or a dict of them.
 
         Args:
             state: From `init` or from a step.
             *args: For `loss_fn`.
             active: The partitions that step: a name, a collection of names, or a dict that gives every partition a
-                bool or a 0-d bool tensor. The default is all.
+                bool or a 0-d bool tensor, with the key `...` for those not named. The default is all.
             hyper: Overrides for this call, such as `{"lr": x}` or `{"gen": {"lr": x}}`.
+            **kwargs: For `loss_fn`.
         """
-        return self._step("step", state, partial(self._loss_grads, args), active, hyper)
+        return self._step("step", state, partial(self._loss_grads, pack_arguments(args, kwargs)), active, hyper)
 
     def update(
         self, state: TrainState, grads: Any, *, scale: Any = 1.0, active: Active = None, hyper: Overrides = None
@@ -264,6 +286,8 @@ class TrainStep:
         with propagate_errors(config.mesh, state._layout):
             packed, planner = self._open(state)
             controls = Controls(read_active(config.resolved, active), read_hyper(config.resolved, hyper))
+            if config.has_periods:
+                controls = controls._replace(resting=resting(config.losses, packed.calls))
             source, comm = make_source(packed, controls.toggles), planner.comm(packed, self._objectives)
             source = comm.reduce_grads(source, packed)
         return packed, source, controls, planner, comm.check_in_sync(call, packed, controls)
@@ -283,10 +307,10 @@ class TrainStep:
                 self._conversions[layout], packed = fitted, converted(config, state, fitted)
         if planner.attributes is not None:
             packed = planner.with_attributes(packed)
-        if not packed.layout.dynamic:
-            scale = constant(config.loss_scale.init_scale, torch.float32, packed.scalar_device)
-            if any(each.scale is not scale for each in packed.scales.values()):
-                packed = packed.replace(scales={key: each._replace(scale=scale) for key, each in packed.scales.items()})
+        for key, value in config.static_scales.items():
+            scale, held = constant(value, torch.float32, packed.scalar_device), packed.scales[key]
+            if held.scale is not scale and key not in packed.layout.dynamic_losses:
+                packed = packed.replace(scales=packed.scales | {key: held._replace(scale=scale)})
         return packed, planner
 
     def _loss_grads(self, args: Sequence[Any], packed: PackedState, toggles: Mapping[str, Tensor | None]) -> LossGrads:

@@ -27,7 +27,7 @@ def run_compiled(
     if (results := compiled.run(partial(_run_traced, planner), packed, args, controls, commit)) is None:
         return None
     fields, aux = results
-    return {key: Info(*[*values, aux.get(key)]) for key, values in fields.items()}
+    return {key: Info(**values, aux=aux.get(key)) for key, values in fields.items()}
 
 
 def _run_traced(
@@ -35,5 +35,5 @@ def _run_traced(
 ) -> tuple[PackedState, Any, Any]:
     """`run_step`, with each `aux` apart from the other fields of its `Info`, since `aux` need not be a pytree."""
     new, infos = run_step(planner.plan(packed, controls, "traced"), packed, source, controls, LOCAL, commit)
-    fields = {key: tuple(vars(info).values())[:-1] for key, info in infos.items()}
+    fields = {key: {name: v for name, v in vars(info).items() if name != "aux"} for key, info in infos.items()}
     return new, fields, {key: info.aux for key, info in infos.items() if info.aux is not None}

@@ -1,20 +1,22 @@
 """Validates and holds the arguments of `make_train_step`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._base.errors import describe, listing, unknown
+from .._base.errors import describe, listing
 from .._base.precision import Policy
 from .._base.selectors import check_selector
 from .._distributed.initial_state import Shard
-from .._grad.objective import Autodiff, LossSpec
+from .._grad.objective import Autodiff, LossSpec, Objective
 from .._grad.per_example import ClipPerExample
 from .._modules.mutable import Mutable
 from .._optim_core.resolved import ResolvedSpec
-from .._state.loss_scale import LossScale
+from .._state.layout import LossKey
+from .._state.loss_scale import DynamicScale, LossScale
 
 
 @dataclass(frozen=True)
@@ -32,14 +34,17 @@ class StepConfig:
     mesh: Any
     shard: Shard
     arguments: tuple[Any, ...] | None = None
-    """The loss and the spec as passed to `make_train_step`. None in a step pickled by the first release."""
+    """The loss, the spec and the loss scale as they were given. None in a step pickled by the first release."""
     mutable: Mutable = Mutable()
+    shared: Callable[..., Any] | None = None
+    leaf_norms: bool = False
 
     def __post_init__(self) -> None:
         choices: dict[str, tuple[Any, ...]] = {
             "unused": ("skip", "zero"),
             "jit": (False, "update", True, "auto"),
             "donate": (False, True),
+            "leaf_norms": (False, True),
             "autodiff": ("auto", "func", "autograd"),
             "shard": (None, "optimizer", "params"),
         }
@@ -60,6 +65,7 @@ class StepConfig:
         if self.mutable.selector is not None:
             check_selector(self.mutable.selector, "mutable")
         self._check_mesh()
+        self._check_shared()
         if not self.resolved.partitioned and self.resolved.partitions[0].polyak_source:
             raise ValueError("polyak follows another partition, so it belongs in an optim.partition beside that one.")
         if not self.resolved.trained:
@@ -74,13 +80,50 @@ class StepConfig:
                     'it. Use an optimizer of ftrain\'s own, or jit="auto".'
                 )
 
+    def objective(self, loss: LossSpec) -> Objective:
+        common = self.batch_weight, self.per_example, self.jit is True, self.mutable, self.static_scales.get(loss.key)
+        return Objective(loss, loss.function, self.autodiff, self.policy_of(loss), *common)
+
+    def policy_of(self, loss: LossSpec) -> Policy:
+        return loss.policy or self.policy
+
+    def scale_of(self, loss: LossSpec) -> LossScale:
+        return loss.loss_scale or self.loss_scale
+
+    @cached_property
+    def static_scales(self) -> dict[LossKey, float]:
+        """The scale of each loss whose scale isn't dynamic."""
+        rules = {loss.key: self.scale_of(loss) for loss in self.losses}
+        return {key: rule.init_scale for key, rule in rules.items() if not isinstance(rule, DynamicScale)}
+
+    @cached_property
+    def has_periods(self) -> bool:
+        return any(loss.every > 1 for loss in self.losses)
+
     @property
     def agreed_options(self) -> dict[str, Any]:
         """The options that must match on all ranks, keyed by their label in the mismatch error."""
         return {
-            "the precision": repr((self.policy.compute, self.loss_scale)),
-            "the options": (self.shard, self.unused, self.batch_weight is not None),
+            "the precision": repr([(self.policy_of(loss).compute, self.scale_of(loss)) for loss in self.losses]),
+            "the options": (self.shard, self.unused, self.batch_weight is not None, self.leaf_norms),
+            "the losses' periods": [loss.every for loss in self.losses],
         }
+
+    def _check_shared(self) -> None:
+        if self.shared is None:
+            return
+        if not callable(self.shared):
+            raise TypeError(f"shared must be a function (params, *args), not {describe(self.shared)}.")
+        needs = {
+            'autodiff="func"': self.autodiff == "func",
+            "per_example": self.per_example is not None,
+            'shard="params"': self.shard == "params",
+        }
+        for option in filter(needs.get, needs):
+            raise ValueError(
+                f"shared= keeps one autograd graph from loss to loss, which {option} doesn't allow. Leave one of the "
+                "two out, and without shared= call its function in each loss."
+            )
 
     def _check_mesh(self) -> None:
         if self.mesh is None:
@@ -97,36 +140,14 @@ class StepConfig:
             raise ValueError(
                 'jit=True can\'t trace collectives. With a mesh use jit="auto", and torch.compile the model.'
             )
+        if self.shard and (own := [loss for loss in self.losses if loss.policy]):
+            raise ValueError(
+                f"{own[0]} has a precision of its own, and shard= gathers the weights in the step's. Leave out one "
+                "of the two, or make a second step with that precision."
+            )
         if self.per_example:
             raise ValueError("per_example can't be combined with a mesh. Use Microbatches in one process.")
         if self.shard == "params" and self.autodiff == "func":
             raise ValueError(
                 'shard="params" gathers weights in the backward pass, which needs autodiff="autograd" or "auto".'
             )
-
-
-def read_losses(loss_fn: Any, resolved: ResolvedSpec) -> tuple[LossSpec, ...]:
-    if not isinstance(loss_fn, Mapping):
-        _check_callable(loss_fn, "loss_fn")
-        return (LossSpec(None, loss_fn, tuple(resolved.trained)),)
-    if not resolved.partitioned:
-        raise ValueError("A dict of losses needs an optim.partition(...) whose names are its keys.")
-    losses = []
-    for key, function in loss_fn.items():
-        _check_callable(function, f"The loss {key!r}")
-        names = key if isinstance(key, tuple) and key else (key,)
-        for name in names:
-            if name not in resolved.trained:
-                raise unknown("trained partition", name, resolved.trained)
-        losses.append(LossSpec(key, function, tuple(name for name in resolved.trained if name in names)))
-    if idle := [name for name in resolved.trained if not any(name in loss.partitions for loss in losses)]:
-        raise ValueError(
-            f"No loss trains the partition {listing(idle)}. Give it a loss, add its name to a loss's key as a tuple, "
-            "or make it optim.frozen()."
-        )
-    return tuple(losses)
-
-
-def _check_callable(function: Any, what: str) -> None:
-    if not callable(function):
-        raise TypeError(f"{what} must be a function (params, *args) -> loss, not {describe(function)}.")

@@ -29,6 +29,8 @@ class Info:
     """The learning rate: a tensor, or where there are partitions, a dict of them."""
     aux: Any
     """What `loss_fn` returned beside the loss, detached."""
+    leaf_norms: dict[str, Tensor] | None = None
+    """With `leaf_norms=True`, the unscaled gradient norm of each leaf of the active partitions, by path."""
 
     def __repr__(self) -> str:
         return f"Info({', '.join(f'{name}={text}' for name, text in self._rows())})"
@@ -37,13 +39,17 @@ class Info:
         return Table(f"Info{self._outcome()}", rows=self._rows()).html()
 
     def _rows(self) -> list[tuple[str, str]]:
-        return [(name, short_repr(value)) for name, value in vars(self).items() if name != "aux" or value is not None]
+        optional = ("aux", "leaf_norms")
+        return [(name, short_repr(v)) for name, v in vars(self).items() if name not in optional or v is not None]
 
     def _outcome(self) -> str:
         applied, found_inf = read(self.applied), read(self.found_inf)
         if not isinstance(applied, bool) or not isinstance(found_inf, bool):
             return ""
-        return ": applied" if applied else ": skipped, as something was not finite" if found_inf else ": sat out"
+        if applied or found_inf:
+            return ": applied" if applied else ": skipped, as something was not finite"
+        is_spike = bool(read(self.grad_norm)) and bool(read(self.skipped_in_a_row))
+        return ": skipped, as the gradient norm was too large" if is_spike else ": sat out"
 
 
 def _flatten(info: Info) -> tuple[dict[str, Any], None]:

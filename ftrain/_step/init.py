@@ -24,16 +24,16 @@ from .._modules.mutable_value import Buffers, attributes_among
 from .._modules.runs import Run, default_seed, watch_exports
 from .._optim_core.fused_chain import STEP
 from .._optim_core.leafwise import first_slots, like
+from .._state.buffer_averages import averaged_modules, first_averages
 from .._state.flat_buffer import FlatBuffer
 from .._state.flat_group import FlatGroup
 from .._state.layout import Layout
-from .._state.loss_scale import first_scale
 from .._state.packed import PackedState
 from .._state.sharding import ShardSpec, is_dtensor
 from .._state.slots import WEIGHTS, Key
 from .._state.train_state import TrainState
 from .config import StepConfig
-from .layout import lay_out
+from .layout import first_scales, lay_out
 from .migrate import Migration
 
 
@@ -115,7 +115,8 @@ def _initial_packed_state(config: StepConfig, layout: Layout, tensors: list[Tens
     masters = {i: leaf for group in groups for i, leaf in zip(group.leaf_ids, flat_buffers[group][WEIGHTS].leaves)}
     for i, weight in () if is_transformed() else masters.items():
         check_weight(layout.paths[i], weight, layout.leaves[i].half)
-    zero = constant(0, torch.int64, scalar_device)
+    zero, buffers = constant(0, torch.int64, scalar_device), tree.map(lambda buffer: alias(buffer).clone(), buffers)
+    averaged = averaged_modules(config.resolved, layout)
     return PackedState(
         layout,
         devices,
@@ -128,8 +129,9 @@ def _initial_packed_state(config: StepConfig, layout: Layout, tensors: list[Tens
         },
         counts=dict.fromkeys(layout.members, zero),
         frozen={i: alias(tensors[i]).to(layout.leaves[i].dtype, copy=i in layout.mutable) for i in layout.frozen},
-        buffers=tree.map(lambda buffer: alias(buffer).clone(), buffers),
-        scales=dict.fromkeys(layout.losses, first_scale(config.loss_scale, scalar_device)),
+        buffers=buffers,
+        buffer_averages={name: first_averages(modules, buffers, {}) for name, modules in averaged.items()},
+        scales=first_scales(config, scalar_device),
         calls=0,
         seed=default_seed(layout.model),
     )

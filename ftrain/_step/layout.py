@@ -2,20 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils import parametrize
+from torch import Tensor
 
 from .._base.errors import listing
-from .._base.precision import Policy, master_dtype
-from .._base.selectors import select_some
-from .._base.tensors import HALF_DTYPES
-from .._modules.model import CARRY_OVER, Model, Site
+from .._base.precision import master_dtype
+from .._modules.model import CARRY_OVER, Model
 from .._modules.supported import check_trainable
 from .._state.flat_group import Leaf
-from .._state.layout import Layout
-from .._state.loss_scale import DynamicScale, first_scale
+from .._state.half_leaves import half_leaves
+from .._state.layout import Layout, LossKey
+from .._state.loss_scale import ScaleState, first_scale
 from .._state.named import absorb
 from .._state.packed import PackedState
 from .._state.sharding import to_local
@@ -74,8 +73,12 @@ def refit(config: StepConfig, packed: PackedState) -> Layout:
             )
     fitted = _for_precision(config, replace(layout, members={name: layout.members[name] for name in storage}), weights)
     fitted = _with_mutable(config, fitted, weights)
-    is_same = (fitted.leaves, fitted.dynamic, [*fitted.members]) == (layout.leaves, layout.dynamic, [*layout.members])
-    return layout if is_same and (fitted.optimizers, fitted.mutable) == (layout.optimizers, layout.mutable) else fitted
+    return layout if _step_facts(fitted) == _step_facts(layout) else fitted
+
+
+def _step_facts(layout: Layout) -> tuple[Any, ...]:
+    """The parts of a layout in which two steps for the same structure may differ."""
+    return layout.leaves, layout.dynamic_losses, [*layout.members], layout.optimizers, layout.mutable
 
 
 def leaves_for_selectors(packed: PackedState) -> list[Tensor]:
@@ -91,11 +94,13 @@ def leaves_for_selectors(packed: PackedState) -> list[Tensor]:
 def converted(config: StepConfig, state: TrainState, layout: Layout) -> PackedState:
     """Repack `state` into `layout`, which `refit` returned."""
     packed = absorb(layout, None, state._flatten()[0])
-    if layout.dynamic and not state._layout.dynamic:
-        return replace(
-            packed, scales=dict.fromkeys(layout.losses, first_scale(config.loss_scale, packed.scalar_device))
-        )
-    return packed
+    fresh = first_scales(config, packed.scalar_device)
+    new = layout.dynamic_losses - state._layout.dynamic_losses
+    return replace(packed, scales=packed.scales | {key: fresh[key] for key in new})
+
+
+def first_scales(config: StepConfig, device: torch.device) -> dict[LossKey, ScaleState]:
+    return {loss.key: first_scale(config.scale_of(loss), device) for loss in config.losses}
 
 
 def _with_mutable(config: StepConfig, layout: Layout, tensors: Sequence[Tensor]) -> Layout:
@@ -113,7 +118,7 @@ def _with_mutable(config: StepConfig, layout: Layout, tensors: Sequence[Tensor])
 
 
 def _for_precision(config: StepConfig, layout: Layout, tensors: Sequence[Tensor]) -> Layout:
-    low = _low_precision_leaves(config.policy, layout, tensors)
+    low = half_leaves(config.policy, layout, tensors)
     leaves = tuple(
         replace(leaf, half=config.policy.compute if i in low else None) for i, leaf in enumerate(layout.leaves)
     )
@@ -122,29 +127,8 @@ def _for_precision(config: StepConfig, layout: Layout, tensors: Sequence[Tensor]
         for name, partition in config.resolved.kept.items()
         if (rule := partition.optimizer)
     }
-    return replace(layout, leaves=leaves, dynamic=isinstance(config.loss_scale, DynamicScale), optimizers=optimizers)
-
-
-def _low_precision_leaves(policy: Policy, layout: Layout, tensors: Sequence[Tensor]) -> set[int]:
-    if policy.compute not in HALF_DTYPES:
-        return set()
-    kept = {i for site in layout.model.sites for i in _float32_parameters(site)}
-    if policy.keep_fp32 is not None:
-        kept |= select_some(policy.keep_fp32, layout.model.index, tensors, "keep_fp32")
-    leaves = layout.leaves
-    return {i for i in layout.partitions_of if len(leaves[i].shape) > 1 and leaves[i].dtype == torch.float32} - kept
-
-
-def _float32_parameters(site: Site) -> list[int | None]:
-    """The ids of the module's parameters that stay in float32 under mixed precision.
-
-    Embeddings sum many small gradients. The others meet float32 operands in kernels that autocast doesn't cover.
-    """
-    kinds = (nn.Embedding, nn.EmbeddingBag, nn.Bilinear, nn.RNNBase, nn.RNNCellBase, parametrize.ParametrizationList)
-    if site.is_norm or isinstance(site.module, kinds):
-        return list(site.params.values())
-    # The hook-based weight_norm, spectral_norm and prune derive the weight from parameters with these names.
-    return [i for name, i in site.params.items() if name.endswith(("_orig", "weight_g", "weight_v"))]
+    dynamic = layout.dynamic_losses.union(set(layout.losses) - config.static_scales.keys())  # no step resets a scale
+    return replace(layout, leaves=leaves, optimizers=optimizers).with_dynamic_losses(dynamic)
 
 
 def _dense_strides(tensor: Tensor) -> tuple[int, ...]:

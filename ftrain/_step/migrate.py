@@ -21,7 +21,10 @@ from .._modules.model import RELEASED, WRITTEN_AT, Model, read_model
 from .._modules.mutable_value import Buffers
 from .._modules.runs import Run
 from .._optim_core.fused_chain import COUNT, STEP
-from .._state.layout import Layout
+from .._state.averages import carried_buffer_averages
+from .._state.buffer_averages import SLOT
+from .._state.layout import Layout, LossKey
+from .._state.loss_scale import ScaleState
 from .._state.named import absorb, export
 from .._state.packed import PackedState
 from .._state.sharding import assign
@@ -132,13 +135,19 @@ class Migration:
                 self.on_restart(name)
             _carry_averages(slots, [old_opt_state[other] for other in old_names], same_values)
         new = absorb(layout, replace(new, unpacked_slots={}), {"opt_state": opt_state}).safe_to_return(new, spent=True)
-        if layout.dynamic and old.layout.dynamic and old.scalar_device == new.scalar_device:
-            scales = {key: old.scales.get(key, old.scales.get(None, fresh)) for key, fresh in new.scales.items()}
-            new = replace(new, scales=scales)
-        elif old.scalar_device == new.scalar_device and layout.dynamic == old.layout.dynamic:
-            skips = {key: old.scales.get(key, fresh).skipped_in_a_row for key, fresh in new.scales.items()}
-            new = replace(new, scales={k: new.scales[k]._replace(skipped_in_a_row=n) for k, n in skips.items()})
-        return replace(new, calls=old.calls, seed=old.seed)
+        scales = {key: self._scale(key, new) for key in layout.losses}
+        averages = carried_buffer_averages(new, old.buffer_averages)
+        return replace(new, scales=scales, buffer_averages=averages, calls=old.calls, seed=old.seed)
+
+    def _scale(self, key: LossKey, new: PackedState) -> ScaleState:
+        """A dynamic scale carries over by its key, or from a single loss. A static one keeps its count of skips."""
+        old, fresh, is_dynamic = self.old, new.scales[key], key in new.layout.dynamic_losses
+        source = None if is_dynamic and key not in old.scales else key
+        if source not in old.scales or old.scalar_device != new.scalar_device:
+            return fresh
+        if is_dynamic != (source in old.layout.dynamic_losses):
+            return fresh
+        return old.scales[source] if is_dynamic else fresh._replace(skipped_in_a_row=old.scales[key].skipped_in_a_row)
 
     def on_restart(self, name: str) -> None:
         """Called for a partition whose optimizer needs whole leaves, and whose state no longer fits them."""
@@ -205,7 +214,7 @@ def _is_average(slot: str) -> bool:
 
 
 def _carry_averages(slots: dict[str, Any], sources: list[dict[str, Any]], old_paths: dict[str, str]) -> None:
-    for slot in filter(_is_average, slots):
+    for slot in filter(_is_average, [slot for slot in slots if slot != SLOT]):
         for path in sorted(slots[slot].keys() & old_paths.keys()):
             if holders := [source[slot] for source in sources if old_paths[path] in source.get(slot, ())]:
                 assign(*leading_rows(slots[slot][path], holders[0][old_paths[path]]))

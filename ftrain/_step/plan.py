@@ -14,6 +14,7 @@ from .._modules.mutable_value import attributes_among
 from .._modules.runs import Run
 from .._optim_core.controls import Controls
 from .._optim_core.leaf_factors import resolve_leaf_factors
+from .._state.buffer_averages import averaged_modules
 from .._state.flat_group import BLOCK
 from .._state.layout import Layout, LossKey
 from .._state.packed import PackedState
@@ -52,6 +53,8 @@ class Planner:
         self.config, self.backend, self.run = config, backend, Run.of(layout.model)
         self.leaf_factors = resolve_leaf_factors(config.resolved, layout.model.index, leaves, layout.members)
         self.polyak_sources = polyak_sources(config.resolved, layout.model.index, leaves, layout.members)
+        self._followed = {i: layout.partitions_of.get(source, ()) for i, source in self.polyak_sources.items()}
+        self._averaged_modules = averaged_modules(config.resolved, layout)
         has_choice = config.mutable.selector is not None or config.mutable.has_mesh
         self.attributes = set(config.mutable.first_values(layout.model)) if has_choice else None
         """The paths of the mutable attributes that this step needs a state to hold."""
@@ -63,12 +66,13 @@ class Planner:
         """The plan for the state's devices, the Python toggles, the names in `hyper` and the mode."""
         overridden = tuple([(owner, *values) for owner, values in controls.overrides.items()])
         setting = next(iter(packed.flat_buffers)), overridden, mode  # each set of devices has groups of its own
-        if (plan := self._steps.get(key := (setting, *controls.toggles))) is None:
+        if (plan := self._steps.get(key := (setting, controls.resting, *controls.toggles))) is None:
             if len(self._steps) >= _MOST_PLANS:
                 self._steps, self._losses = {}, {}
             losses = []
             for loss in self.config.losses:
                 active = tuple(name for name in loss.partitions if name in controls.toggles)
+                active = () if loss.key in controls.resting else active
                 if (found := self._losses.get((setting, loss.key, active))) is None:
                     found = self._losses[setting, loss.key, active] = self._plan_loss(
                         packed, loss, active, controls, mode
@@ -110,12 +114,15 @@ class Planner:
             backend = self.backend.for_size(BLOCK * sum(group.shape[0] for group in groups))
         update = UpdatePlan(
             resolved=self.config.resolved,
-            loss_scale=self.config.loss_scale,
+            loss_scale=self.config.scale_of(loss),
             backend=backend,
             lowers_scalars=is_packed,
             steps_unreached=self.config.unused == "zero",
             leaf_factors=self.leaf_factors,
             polyak_sources=self.polyak_sources,
+            followed=self._followed,
+            averaged_modules=self._averaged_modules,
+            reports_leaf_norms=self.config.leaf_norms,
             all_groups=groups,
             partitions=loss.partitions,
             active=active,

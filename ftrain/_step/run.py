@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from .._base.profiling import phase
+from .._base.tensors import safe_sqrt
 from .._distributed.comm import Comm
 from .._grad.forward import LossOutput
 from .._grad.sources import LossGrads, Source
@@ -21,11 +22,12 @@ from .._update.buffers import choose_buffers, stayed_finite
 from .._update.closure import LateSkip
 from .._update.sam import sam_gradients
 from .._update.scalars import GradCheck, Scalars, learning_rates, next_scale
-from .._update.update import Update
+from .._update.update import Norms, Update
 from .._update.whole_leaves import update_whole_leaves
 from .info import Info
 from .plan import LossPlan, StepPlan
 
+LeafNorms: TypeAlias = dict[str, Tensor] | None
 _NO_LOSS = LossOutput(None, None, {}, {})
 
 
@@ -62,6 +64,7 @@ def run_loss(
     with phase("norm"):
         finite_flags += stayed_finite(packed.buffers, out.buffers, packed.scalar_device)
         norms = comm.reduce_norm(update, update.norms(grads, out.loss, finite_flags))  # first pass
+        leaf_norms = _leaf_norms(update, norms, comm) if loss.update.reports_leaf_norms else None
     with phase("update"):
         scalars = update.scalars(norms)  # skip, clip, coefficients, counts, next scale
         try:
@@ -70,10 +73,10 @@ def run_loss(
                 update_whole_leaves(update, norms, scalars, closure, comm.reduce_norm) if loss.update.unfused else None
             )
         except LateSkip as skip:
-            return _skipped_late(update, out, scalars, skip)
+            return _skipped_late(update, out, scalars, skip, leaf_norms)
         buffers = choose_buffers(scalars.check.applied, packed.buffers, out.buffers)
         write = update.prepare(norms, scalars, buffers, unfused)  # second pass, once it is called
-    return _info(update, out, scalars.check, scalars.scale_state, scalars.lr), write
+    return _info(update, out, scalars.check, scalars.scale_state, scalars.lr, leaf_norms), write
 
 
 def _run_with_mutable_leaves(
@@ -83,27 +86,41 @@ def _run_with_mutable_leaves(
     return info, write and (lambda: write().with_leaves_from_buffers())
 
 
-def _info(update: Update, out: LossOutput, check: GradCheck, scale_state: ScaleState, lr: dict[str, Any]) -> Info:
+def _leaf_norms(update: Update, norms: Norms, comm: Comm) -> LeafNorms:
+    found: dict[int, Tensor] = {}
+    for group, squares in comm.reduce_leaf_squares(update.leaf_squares(norms)).items():
+        found.update(zip(group.leaf_ids, safe_sqrt(squares).to(group.dtype).unbind()))
+    return {update.packed.layout.paths[i]: found[i] for i in sorted(found)}
+
+
+def _info(
+    update: Update,
+    out: LossOutput,
+    check: GradCheck,
+    scale_state: ScaleState,
+    lr: dict[str, Any],
+    leaf_norms: LeafNorms,
+) -> Info:
     rates = lr if update.plan.resolved.partitioned else next(iter(lr.values()))
     scale, skips = update.scale.clone(), scale_state.skipped_in_a_row.clone()
-    return Info(out.loss, check.applied, check.found_inf, scale, check.grad_norm, skips, rates, out.aux)
+    return Info(out.loss, check.applied, check.found_inf, scale, check.grad_norm, skips, rates, out.aux, leaf_norms)
 
 
 def _sat_out(update: Update, out: LossOutput) -> Info:
     applied = update.scale.new_zeros((), dtype=torch.bool)
     found_inf = applied.clone() if out.loss is None else ~out.loss.isfinite()
     check = GradCheck(update.scale.new_zeros(()), applied, found_inf, applied)
-    return _info(
-        update, out, check, update.packed.scales[update.key], learning_rates(update.plan, update.hyper_values())
-    )
+    rates, leaf_norms = learning_rates(update.plan, update.hyper_values()), dict[str, Tensor]()
+    state = update.packed.scales[update.key]
+    return _info(update, out, check, state, rates, leaf_norms if update.plan.reports_leaf_norms else None)
 
 
 def _skipped_late(
-    update: Update, out: LossOutput, scalars: Scalars, skip: LateSkip
+    update: Update, out: LossOutput, scalars: Scalars, skip: LateSkip, leaf_norms: LeafNorms
 ) -> tuple[Info, Callable[[], PackedState]]:
     """A closure or a line search met a value that isn't finite, so only the loss scale moves."""
     packed, applied = update.packed, scalars.check.applied
     check = GradCheck(scalars.check.grad_norm, applied & False, applied | True, skip.overflow)
     scale_state = next_scale(update.plan.loss_scale, packed.scales[update.key], check)
-    info = _info(update, out, check, scale_state, scalars.lr)
+    info = _info(update, out, check, scale_state, scalars.lr, leaf_norms)
     return info, lambda: packed.replace(scales=packed.scales | {update.key: scale_state})

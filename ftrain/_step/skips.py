@@ -51,5 +51,5 @@ class SkipWatch:
                 "ftrain.diagnose(step, state, batch): it names the input, module or operation at fault. If info.loss "
                 "isn't finite, look at the data and the forward pass, and under fp16 try Policy(keep_fp32=...) or "
                 "bf16. If it is, the gradients or a buffer are not: lower a static loss_scale, and look for a sqrt, "
-                "log or division at zero."
+                "log or division at zero. If info.found_inf is false, raise skip_large_gradients's max_norm."
             )

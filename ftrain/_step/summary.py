@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TypeAlias
 
+from .._base.errors import listing
 from .._display.short_repr import short_repr, some
 from .._display.tables import Table, number
-from .._grad.objective import Objective
+from .._grad.objective import LossSpec, Objective
 from .._jit.step import CompiledStep
 from .._state.layout import LossKey
 from .._state.loss_scale import DynamicScale
@@ -42,8 +43,22 @@ class Summary:
 
     def _losses(self) -> Facts:
         for loss in self.config.losses[:MOST]:
-            yield f"loss{_for(loss.key)}", short_repr(loss.function)
+            yield f"loss{_for(loss.key)}", ", ".join([short_repr(loss.function), *self._own_settings(loss)])
         yield from _more("losses", len(self.config.losses))
+        if self.config.shared:
+            yield "shared", short_repr(self.config.shared)
+
+    def _own_settings(self, loss: LossSpec) -> Iterator[str]:
+        """What a `Loss` was given."""
+        config, names = self.config, loss.key if isinstance(loss.key, tuple) else (loss.key,)
+        if loss.key is not None and config.resolved.partitioned and set(names) != set(loss.partitions):
+            yield f"trains {listing(loss.partitions)}"
+        if loss.every > 1:
+            yield f"every {loss.every} steps"
+        if loss.policy:
+            yield f"in {loss.policy.compute}"
+        if (scale := config.scale_of(loss)) != config.loss_scale:
+            yield f"{'dynamic' if isinstance(scale, DynamicScale) else 'static'} scale {number(scale.init_scale)}"
 
     def _optimizers(self) -> Facts:
         resolved = self.config.resolved
@@ -75,6 +90,7 @@ class Summary:
             "per_example": config.per_example,
             "donate": config.donate or None,
             "shard": config.shard,
+            "leaf_norms": config.leaf_norms or None,
             "mutable": config.mutable.selector,
         }
         if shown := [f"{name}={short_repr(value)}" for name, value in given.items() if value is not None]:

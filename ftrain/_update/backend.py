@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
+import torch
 from torch import Tensor
 
+from .._base.tensors import widest
 from .._state.flat_buffer import FlatBuffer
 from .._state.flat_group import FlatGroup
 from .._state.slots import Key
@@ -19,9 +21,18 @@ class GroupUpdate(Protocol):
     def sum_squares(self, unscale: Tensor) -> Tensor:
         """The first pass: the sum of `(grad * unscale) ** 2`, which is not finite if any gradient is not."""
 
+    def leaf_squares(self) -> Tensor:
+        """After the first pass: that sum for each leaf, in the order of the group."""
+
     def prepare(self, flat_buffers: FlatBuffers, table: ScalarTable) -> Callable[[], FlatBuffers]:
         """Do all that may fail or take long. The function returned makes the second pass, and gives the new buffers."""
 
 
 Backend: TypeAlias = Callable[[FlatGroup, Sequence[Tensor | None]], GroupUpdate]
 """From a group and its gradients, with None for a leaf that the loss did not reach."""
+
+
+def sum_by_leaf(group: FlatGroup, sums: Tensor, positions: Tensor | None = None) -> Tensor:
+    """Add up the `sums` of a group's rows, or of other pieces whose leaves are at `positions`."""
+    wide, positions = sums.to(widest(group.device)), torch.cat(group.row_leaves) if positions is None else positions
+    return wide.new_zeros(len(group.leaves)).index_add(0, positions, wide)

@@ -15,7 +15,7 @@ from .._state.flat_buffer import FlatBuffer
 from .._state.flat_group import BLOCK, FlatGroup
 from .._state.packed import half_copy
 from .._state.slots import HALF, WEIGHTS
-from .backend import FlatBuffers
+from .backend import FlatBuffers, sum_by_leaf
 from .gather import GradientRows
 from .kernels import UpdateKernel
 from .operands import old_and_new
@@ -39,7 +39,11 @@ class SmallUpdate:
         rows = self.rows.first if self.rows.dtype == self.group.dtype else self.rows.first.to(self.group.dtype)
         if (factor := unscale.item()) != 1:
             rows = rows * factor
-        return torch.linalg.vecdot(rows, rows).sum(dtype=torch.float64)
+        self.sums = torch.linalg.vecdot(rows, rows)
+        return self.sums.sum(dtype=torch.float64)
+
+    def leaf_squares(self) -> Tensor:
+        return sum_by_leaf(self.group, self.sums)
 
     def prepare(self, flat_buffers: FlatBuffers, table: ScalarTable) -> Callable[[], FlatBuffers]:
         """The rules run here, so all that is left for later is to copy their results into a donated state."""

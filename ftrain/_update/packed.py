@@ -15,7 +15,7 @@ from .._base.tensors import is_readable, widest
 from .._optim_core.fused_chain import FusedChain
 from .._state.flat_group import BLOCK, FlatGroup
 from . import eager
-from .backend import Backend, FlatBuffers, GroupUpdate
+from .backend import Backend, FlatBuffers, GroupUpdate, sum_by_leaf
 from .compiler import Kernel, compiled
 from .gather import GradientRows
 from .kernels import SumSquaresKernel, UpdateKernel
@@ -117,12 +117,15 @@ class PackedUpdate:
         group = self.group
         self.rows = rows = GradientRows(group, self.grads)
         unscale = unscale.to(group.dtype)
-        sums = torch.empty(group.shape[0], dtype=group.dtype, device=group.device)
+        self.sums = sums = torch.empty(group.shape[0], dtype=group.dtype, device=group.device)
         run = self.backend.compile(SumSquaresKernel(), [unscale, rows[0], sums]) if self.compiles else None
         run = run or _in_slices(SumSquaresKernel(), _eager_rows(group))
         for k, out in enumerate(sums.split(group.chunk_rows)):
             run(unscale, rows[k], out)
         return sums.sum(dtype=widest(group.device))
+
+    def leaf_squares(self) -> Tensor:
+        return self.triton.leaf_squares() if self.triton else sum_by_leaf(self.group, self.sums)
 
     def prepare(self, flat_buffers: FlatBuffers, table: ScalarTable) -> Callable[[], FlatBuffers]:
         backend, group, layout, in_place = self.backend, self.group, table.layout, self.backend.donate

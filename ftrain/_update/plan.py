@@ -1,9 +1,13 @@
 """`UpdatePlan`: all about one loss's update that is the same at every call."""
 
+import operator
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, TypeAlias
+
+from torch import Tensor
 
 from .._optim_core.hyper import Declared, is_builtin
 from .._optim_core.hyper_values import HyperKey, stages_of
@@ -32,6 +36,11 @@ class UpdatePlan:
     """`unused="zero"`."""
     leaf_factors: LeafFactors
     polyak_sources: Mapping[int, int]
+    followed: Mapping[int, tuple[str, ...]]
+    """For each Polyak target leaf, the partitions of its source. Empty if that is frozen."""
+    averaged_modules: Mapping[str, Collection[str]]
+    """By partition, the paths of the modules whose buffers its `ema` averages."""
+    reports_leaf_norms: bool
     all_groups: Sequence[FlatGroup]
     partitions: tuple[str, ...]
     """Those that the loss trains."""
@@ -58,11 +67,30 @@ class UpdatePlan:
         return any(self.resolved.kept[name].sam for name in self.active)
 
     @cached_property
-    def targets(self) -> dict[str, str]:
-        """Each Polyak target that follows an active partition, with that partition."""
-        return {
-            name: source for name, each in self.resolved.kept.items() if (source := each.polyak_source) in self.active
-        }
+    def targets(self) -> dict[str, tuple[str, ...]]:
+        """Each Polyak target that follows an active partition, with the active partitions that it follows."""
+        followed: dict[str, set[str]] = defaultdict(set)
+        for group in self.all_groups:
+            for name in group.partitions:
+                followed[name].update(source for i in group.leaf_ids for source in self.followed.get(i, ()))
+        found = {name: tuple(each for each in self.active if each in followed[name]) for name in self.resolved.kept}
+        return {name: sources for name, sources in found.items() if sources}
+
+    @cached_property
+    def mixed_targets(self) -> list[FlatGroup]:
+        """The groups of targets whose leaves follow different partitions, and so may not all move."""
+        groups = [group for group in self.all_groups if not self.targets.keys().isdisjoint(group.partitions)]
+        sources = {self.followed[i] for group in groups for i in group.leaf_ids} - {()}
+        return groups if len(sources) > 1 else []
+
+    @cached_property
+    def skips_spikes(self) -> bool:
+        stages = (stage for name in self.active for _, stage in stages_of(self.resolved, name))
+        return any(hasattr(stage, "_is_spike") for stage in stages)
+
+    def toggle(self, name: str, toggles: Mapping[str, Tensor | None]) -> Tensor | None:
+        """The tensor toggle of an active partition, or for a Polyak target whether any of its sources is on."""
+        return any_on([toggles[source] for source in self.targets[name]]) if name in self.targets else toggles[name]
 
     @cached_property
     def fused_tables(self) -> dict[FlatGroup, TableKey]:
@@ -110,3 +138,9 @@ class UpdatePlan:
         """The same object at every call, so that what it has cached is kept."""
         key = (partitions, *((id(fused), names) for fused, names in columns))
         return self._layouts.setdefault(key, TableLayout(partitions, columns))
+
+
+def any_on(toggles: Sequence[Tensor | None]) -> Tensor | None:
+    """Whether any of the toggles is on. None stands for one that certainly is."""
+    flags = [flag for flag in toggles if flag is not None]
+    return reduce(operator.or_, flags) if len(flags) == len(toggles) else None

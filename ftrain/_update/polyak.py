@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .._base.errors import listing
 from .._base.paths import Index
+from .._base.selectors import select, select_some
 from .._base.tensors import to_device_async
-from .._optim_core.resolved import ResolvedSpec
+from .._optim_core.resolved import Partition, ResolvedSpec
 from .._state.packed import PackedState
 from .reference import ReferenceUpdate, repacked
 from .table import ScalarTable
@@ -20,9 +21,9 @@ def polyak_sources(
 ) -> dict[int, int]:
     """The id of the leaf that each target leaf follows."""
     sources: dict[int, int] = {}
-    for name, partition in resolved.kept.items():
-        if source := partition.polyak_source:
-            sources |= _pair(name, members[name], source, members[source], index, leaves)
+    for partition in resolved.kept.values():
+        if partition.polyak_source:
+            sources |= _sources_of(partition, resolved, index, leaves, members)
     for name in resolved.trained:
         if both := [index.paths[i] for i in members[name] if i in sources]:
             raise ValueError(f"{listing(both)}: both a Polyak target and trained by {name!r}. Narrow the selectors.")
@@ -43,10 +44,36 @@ def move_targets(
     return packed.replace(flat_buffers=flat_buffers)
 
 
-def _pair(
-    name: str, targets: Sequence[int], source: str, online: Sequence[int], index: Index, leaves: Sequence[Tensor]
+def _sources_of(
+    target: Partition,
+    resolved: ResolvedSpec,
+    index: Index,
+    leaves: Sequence[Tensor],
+    members: Mapping[str, Sequence[int]],
 ) -> dict[int, int]:
-    """Match target leaves to source leaves by their paths below each side's common root, or failing that, in order."""
+    """Pair the targets with the source's trained leaves, or failing that, with its frozen leaves too."""
+    source, targets = target.polyak_source, members[target.name]
+    is_named = isinstance(source, str) and source in resolved.trained
+    selector = resolved.trained[source].selector if is_named else source
+    chosen = select_some(selector, index, leaves, "polyak's source") - set(targets)
+    if selector is ...:
+        others = [each.selector for each in resolved.partitions if each.selector is not ...]
+        chosen = chosen.difference(*(select(other, index, leaves, "a partition") for other in others))
+    trained = set(members[source]) if is_named else chosen & {i for name in resolved.trained for i in members[name]}
+    if not trained:
+        raise ValueError(f"The source of the Polyak target {target.name!r}, {source!r}, takes no trained leaf.")
+    for online in (sorted(trained), sorted(i for i in chosen | trained if leaves[i].is_floating_point())):
+        if pairs := _pair(targets, online, index, leaves):
+            return pairs
+    raise ValueError(
+        f"The Polyak target {target.name!r} has {listing(index.paths[i] for i in targets)}, which don't pair up with "
+        f"the leaves of {source!r}, {listing(index.paths[i] for i in online)}. They need the same names and shapes: "
+        "make the target a copy.deepcopy, or give polyak a selector for the part that the target follows."
+    )
+
+
+def _pair(targets: Sequence[int], online: Sequence[int], index: Index, leaves: Sequence[Tensor]) -> dict[int, int]:
+    """Match leaves by their paths below each side's common root, or failing that, in order. Empty if they don't fit."""
 
     def below_root(leaf_ids: Sequence[int]) -> dict[tuple[str, ...], int]:
         paths = [tuple(index.paths[i].split(".")) for i in leaf_ids]
@@ -55,12 +82,5 @@ def _pair(
 
     left, right = below_root(targets), below_root(online)
     pairs = [(path, path) for path in left] if left.keys() == right.keys() else list(zip(left, right))
-    if len(left) != len(right) or any(
-        a[-1:] != b[-1:] or leaves[left[a]].shape != leaves[right[b]].shape for a, b in pairs
-    ):
-        raise ValueError(
-            f"The Polyak target {name!r} has {listing(index.paths[i] for i in targets)}, which don't pair up with the "
-            f"trained leaves of {source!r}, {listing(index.paths[i] for i in online)}. They need the same names and "
-            "shapes: make the target a copy.deepcopy, and freeze in both what is frozen in one."
-        )
-    return {left[a]: right[b] for a, b in pairs}
+    fit = all(a[-1:] == b[-1:] and leaves[left[a]].shape == leaves[right[b]].shape for a, b in pairs)
+    return {left[a]: right[b] for a, b in pairs} if fit and len(left) == len(right) else {}

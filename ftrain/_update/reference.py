@@ -23,13 +23,13 @@ class ReferenceUpdate:
         self.grads = [None if grad is None else real(grad).to(group.dtype) for grad in grads]
 
     def sum_squares(self, unscale: Tensor) -> Tensor:
-        wide = widest(self.group.device)
-        total = constant(0.0, wide, self.group.device)
-        unscale = unscale.to(self.group.dtype)
-        for grad in self.grads:
-            if grad is not None:
-                total = total + (grad * unscale).square().sum(dtype=wide)
-        return total
+        wide, unscale = widest(self.group.device), unscale.to(self.group.dtype)
+        zero = constant(0.0, wide, self.group.device)
+        self.sums = [zero if grad is None else (grad * unscale).square().sum(dtype=wide) for grad in self.grads]
+        return sum((each for each in self.sums if each is not zero), zero)
+
+    def leaf_squares(self) -> Tensor:
+        return torch.stack(self.sums)
 
     def prepare(self, flat_buffers: FlatBuffers, table: ScalarTable) -> Callable[[], FlatBuffers]:
         layout = table.layout

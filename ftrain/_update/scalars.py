@@ -20,7 +20,7 @@ from .._state.flat_group import FlatGroup
 from .._state.loss_scale import LossScale, ScaleState
 from .._state.slots import Key
 from .lowering import ARITHMETIC_ERRORS, lower_to_host
-from .plan import TableKey, UpdatePlan
+from .plan import TableKey, UpdatePlan, any_on
 from .table import ScalarTable, UpdateArgs, write_table
 
 _dtype = operator.attrgetter("dtype")
@@ -38,7 +38,7 @@ class ScalarInputs(NamedTuple):
     reached_toggles: list[Tensor]
     """The tensor toggles of the partitions that got gradients. Empty if any such partition is on for certain."""
     reached: Mapping[FlatGroup, Tensor]
-    """Which leaves have a gradient, for each group in which some have none."""
+    """Which leaves have a gradient, for each group in which some have none, or of Polyak targets, which move."""
     hyper: Mapping[str, Mapping[HyperKey, Any]]
     """The values of the plan's `external_hyper`, by partition."""
     counts: Mapping[str, Tensor]
@@ -54,6 +54,8 @@ class GradCheck(NamedTuple):
     found_inf: Tensor
     overflow: Tensor
     """Whether the gradients alone caused a skip, so that a smaller loss scale may help."""
+    spike: Tensor | None = None
+    """Whether `skip_large_gradients` caused a skip. None without that stage."""
 
 
 class Scalars(NamedTuple):
@@ -88,25 +90,30 @@ def run_scalars(plan: UpdatePlan, inputs: ScalarInputs) -> Scalars:
 
 def compute_scalars(plan: UpdatePlan, inputs: ScalarInputs) -> Scalars:
     toggles, hyper = inputs.toggles, hyper_values(plan, inputs.counts, inputs.hyper)
-    sources = {name: name for name in plan.active} | plan.targets
-    range_flags = [
-        unless_off(toggles[source], flag) for name, source in sources.items() for flag in hyper[name].range_flags
-    ]
+    moving = {name: plan.toggle(name, toggles) for name in (*plan.active, *plan.targets)}
+    range_flags = [unless_off(toggle, flag) for name, toggle in moving.items() for flag in hyper[name].range_flags]
 
     by_group = dict(zip(plan.groups, inputs.sum_squares))
     total = _total_squares(by_group, toggles)
     check = _check_grads(plan, inputs, total, range_flags)
 
-    masks = {
-        name: check.applied if (flag := toggles[source]) is None else check.applied & flag
-        for name, source in sources.items()
+    squares_of = {
+        name: reduce(operator.add, [squares for group, squares in by_group.items() if name in group.partitions])
+        for name in plan.active
     }
+    if plan.skips_spikes:
+        spikes = [
+            spike if (toggle := toggles[name]) is None else spike & toggle
+            for name in plan.active
+            for spike in hyper[name].spikes(total, squares_of[name])
+        ]
+        is_spike = reduce(operator.or_, spikes) & check.applied
+        check = check._replace(applied=check.applied & ~is_spike, spike=is_spike)
+
+    masks = {name: check.applied if toggle is None else check.applied & toggle for name, toggle in moving.items()}
     grad_scales = {name: constant(1.0, total.dtype, total.device) for name in plan.targets}
     for name in plan.active:
-        norms = [
-            total,
-            reduce(operator.add, [squares for group, squares in by_group.items() if name in group.partitions]),
-        ]
+        norms = [total, squares_of[name]]
         if torch.is_grad_enabled():  # keep the NaN of a skip out of the derivative
             norms = [torch.where(masks[name], norm, 0.0) for norm in norms]
         grad_scales[name] = hyper[name].grad_scale(inputs.unscale, *norms)
@@ -151,7 +158,8 @@ def learning_rates(plan: UpdatePlan, hyper: Mapping[str, HyperValues]) -> dict[s
 
 
 def next_scale(rule: LossScale, state: ScaleState, check: GradCheck) -> ScaleState:
-    skips = torch.where(check.applied, 0, state.skipped_in_a_row + check.found_inf)
+    skipped = check.found_inf if check.spike is None else check.found_inf | check.spike
+    skips = torch.where(check.applied, 0, state.skipped_in_a_row + skipped)
     return rule.adjust(state, check.applied, check.overflow)._replace(skipped_in_a_row=skips)
 
 
@@ -164,9 +172,8 @@ def _total_squares(by_group: Mapping[FlatGroup, Tensor], toggles: Mapping[str, T
     """The squared norm over the groups of which a partition is on."""
     terms = []
     for group, squares in by_group.items():
-        flags: list[Any] = [toggles[name] for name in group.partitions if name in toggles]
-        is_on = any(flag is None for flag in flags)
-        terms.append(squares if is_on else torch.where(reduce(operator.or_, flags), squares, 0.0))
+        is_on = any_on([toggles[name] for name in group.partitions if name in toggles])
+        terms.append(squares if is_on is None else torch.where(is_on, squares, 0.0))
     return reduce(operator.add, terms)
 
 

@@ -11,7 +11,7 @@ from .._base.tensors import widest
 from .._state.flat_buffer import FlatBuffer
 from .._state.flat_group import FlatGroup
 from .._state.slots import HALF
-from .backend import FlatBuffers
+from .backend import FlatBuffers, sum_by_leaf
 from .kernels import SumSquaresKernel, UpdateKernel
 from .table import ScalarTable
 
@@ -28,9 +28,12 @@ class TracedUpdate:
         return group.joined(self.grads, group.half if group.half and is_half else group.dtype)
 
     def sum_squares(self, unscale: Tensor) -> Tensor:
-        sums = self.rows.new_empty(self.group.shape[0], dtype=self.group.dtype)
+        self.sums = sums = self.rows.new_empty(self.group.shape[0], dtype=self.group.dtype)
         SumSquaresKernel()(unscale.to(self.group.dtype), self.rows, sums)
         return sums.sum(dtype=widest(self.group.device))
+
+    def leaf_squares(self) -> Tensor:
+        return sum_by_leaf(self.group, self.sums)
 
     def prepare(self, flat_buffers: FlatBuffers, table: ScalarTable) -> Callable[[], FlatBuffers]:
         group, keys = self.group, table.layout.keys

@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 from .._base.tensors import constant, constants, to_device_async, widest
+from .._modules.mutable_value import Buffers
 from .._optim_core.controls import Controls
 from .._optim_core.hyper import evaluate
 from .._optim_core.hyper_values import HyperKey, HyperValues
 from .._optim_core.leafwise import Leaves
+from .._state.buffer_averages import buffer_ema, next_buffer_averages
 from .._state.flat_group import FlatGroup
 from .._state.layout import LossKey
 from .._state.packed import PackedState
 from .backend import FlatBuffers, GroupUpdate
-from .plan import UpdatePlan
+from .plan import UpdatePlan, any_on
 from .polyak import move_targets
 from .reference import repacked
 from .scalars import ScalarInputs, Scalars, hyper_values, run_scalars, unless_off
@@ -82,8 +84,8 @@ class Update(NamedTuple):
             for group, each in zip(plan.groups, passes)
         ]
         for name, flags in self.range_flags.items():
-            if (source := plan.targets.get(name, name)) in self.toggles:
-                finite_flags = finite_flags + [unless_off(self.toggles[source], flag) for flag in flags]
+            if name in self.toggles or name in plan.targets:
+                finite_flags = finite_flags + [unless_off(plan.toggle(name, self.toggles), flag) for flag in flags]
         return Norms(grads, passes, sum_squares, loss, finite_flags)
 
     def scalars(self, norms: Norms) -> Scalars:
@@ -94,6 +96,7 @@ class Update(NamedTuple):
             for group in plan.groups
             if not plan.steps_unreached and not all(map(grads.__contains__, group.leaf_ids))
         }
+        reached |= {group: self._moving_targets(group) for group in plan.mixed_targets} if plan.targets else {}
         members = packed.layout.members
         flags: list[Any] = [flag for name, flag in self.toggles.items() if any(map(grads.__contains__, members[name]))]
         inputs = ScalarInputs(
@@ -111,8 +114,24 @@ class Update(NamedTuple):
         )
         return run_scalars(plan, inputs)
 
+    def _moving_targets(self, group: FlatGroup) -> Tensor:
+        """Which of a group's Polyak targets follow a leaf that is on. One with a frozen source moves with any other."""
+        flags = {}
+        for sources in set(map(self.plan.followed.get, group.leaf_ids)):
+            toggles = [self.toggles[name] for name in sources or () if name in self.toggles]
+            is_on = any_on(toggles) if toggles else None
+            flags[sources] = (
+                constant(bool(toggles or not sources), torch.bool, self.unscale.device) if is_on is None else is_on
+            )
+        return torch.stack([flags[self.plan.followed[i]] for i in group.leaf_ids])
+
+    def leaf_squares(self, norms: Norms) -> dict[FlatGroup, Tensor]:
+        """Each leaf's squared gradient norm, from what the first pass has kept."""
+        pairs = zip(self.plan.groups, norms.passes)
+        return {group: to_device_async(each.leaf_squares(), self.unscale.device) for group, each in pairs}
+
     def prepare(
-        self, norms: Norms, scalars: Scalars, buffers: dict[str, Tensor], whole_leaves: WholeLeaves | None
+        self, norms: Norms, scalars: Scalars, buffers: Buffers, whole_leaves: WholeLeaves | None
     ) -> Callable[[], PackedState]:
         """Do all that may fail. The function returned makes the second pass, and gives the next state."""
         plan, packed = self.plan, self.packed
@@ -121,6 +140,10 @@ class Update(NamedTuple):
             for group, each in zip(plan.groups, norms.passes)
             if group in plan.fused_tables
         }
+
+        averages = packed.buffer_averages
+        if averages or plan.averaged_modules:
+            averages = next_buffer_averages(self._decays(scalars), plan.averaged_modules, averages, buffers)
 
         def write() -> PackedState:
             flat_buffers = packed.flat_buffers | {group: writer() for group, writer in writers.items()}
@@ -133,10 +156,19 @@ class Update(NamedTuple):
                 scalars=packed.scalars | scalars.leaf_scalars,
                 scales=packed.scales | {self.key: scalars.scale_state},
                 buffers=buffers,
+                buffer_averages=averages,
             )
             return move_targets(new, plan.targets, plan.polyak_sources, scalars.tables) if plan.targets else new
 
         return write
+
+    def _decays(self, scalars: Scalars) -> dict[str, tuple[Tensor, Tensor] | None]:
+        """For each active partition: whether its update applies and its `ema`'s decay, if that averages buffers."""
+        hyper, applied, found = self.hyper_values(), scalars.check.applied, dict.fromkeys(self.toggles)
+        for name, toggle in self.toggles.items():
+            if name in self.plan.averaged_modules and (rule := buffer_ema(hyper[name].partition)):
+                found[name] = applied if toggle is None else applied & toggle, hyper[name].of(rule)["decay"]
+        return found
 
 
 class WholeLeaves(NamedTuple):

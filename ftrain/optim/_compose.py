@@ -41,6 +41,11 @@ class chain(Spec):
             )
         for partition in resolved.partitions:
             for k, rule in enumerate(partition.rules, 1):
+                if hasattr(rule, "_is_spike"):
+                    raise ValueError(
+                        f"{rule._kind()} reads the norm that a step computes first, so only clip_by_global_norm may "
+                        "come before it. Move it to the head of the chain."
+                    )
                 rule._check_later_stages(partition.rules[k:])
         return resolved
 
@@ -162,6 +167,7 @@ class partition(Spec):
             raise ValueError(f"Only one partition can take the rest, but {listing(rest)} have the selector `...`.")
         resolved = ResolvedSpec(tuple(partitions), partitioned=True, overlap=self.overlap)
         for partition in partitions:
-            if partition.polyak_source is not None and partition.polyak_source not in resolved.trained:
-                raise unknown("trained partition", partition.polyak_source, resolved.trained)
+            source = partition.polyak_source
+            if isinstance(source, str) and source not in resolved.trained and not set(source) & set("*?[."):
+                raise unknown("trained partition", source, resolved.trained)
         return resolved

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._state.flat_group import FlatGroup
 from ..._state.slots import HALF
 from ...optim._optimizers.adam import adam, adamw
-from ..backend import FlatBuffers
+from ..backend import FlatBuffers, sum_by_leaf
 from ..operands import old_and_new
 from ..table import ScalarTable, TableLayout
 from .tables import Sources, tiles_of
@@ -55,9 +55,12 @@ class TritonUpdate:
         self.tiles, self.sources = tiles_of(group), Sources(group, grads)
 
     def sum_squares(self, unscale: Tensor) -> Tensor:
-        sums = torch.empty(self.tiles.tile_leaves.shape, dtype=torch.float64, device=self.group.device)
+        self.sums = sums = torch.empty(self.tiles.tile_leaves.shape, dtype=torch.float64, device=self.group.device)
         self._launch("squares", unscale, sums)
         return sums.sum()
+
+    def leaf_squares(self) -> Tensor:
+        return sum_by_leaf(self.group, self.sums, self.tiles.tile_leaves)
 
     def prepare(self, flat_buffers: FlatBuffers, table: ScalarTable) -> Callable[[], FlatBuffers]:
         rule: Any = table.layout.columns[0][0].rules[0]

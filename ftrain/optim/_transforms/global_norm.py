@@ -1,7 +1,8 @@
-"""Clipping by the norm of all gradients together."""
+"""Clipping, and skipping a step, by the norm of all gradients together."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -41,6 +42,29 @@ class clip_by_global_norm(GlobalRule):
 
     def _factor(self, norm: Tensor, h: Slots) -> Tensor:
         return (h["max_norm"] / (norm + 1e-6)).clamp(max=1)
+
+    def _resolve(self) -> ResolvedSpec:
+        return ResolvedSpec((Partition(clips=(self,)),))
+
+
+@dataclass(frozen=True)
+class skip_large_gradients(GlobalRule):
+    """Make the step a skip if the gradient norm is above `max_norm`.
+
+    The skip is atomic. `info.applied` and `info.found_inf` are both false, and the loss scale stays. The norm is that
+    of `clip_by_global_norm` in the same place, so put this stage first to judge the norm before clipping.
+
+    >>> spec = optim.chain(optim.skip_large_gradients(100.0), optim.clip_by_global_norm(1.0), optim.adamw(3e-4))
+    """
+
+    role = "gradient"
+    max_norm: Hyper = hyperparameter(with_high=True)
+
+    def _apply_all(self, *arguments: Any) -> NoReturn:
+        raise TypeError("skip_large_gradients changes no gradient: the step reads it beside the clips.")
+
+    def _is_spike(self, norm: Tensor, h: Slots) -> Tensor:
+        return norm > h["max_norm"]
 
     def _resolve(self) -> ResolvedSpec:
         return ResolvedSpec((Partition(clips=(self,)),))

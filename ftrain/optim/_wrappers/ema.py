@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._base.numbers import is_flag
 from ..._optim_core.hyper import Hyper, hyperparameter
 from ..._optim_core.stage import Result, Slots
 from .wrapper import After
@@ -19,12 +20,20 @@ class ema(After):
 
     The average moves with every applied update of its partition, and never on a skip. Read it with
     `bind(state, averaged=True)` or `write_back(state, averaged=True)`. For a warm-up, make `decay` a schedule.
+    With `buffers=True` it also averages the floating-point buffers of the partition's modules, and copies the others.
 
     >>> spec = optim.ema(optim.adamw(3e-4), decay=0.999)
     """
 
     _only_watches = True
+    _not_maths = ("spec", "buffers")
     decay: Hyper = hyperparameter(0.999, high=1, with_high=True)
+    buffers: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not is_flag(self.buffers):
+            raise TypeError(f"ema's buffers must be True or False, not {self.buffers!r}.")
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         return {"average": param}

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from ..._optim_core.resolved import Partition, ResolvedSpec
 from .._compose import append_rules, map_trained
@@ -47,7 +47,7 @@ class After(Wrapper, Rule):
     """A wrapper that is also a rule, and runs after the optimizer of each partition that it wraps."""
 
     role = "weights"
-    _not_maths = ("spec",)
+    _not_maths: ClassVar[tuple[str, ...]] = ("spec",)
 
     def _change(self, partition: Partition) -> Partition:
         return append_rules(partition, (self,))
