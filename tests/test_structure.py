@@ -13,12 +13,12 @@ ROOT = Path(__file__).parent.parent
 PUBLIC = {
     ftrain: """Checkpoints ClipPerExample DynamicScale Info Microbatches Policy TrainState TrainStep Zero bind
         export_torch import_torch load load_extra make_train_step member optim release save schedules stack to_floats
-        tree write_back diagnose Diagnosis fit History""",
+        tree write_back diagnose Diagnosis fit History Loss""",
     ftrain.optim: """Rule Spec adabelief adadelta adafactor adagrad adam adamax adamw adaptive_grad_clip
         add_decayed_weights add_noise ademamix apply_updates asgd chain clip_by_global_norm clip_by_leaf_norm
         clip_by_value clip_weights ema from_torch frozen hyperparameter lamb lars layerwise lbfgs lion lookahead muon
         nadam partition polyak prodigy radam rmsprop rprop sam scale_by_adam scale_by_rms scale_by_trust_ratio
-        schedule_free_adamw sgd soap sparse_adam trace""",
+        schedule_free_adamw sgd skip_large_gradients soap sparse_adam trace""",
     ftrain.schedules: """constant cosine cosine_restarts exponential inverse_sqrt join linear one_cycle piecewise
         polynomial reduce_on_plateau warmup warmup_stable_decay""",
     ftrain.tree: "flatten flatten_with_path leaves map map_with_path paths reduce register_node structure unflatten",

@@ -70,6 +70,12 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any, *, objects: bo
         visit = None  # type: ignore[assignment]  # break the ref cycle that holds `function` and the tensors
 
 
+def is_plain_record(value: Any) -> bool:
+    """Whether `map_tensors` enters the value though it is no container or dataclass, as for a namespace."""
+    is_known = isinstance(value, (*OPAQUE, Tensor, tuple, list, dict, UserDict)) or dataclasses.is_dataclass(value)
+    return not is_known and _is_record(value.__class__)
+
+
 @functools.lru_cache(maxsize=1024)
 def _is_record(cls: type) -> bool:
     """Whether instances are batches: data with no methods, or with one that moves it to a device.

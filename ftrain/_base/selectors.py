@@ -102,6 +102,6 @@ def _accepts_path_and_leaf(function: Callable[..., Any]) -> bool:
 def as_globs(selector: Selector) -> list[str] | None:
     if isinstance(selector, str):
         return [selector]
-    if isinstance(selector, list | tuple | set | frozenset) and all(isinstance(glob, str) for glob in selector):
+    if isinstance(selector, Sequence | set | frozenset) and all(isinstance(glob, str) for glob in selector):
         return list(selector)
     return None

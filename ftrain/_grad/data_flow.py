@@ -1,4 +1,4 @@
-"""Tells a cache that a forward pass has built, such as a causal mask, from a value that it computed from data."""
+"""Follows what the tensors of a forward pass were computed from, to tell a cache from a result of the pass."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -7,35 +7,69 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import tree
+from .._base.containers import attributes, is_plain_record, tensors_in
+from .._base.errors import warn
 
+_DATA, _WEIGHTS = 1, 2
 _CASTS = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
-"""These take values from their first argument alone."""
 _RANDOM = ("rand", "normal", "uniform", "bernoulli", "multinomial", "poisson", "exponential", "dropout")
 _TO_PYTHON = ("item", "tolist", "numpy", "__array__", "__float__")
+_FROM_PYTHON = ("tensor", "as_tensor", "new_tensor", "full")
 
 
-class DataFlow:
-    """Follows which tensors of one pass were computed from `sources`, its weights and arguments, or drawn."""
+class Tags:
+    """A bit mask for each tensor, which a call's results inherit from its operands."""
 
-    def __init__(self, sources: Iterable[Tensor]) -> None:
-        self._derived = WeakIdKeyDictionary()
-        self._has_left = False
-        """Whether such a tensor's values have gone to Python, from where any new tensor may have them."""
-        self.add(sources)
+    def __init__(self) -> None:
+        self._masks = WeakIdKeyDictionary()
 
-    def add(self, tensors: Iterable[Any]) -> None:
+    def of(self, tensors: Iterable[Tensor]) -> int:
+        mask = 0
         for tensor in tensors:
-            if isinstance(tensor, Tensor):
-                self._derived[tensor] = True
+            mask |= self._masks.get(tensor, 0)
+        return mask
+
+    def set(self, values: Iterable[Any], mask: int) -> None:
+        for value in values:
+            if isinstance(value, Tensor):
+                self._masks[value] = mask
+
+    def inherited(self, name: str, operands: Sequence[Tensor]) -> int:
+        """Without the operands that give only a shape, a dtype or a device."""
+        if name.startswith("new_") or name.endswith("_like"):
+            return 0
+        return self.of(operands[:1] if name in _CASTS else operands)
+
+    def pass_on(self, name: str, operands: Sequence[Tensor], result: Any, mask: int) -> None:
+        if mask:
+            self.set(operands[:1] if name == "__setitem__" else tree.leaves(result), mask)
+
+
+class DataFlow(Tags):
+    """Tags the tensors that come from the weights, and those that come from the arguments or from a random draw."""
+
+    def __init__(self, weights: Iterable[Tensor], arguments: Iterable[Tensor]) -> None:
+        super().__init__()
+        self.set(weights, _WEIGHTS)
+        self.set(arguments, _DATA)
+        self._in_python = 0
+        """The tags of the values that have gone to Python, from where any new tensor may have them."""
 
     def observe(self, name: str, operands: Sequence[Tensor], result: Any) -> None:
-        self._has_left |= name in _TO_PYTHON and any(map(self.is_from_data, operands))
-        if self._has_left and name in ("tensor", "as_tensor", "new_tensor", "full"):
-            return self.add([result])
-        if name.startswith("new_") or name.endswith("_like"):  # these take only a shape, a dtype or a device
-            operands = ()
-        if name.startswith(_RANDOM) or any(map(self.is_from_data, operands[:1] if name in _CASTS else operands)):
-            self.add(operands[:1] if name == "__setitem__" else tree.leaves(result))
+        mask = self.inherited(name, operands) | _DATA * name.startswith(_RANDOM)
+        self._in_python |= mask if name in _TO_PYTHON else 0
+        self.pass_on(name, operands, result, mask | (self._in_python if name in _FROM_PYTHON else 0))
 
     def is_from_data(self, tensor: Tensor) -> bool:
-        return tensor.requires_grad or tensor in self._derived
+        return tensor.requires_grad or bool(self.of([tensor]))
+
+
+def warn_of_stored_results(args: Sequence[Any], copies: Sequence[Any], flow: DataFlow) -> None:
+    """A loss that updates a running value in an object expects the caller to see that, but it has edited a copy."""
+    for arg, copy in zip(args, copies):
+        fields = attributes(copy).items() if copy is not arg and is_plain_record(arg) else ()
+        for name in (name for name, value in fields if hasattr(arg, name) and flow.of(tensors_in(value)) & _WEIGHTS):
+            warn(
+                f"loss_fn stored a result in {name!r} of its {type(arg).__name__} argument. A loss gets a copy of such "
+                "an object, so the caller's stays as it was. Return the value as aux."
+            )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base import internals
-from .._base.containers import map_arguments, map_tensors, tensors_in
+from .._base.containers import is_plain_record, map_arguments, map_tensors, tensors_in
 from .._base.errors import describe, listing, warn
 from .._base.generators import TorchGenerators
 from .._base.interrupts import interruptible
@@ -27,7 +27,7 @@ from .._state.half_leaves import half_leaves
 from .._state.packed import PackedState
 from .._state.sharding import full_tensor
 from .buffers import next_buffers, private_buffers, refuse_changed_buffers
-from .data_flow import DataFlow
+from .data_flow import DataFlow, warn_of_stored_results
 from .emulation import has_matrix_units
 from .errors import NeedsAutograd, original_was_used
 from .guard import Guard
@@ -77,8 +77,8 @@ class ForwardPlan:
         """Whether the autograd engine runs the forward pass under the guard. None until a first pass has shown."""
         self.has_custom_backward = False
         """Whether the last graph had a custom `autograd.Function`, as a `torch.compile`d region is."""
-        self.follows_data = bool(packed.layout.model.sites)
-        """Whether the next pass is the first over modules, in which most caches are built."""
+        self.follows_data = True
+        """Whether the next pass is the first, in which most caches are built."""
         self.has_node_hooks: bool | None = None
         """Whether the loss hooks a leaf's accumulator node, which only `backward()` runs. None until a first pass."""
         self.meets_inference_tensors = False
@@ -149,7 +149,9 @@ class Forward:
         self._buffers = (
             private_buffers(buffers, self.model, self.leaves, [*self.weights, *inputs.borrowed]) if buffers else {}
         )
-        self._params = self.binding.bind(self.weights, self._buffers, inputs.attribute, watches=True)
+        self._params = self.binding.bind(
+            self.weights, self._buffers, inputs.attribute, self.plan if self.is_eager else True
+        )
         return inputs
 
     def call(self, guard: Guard | None) -> tuple[Tensor | None, Any]:
@@ -157,8 +159,8 @@ class Forward:
         plan, second_order = self.plan, NO_CONTEXT if not self.keeps_graph else SecondOrder()
         precision = autocast(plan.compute, plan.device_types) if plan.is_half else NO_CONTEXT
         loss_fn, args = with_keywords(self.loss_fn, self._args)
-        if guard and plan.follows_data:
-            self._data_flow = guard.data_flow = DataFlow([*self.weights, *tensors_in(self._args)])
+        if guard and plan.follows_data and (self.model.sites or any(map(is_plain_record, self.args))):
+            self._data_flow = guard.data_flow = DataFlow(self.weights, tensors_in(self._args))
             looked_at_all, guard.looks_at_all = guard.looks_at_all, True
         try:
             with phase("forward"), precision, guard or NO_CONTEXT, second_order:
@@ -166,8 +168,9 @@ class Forward:
         except RuntimeError as error:
             _explain_threads(error, plan.is_half)
             raise
+        plan.follows_data &= not guard
         if guard and guard.data_flow:
-            guard.data_flow, guard.looks_at_all, plan.follows_data = None, looked_at_all, False
+            guard.data_flow, guard.looks_at_all = None, looked_at_all
         if not torch.is_grad_enabled():  # the loss left it off. The engine puts the caller's mode back
             torch.set_grad_enabled(True)
         if guard and guard.pending_error:
@@ -182,8 +185,10 @@ class Forward:
         if self.plan.edits_large_inputs is None and self.inputs.for_autograd and self.is_eager:
             self.plan.edits_large_inputs = self.inputs.edited_a_large_copy()
         may_carry = self.is_eager and not keeps_buffers
+        if self._data_flow:
+            warn_of_stored_results(self.args, self._args, self._data_flow)
         is_from_data = self._data_flow.is_from_data if self._data_flow else None
-        report = PassReport(self.inputs.was_edited, is_from_data, may_carry)
+        report = PassReport(self.inputs.was_edited, is_from_data, self.plan if self.is_eager else None, may_carry)
         buffers = self.binding.finish(self.plan.mutable, self.packed.layout.mutable, report)
         for i in self.packed.layout.mutable:
             path = self.model.index.paths[i]

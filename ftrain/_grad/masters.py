@@ -24,8 +24,8 @@ def _names(text: str) -> frozenset[str]:
 
 VIEWS = _names(
     """__get__ __getitem__ detach view view_as reshape reshape_as flatten unflatten ravel contiguous t transpose permute
-    movedim squeeze unsqueeze expand expand_as narrow select diagonal split chunk unbind __iter__
-    to type type_as float double cpu"""
+    movedim swapaxes swapdims broadcast_to tensor_split squeeze unsqueeze expand expand_as narrow select diagonal split
+    chunk unbind __iter__ to type type_as float double cpu"""
 )
 """These may return a view of their first argument. Where they copy instead, they copy the master."""
 _DIFFERENCES = _names(
@@ -36,9 +36,14 @@ ARITHMETIC = _DIFFERENCES | _names(
     lerp neg __neg__ clone where masked_fill maximum minimum clamp clip max min amax amin argmax argmin topk sort
     round floor ceil sign sqrt rsqrt log log1p sigmoid tanh sin cos softmax log_softmax softplus relu normalize
     cosine_similarity lt le gt ge eq ne __lt__ __le__ __gt__ __ge__ __eq__ __ne__ equal allclose isclose tril triu
-    add_ __iadd__ sub_ __isub__ mul_ __imul__ lerp_ addcmul_ copy_ __setitem__ tolist item"""
+    add_ __iadd__ sub_ __isub__ mul_ __imul__ lerp_ addcmul_ copy_ __setitem__ tolist item
+    clamp_min clamp_max masked_select flip roll repeat tile pad diag diff cumsum prod median quantile kthvalue logsumexp
+    trunc log2 log10 expm1 reciprocal erf gelu silu hardtanh leaky_relu interpolate true_divide kl_div nan_to_num
+    fake_quantize_per_tensor_affine fake_quantize_per_channel_affine"""
 )
-ON_LISTS = frozenset({"cat", "concat", "stack", "_foreach_add_", "_foreach_sub", "_foreach_lerp_", "_foreach_copy_"})
+ON_LISTS = _names("cat concat concatenate stack hstack vstack") | {
+    f"_foreach_{name}{suffix}" for name in ("add", "sub", "mul", "div", "lerp", "copy", "norm") for suffix in ("", "_")
+}
 
 
 class _View(NamedTuple):
@@ -81,18 +86,25 @@ class Masters:
 
     def substitute(self, name: str, args: Sequence[Any]) -> list[Any]:
         """`args` with each weight, also in a list, in float32."""
+        if name in _DIFFERENCES and any(map(self._is_rounded_constant, args)):
+            return list(args)  # as in `w - anchor.to(w.dtype)`, which is zero only if both are rounded
         if name in _DIFFERENCES and self.packed.layout.shard_specs:
             self._warn_of_shards(args)
         kept = int(edits_first_argument(name, {}))  # looked-up rows may be written to
-        widened = [type(a)(map(self.widened, a)) if type(a) in (list, tuple) else self.widened(a) for a in args[kept:]]
-        return [*args[:kept], *widened]
+        return [*args[:kept], *map(self.widened, args[kept:])]
 
     def widened(self, value: Any) -> Any:
         """For a weight or a view of one, a new tensor with the master's values, whose gradient goes to `value`."""
+        if type(value) in (list, tuple):
+            return type(value)(map(self.widened, value))
         if id(value) not in self.ids or value.dtype not in HALF_DTYPES:
             return value
         master = self._master_of(value)
         return value.float() if master is None else value.float() + (master - value.detach())
+
+    def _is_rounded_constant(self, value: Any) -> bool:
+        is_half = isinstance(value, Tensor) and value.dtype in HALF_DTYPES
+        return is_half and not value.requires_grad and id(value) not in self.ids
 
     def attach(self, weights: Sequence[Tensor]) -> None:
         """Put each master on its weight, where `torch.compile`d code can find it."""

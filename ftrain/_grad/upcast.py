@@ -57,6 +57,8 @@ class Upcast:
             if name not in _EMBEDDINGS and args:
                 masters.remember(rows, args[0], lambda master: func(master, *args[1:], **kwargs))
             return rows
+        if name in ("to", "type_as") and len(args) > 1 and id(args[1]) in masters.ids:  # `anchor.to(weight)`
+            args = [args[0], args[1].new_empty(0, dtype=torch.float32), *args[2:]]
         if name in VIEWS and args and id(args[0]) in masters.ids:
             return masters.call_view(func, args, kwargs)
         may_have_weights = kwargs or name in ON_LISTS or not masters.ids.isdisjoint(map(id, args))

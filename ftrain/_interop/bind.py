@@ -64,7 +64,8 @@ def write_back(state: TrainState, *, averaged: bool = False) -> Any:
         packed = _checked_packed(state, "write_back")
         model, weights = packed.layout.model, _weights(packed, averaged, "write_back")
         _check_not_bound(model, "write_back")
-        write_to_modules(packed.replace(buffers=averaged_buffers(packed)) if averaged else packed, weights)
+        packed = packed.replace(buffers=averaged_buffers(packed)) if averaged else packed
+        write_to_modules(packed, weights, runs_load_hooks=True)
         if packed.calls:
             note_end_of_round(model, int(packed.seed), int(packed.calls))
         plain = {entry for entry in model.entries if isinstance(entry, int)}

@@ -1,5 +1,6 @@
 """Finds the plain attributes that a forward pass has changed, and chooses those that the state carries."""
 
+import types
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from .mutable import Mutable
 from .mutable_value import MutableValue, why_not_mutable
 
 ABSENT: Any = object()
+_A_MODE = object()
+"""Stands for a new value of `training`, which no state carries."""
 _NUMBERS = (int, float, np.number, np.bool_)
 
 
@@ -57,6 +60,8 @@ class PassReport(NamedTuple):
     """Given a plain tensor attribute and its substitute, whether the pass wrote to the substitute."""
     is_from_data: Callable[[Tensor], bool] | None
     """Whether a tensor was computed from the weights or the arguments. None if the pass wasn't followed."""
+    owner: object
+    """Stands for the loss and its precision. None unless the pass is eager."""
     may_carry_unasked: bool
     """False in a trace, in a transform and under `per_example`, where a state can't change its structure."""
 
@@ -74,15 +79,17 @@ def changes_in(
 
     `old_items` has a copy of each list and dict by id, since the pass may have edited one before replacing it.
     """
+    if now.get("training", site.training) != site.training:
+        yield Change(position, "training", join(site.path, "training"), before["training"], _A_MODE, False)
     for name in (now.keys() | before.keys()) - STOCK:
         old, new = before.get(name, ABSENT), now.get(name, ABSENT)
-        if new is old or site.derives(name) or callable(new):
+        if new is old or site.derives(name) or (new is ABSENT and hasattr(site.module, name)) or _same_method(old, new):
             continue
         is_in_place = new is substitutes.get(id(old), ABSENT) and new is not ABSENT
         if (
             not old.is_inference() and was_edited(old, new)
             if is_in_place
-            else not _are_equal(old_items.get(id(old), old), new)
+            else not are_equal(old_items.get(id(old), old), new)
         ):
             yield Change(position, str(name), join(site.path, str(name)), old, new, is_in_place)
 
@@ -104,6 +111,11 @@ def check_tables(sites: Iterable[Site], weights: Sequence[Tensor], assignable: C
                     f"The forward pass created the submodule {join(site.path, name)!r}, which the step neither "
                     "trains nor keeps. Run one forward pass before init."
                 )
+            elif (old := site.children.get(name)) is not None and type(child) is not type(old):
+                warn(
+                    f"The forward pass replaced the submodule {join(site.path, name)!r}, which a step puts back. "
+                    "Replace it between steps, with step.edit(state, fn)."
+                )
 
 
 def sort_changes(
@@ -112,22 +124,25 @@ def sort_changes(
     """Sort one module's changes: carried in the state, built again by each pass, and put back though maybe missed.
 
     A *table* is a cache that depends on no weight, argument or random number. One that a pass builds from nothing can
-    be built again. One that replaces an older table may depend on the passes before, so it is carried unasked, as is an
-    attribute that changes along with a buffer. The numbers that describe a table go with it.
+    be built again. One that replaces an older table, or comes with a number, may depend on the passes before. So that
+    is carried unasked with the number, as is an attribute that changes along with a buffer.
     """
     tables = {change.path: change for change in changes if _is_table(change, report, known_tables)}
-    is_rebuilt = not has_moved_buffer and not any(table.old_tensors for table in tables.values())
+    has_numbers = any(
+        not change.new_tensors and change.new is not _A_MODE for change in changes
+    )  # such as the table's length, or a count
+    is_rebuilt = not (has_moved_buffer or has_numbers or any(table.old_tensors for table in tables.values()))
     carried, rebuilt, put_back = list[Change](), list[Change](), list[Change]()
     for change in changes:
         can_hold = change.new is not ABSENT and not why_not_mutable(change.new)
-        is_cache = can_hold and bool(tables) and (change.path in tables or _describes_table(change))
+        is_cache = can_hold and bool(tables) and (change.path in tables or not change.new_tensors)
         is_companion = can_hold and has_moved_buffer and not any(t.requires_grad for t in change.new_tensors)
         is_unasked = ((is_cache and not is_rebuilt) or is_companion) and report.may_carry_unasked
-        is_asked = change.new is not ABSENT and mutable.takes(change.path, change.new)
+        is_asked = change.new is not ABSENT and change.new is not _A_MODE and mutable.takes(change.path, change.new)
         if not mutable.has_mesh and (is_unasked or (is_asked and (can_hold or mutable.spells_out(change.path)))):
             carried.append(change)
         else:
-            (rebuilt if is_cache and not has_moved_buffer else put_back).append(change)
+            (rebuilt if change.path in tables and not has_moved_buffer else put_back).append(change)
     return carried, rebuilt, put_back
 
 
@@ -140,14 +155,11 @@ def _is_table(change: Change, report: PassReport, known_tables: Container[str]) 
     return not any(map(report.is_from_data, tensors))
 
 
-def _describes_table(change: Change) -> bool:
-    """Whether the attribute may be a table's length, dtype or device. A step of one is a count of calls instead."""
-    is_count = type(change.old) is type(change.new) is int and change.new == change.old + 1
-    sizes = [leaf for leaf in tree.leaves(change.new) if not isinstance(leaf, float | Tensor)]
-    return not is_count and len(sizes) == len(tree.leaves(change.new))
+def _same_method(old: Any, new: Any) -> bool:
+    return isinstance(new, types.MethodType) and old == new
 
 
-def _are_equal(old: Any, new: Any) -> bool:
+def are_equal(old: Any, new: Any) -> bool:
     """Whether a new value is the old one again, at most in another dtype. Tensors on a device are not compared."""
     if old is ABSENT or new is ABSENT or why_not_mutable(old) or why_not_mutable(new):
         return False

@@ -14,11 +14,12 @@ from .._base.errors import listing, warn
 from .._base.paths import join
 from .attributes import ABSENT, Change, PassReport, changes_in, check_tables, sort_changes
 from .buffers import OVERWRITTEN, attributes_for, check_buffers_are_known, set_attribute, with_ties
+from .in_place import warn_of_edited_containers, warn_of_shared_memory
 from .marks import mark_attribute
 from .model import Model, Site, all_buffers
 from .mutable import Mutable
 from .mutable_value import Buffers, MutableValue, attributes_among
-from .put_back import PutBack, Use
+from .put_back import PutBack
 from .replacements import Replacements
 from .watched_name import WatchedName
 
@@ -85,6 +86,9 @@ class Binding:
         """The positions of the modules that were given an attribute, or a buffer that they don't have."""
         self._attributes: dict[str, MutableValue] = {}
         self._watched: dict[str, WatchedName] = {}
+        self._trials: dict[str, Change] = {}
+        self._given: dict[str, Any] = {}
+        """Each mutable attribute as it was given, with the object that its module got."""
         self._taken_on: list[tuple[nn.Module, str]] = []
         """The attributes that the state holds from this pass on."""
 
@@ -103,12 +107,12 @@ class Binding:
         return self
 
     def bind(
-        self, weights: Sequence[Tensor], buffers: Buffers, substitute: Callable[[Tensor], Tensor], watches: bool = False
+        self, weights: Sequence[Tensor], buffers: Buffers, substitute: Callable[[Tensor], Tensor], owner: object = None
     ) -> Any:
         """Return the tree that `init` was given, holding these tensors.
 
-        `substitute` gives what a module holds in place of a plain tensor attribute. `watches` is whether to find out if
-        the pass reads an attribute that an earlier pass changed in vain.
+        `substitute` gives what a module holds in place of a plain tensor attribute. A forward pass gives an `owner`,
+        as in `PassReport`, or True. It is then watched for the attributes that earlier passes changed in vain.
         """
         if buffers and (attributes := attributes_among(buffers)):
             self._attributes, buffers = attributes, {p: b for p, b in buffers.items() if p not in attributes}
@@ -128,9 +132,8 @@ class Binding:
                 table[name] = buffer
             if self._attributes or OVERWRITTEN in self.model.caches:
                 self._bind_attributes()
-            if watches and (put_back := self.model.caches.get("put_back")):
-                self._watched = put_back.watch(replacements)
-                self._extended.update(k for k, _, _ in put_back.suspects.values())
+            if owner and (put_back := self.model.caches.get("put_back")):
+                self._watch(put_back, owner)
             self._versions = replacements.versions()
             replacements.swap(replacements.dicts)
         return self.model.given(weights)
@@ -156,7 +159,7 @@ class Binding:
         `assignable` has the ids of the leaves that the pass may have replaced.
         """
         self._changed = changed = self.changed()
-        uses = self._end_watches() if self._watched else {}
+        read_first = self._end_watches() if self._watched else []
         if changed:
             check_tables([self.model.sites[k] for k in sorted(changed)], self._weights, assignable)
             now, ties = dict(all_buffers(self.model.sites)), self.model.buffer_ties
@@ -169,11 +172,14 @@ class Binding:
                 buffers[path] = MutableValue.of(value, path)
             elif path not in buffers:
                 raise RuntimeError(f"The forward pass deleted the mutable attribute {path!r}. Set it to None instead.")
-        if changed or self.substitutes or uses:
-            self._settle_attributes(buffers, uses, mutable, report)
+        if changed or self.substitutes or read_first or self._trials:
+            self._settle_attributes(buffers, read_first, mutable, report)
+        if report.is_from_data:
+            warn_of_shared_memory(self.model, self._originals, buffers, self._given, assignable)
+            warn_of_edited_containers(self.model, self.replacements.containers, self._container_copies, buffers)
         return buffers
 
-    def _settle_attributes(self, buffers: Buffers, uses: dict[str, Use], mutable: Mutable, report: PassReport) -> None:
+    def _settle_attributes(self, buffers: Buffers, read_first: list[str], mutable: Mutable, report: PassReport) -> None:
         """Add to `buffers` the attributes that the state takes on, and tell `PutBack` of the others."""
         put_back, lost, tables = PutBack.of(self.model), list[Change](), list[Change]()
         for site, changes in self._changes(self._changed or set(), report, buffers):
@@ -182,8 +188,10 @@ class Binding:
             buffers |= {change.path: MutableValue.of(change.new, change.path) for change in carried}
             self._taken_on += [(site.module, c.name) for c in carried]
             lost, tables = lost + others, tables + rebuilt
-        if lost or tables or uses:
-            put_back.note(lost, tables, {path: key for path, key in uses.items() if path not in buffers}, mutable)
+        put_back.note_tables(tables, report.owner)
+        lost += put_back.judge_trials(self._trials, self.replacements.dicts)
+        if lost or read_first:
+            put_back.note(lost, [path for path in read_first if path not in buffers], mutable)
 
     def _changes(self, changed: set[int], report: PassReport, held: Buffers) -> Iterator[tuple[Site, list[Change]]]:
         """By module. A flag that says that hooks were added is left out, since it must go when the hooks do."""
@@ -193,6 +201,7 @@ class Binding:
         for k in sorted(changed | {k for k, _, _ in replacements.tensors}):
             site, dicts = self.model.sites[k], (self._originals[k], replacements.dicts[k])
             found = changes_in(k, site, *dicts, self.substitutes, old_items, report.was_edited)
+            found = (change for change in found if change.path not in self._trials)
             if changes := [c for c in found if c.path not in held and not (has_new_hooks and c.new is True)]:
                 yield site, changes
 
@@ -206,14 +215,24 @@ class Binding:
         for path, attribute in values.items():
             k, name = self._locate(path)
             set_attribute(self.replacements.dicts[k], name, attribute)
+            self._given[path] = attribute, self.replacements.dicts[k].get(name)
 
-    def _end_watches(self) -> dict[str, Use]:
-        """Returns how the pass used each watched attribute."""
-        uses = {path: Use(key.first_use == "read", key.assignments) for path, key in self._watched.items()}
+    def _watch(self, put_back: PutBack, owner: object) -> None:
+        self._watched = put_back.watch(self.replacements)
+        self._extended.update(k for k, _, _ in put_back.suspects.values())
+        for path, trial in put_back.start_trials(owner).items():
+            if path not in self._attributes and self._originals[trial.position].get(trial.name) is None:
+                k, name = self._locate(path)
+                self._trials[path] = trial._replace(new=trial.old.clone().value())
+                self.replacements.dicts[k][name] = self._trials[path].new
+
+    def _end_watches(self) -> list[str]:
+        """Returns the paths of the watched attributes that the pass read before it assigned them."""
+        read_first = [path for path, key in self._watched.items() if key.first_use == "read"]
         for path, key in self._watched.items():
             if not key.is_set:
                 self.replacements.dicts[self._locate(path)[0]].pop(key, None)
-        return uses
+        return read_first
 
     def _locate(self, path: str) -> tuple[int, str]:
         """The position of an attribute's module, which is marked to be reset, and the attribute's name."""

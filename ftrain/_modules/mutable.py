@@ -122,4 +122,8 @@ def _may_be_created(glob: str, model: Model, losses: Iterable[Callable[..., Any]
     functions = [*losses, *(member for cls in own for member in vars(cls).values())] if classes else []
     codes = [inspect.unwrap(function).__code__ for function in functions if isinstance(function, types.FunctionType)]
     is_submodule = any(_matches(glob, site.path) for site in model.sites)
-    return not is_submodule and any(name in code.co_names or name in code.co_consts for code in codes)
+    return (
+        not is_submodule
+        and name not in STOCK
+        and any(name in code.co_names or name in code.co_consts for code in codes)
+    )

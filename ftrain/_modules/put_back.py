@@ -1,23 +1,19 @@
 """Warns of the plain attributes that a step puts back, where that makes a difference to training."""
 
 import re
-from typing import NamedTuple
+from collections import defaultdict
+from typing import Any
 
+from .._base import internals
+from .._base.containers import tensors_in
 from .._base.errors import listing, warn
 from .._base.selectors import as_globs
-from .attributes import ABSENT, Change
+from .attributes import ABSENT, Change, are_equal
 from .model import Model
 from .mutable import ON_A_MESH, Mutable
-from .mutable_value import why_not_mutable
+from .mutable_value import MutableValue, why_not_mutable
 from .replacements import Replacements
 from .watched_name import WatchedName, watch
-
-
-class Use(NamedTuple):
-    """How one pass used an attribute."""
-
-    is_read_first: bool
-    assignments: int
 
 
 class PutBack:
@@ -34,6 +30,7 @@ class PutBack:
         """The paths that have been warned of."""
         self.tables: set[str] = set()
         """The paths of the caches that each pass builds again."""
+        self._trials: dict[object, dict[str, Change]] = defaultdict(dict)
         self._faults: dict[str, str | None] = {}
 
     @classmethod
@@ -50,21 +47,10 @@ class PutBack:
         modules, dicts = replacements.modules, replacements.dicts
         return {path: watch(modules[k], dicts[k], name) for path, (k, name, _) in self.suspects.items()}
 
-    def note(self, changes: list[Change], tables: list[Change], uses: dict[str, Use], mutable: Mutable) -> None:
-        """Take what a pass has changed, and how it used the suspects. Warn of each lost value once.
-
-        A table is watched for one pass. If that assigns it twice, it was the first value of something that moves on.
-        """
-        read_first = [path for path, use in uses.items() if use.is_read_first]
-        for path in self.tables.intersection(uses):
-            if path in read_first and uses[path].assignments < 2:
-                read_first.remove(path)
-            if path not in read_first:
-                del self.suspects[path]
+    def note(self, changes: list[Change], read_first: list[str], mutable: Mutable) -> None:
+        """Take what a pass has changed, and the suspects whose old values it read. Warn of each lost value once."""
         changes = [change for change in changes if change.path not in self.lost]
-        tables = [table for table in tables if table.path not in self.tables]
-        self.tables.update(table.path for table in tables)
-        for change in (*changes, *tables):
+        for change in changes:
             self.suspects[change.path] = change.position, change.name, id(change.old)
             self._faults[change.path] = None if change.new is ABSENT else why_not_mutable(change.new)
         lost = sorted({*read_first, *(change.path for change in changes if change.is_running_value)})
@@ -79,7 +65,37 @@ class PutBack:
             f"pass starts from the old value. {remedy}"
         )
 
+    def note_tables(self, tables: list[Change], owner: object) -> None:
+        """Keep each new table for the next pass of the same `owner`, which shows whether it is really a cache."""
+        for table in tables:
+            if table.path not in self.tables and owner is not None:
+                self._trials[owner][table.path] = table._replace(old=MutableValue.of(table.new, table.path).clone())
+        self.tables.update(table.path for table in tables)
+
+    def start_trials(self, owner: object) -> dict[str, Change]:
+        """By path, the tables that this pass gets as the last one left them, each as a `MutableValue` in `old`."""
+        return self._trials.pop(owner, {}) if self._trials else {}
+
+    def judge_trials(self, trials: dict[str, Change], dicts: list[dict[str, Any]]) -> list[Change]:
+        """Return the tables to which the pass gave other values of the same shapes. Those are running values."""
+        moved = []
+        for path, trial in trials.items():
+            given, now = trial.new, dicts[trial.position].get(trial.name)
+            pairs = list(zip(trial.old.tensors, tensors_in(now)))
+            is_alike = all((old.shape, old.dtype) == (new.shape, new.dtype) for old, new in pairs)
+            is_kept = now is given and not any(internals.was_written(new) for _, new in pairs)
+            if is_alike and not is_kept and not are_equal(trial.old.value(), now):
+                self.tables.discard(path)
+                moved += [trial._replace(old=old, new=new, is_in_place=True) for old, new in pairs[:1]]
+        return moved
+
     def _remedy(self, lost: list[str], mutable: Mutable) -> str:
+        others = [path for path in lost if not _is_mode(path)]
+        for_modes = "Set the mode at the start of the loss, or between steps, and then call step.init(state)."
+        remedies = [self._how_to_carry(others, mutable)] if others else []
+        return " ".join(remedies + [for_modes] * (others != lost))
+
+    def _how_to_carry(self, lost: list[str], mutable: Mutable) -> str:
         if mutable.has_mesh:
             return f"With a mesh, mutable= can't carry it. {ON_A_MESH}"
         if faults := [path for path in lost if self._faults[path]]:
@@ -89,8 +105,12 @@ class PutBack:
             )
         positions = {self.suspects[path][0] for path in lost}
         beside = [path for path, (k, _, _) in self.suspects.items() if k in positions]
-        paths = sorted(path for path in (*self.lost, *beside) if not self._faults[path])
+        paths = sorted(path for path in (*self.lost, *beside) if not self._faults[path] and not _is_mode(path))
         if len(paths) > 8:
             paths = [re.sub(r"(?<![^.])\d+(?=\.)", "*", path) for path in paths]
         globs = list(dict.fromkeys([*(as_globs(mutable.selector) or ()), *paths]))
         return f"To carry it over, pass mutable={globs!r} to make_train_step, or make it a buffer with register_buffer."
+
+
+def _is_mode(path: str) -> bool:
+    return path.rpartition(".")[2] == "training"

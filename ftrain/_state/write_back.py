@@ -19,7 +19,7 @@ from .packed import PackedState
 from .sharding import assign, is_dtensor
 
 
-def write_to_modules(packed: PackedState, weights: Sequence[Tensor]) -> None:
+def write_to_modules(packed: PackedState, weights: Sequence[Tensor], runs_load_hooks: bool) -> None:
     """Give each parameter and buffer new memory, except a frozen parameter that already shares the state's."""
     model = packed.layout.model
     tables = buffer_tables(model, packed.buffers)
@@ -40,7 +40,8 @@ def write_to_modules(packed: PackedState, weights: Sequence[Tensor]) -> None:
     _write_attributes(model, attributes_among(packed.buffers))
     model.caches[WRITTEN_AT] = packed.calls
     note_written_weights(model)
-    _act_as_loaded(model)
+    if runs_load_hooks:
+        _act_as_loaded(model)
     for site in model.sites:
         _derive_weights(site.module)
         if isinstance(site.module, nn.RNNBase):
@@ -49,10 +50,20 @@ def write_to_modules(packed: PackedState, weights: Sequence[Tensor]) -> None:
 
 
 def _act_as_loaded(model: Model) -> None:
-    """Let the modules drop what they derived from their old weights, by the signs that `load_state_dict` gives."""
-    for entry in model.entries:
-        if isinstance(entry, nn.Module) and any(map(internals.reacts_to_loading, entry.modules())):
-            entry.load_state_dict(entry.state_dict(), strict=False)
+    """Run the modules' load hooks, so that they drop what they derived from their old weights.
+
+    The hooks work on copies of the weights, since a hook may convert values, and a state shares the frozen ones.
+    """
+    modules = [entry for entry in model.entries if isinstance(entry, nn.Module)]
+    for module in (each for each in modules if any(map(internals.reacts_to_loading, each.modules()))):
+        held = [(param, param.data) for param in module.parameters() if type(param) is nn.Parameter]
+        try:
+            for param, data in held:
+                param.data = internals.copy_on_write(data)
+            module.load_state_dict(module.state_dict(), strict=False)
+        finally:
+            for param, data in held:
+                param.data = data
 
 
 def _write_attributes(model: Model, held: dict[str, MutableValue]) -> None:

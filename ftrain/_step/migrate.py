@@ -157,15 +157,25 @@ class Migration:
         old_model, kept = self.old.layout.model, set(self.old_leaf_ids.values())
         new = set(_attributes(self.model, self.model.owners.keys() - self.old_leaf_ids.keys()).values())
         dropped = _attributes(old_model, old_model.owners.keys() - kept)
-        if lost := [self.old.layout.paths[j] for j in sorted(dropped) if dropped[j] in new and not self._was_held(j)]:
+        rewound = {j for j in dropped if dropped[j] in new} | self._copied_leaves()
+        if lost := [self.old.layout.paths[j] for j in sorted(rewound) if not self._was_held(j)]:
             warn(
-                f"{listing(lost)} was resized, pruned or parametrized in the module, which doesn't hold the trained "
-                "values, so the new state starts it from the module's. The old state still has the trained values in "
-                "its params: copy them over. Next time, make the change with step.edit(state, fn)."
+                f"{listing(lost)} was resized, pruned, parametrized or copied in the module, which doesn't hold the "
+                "trained values, so the new state starts it from the module's. The old state still has the "
+                "trained values in its params: copy them over. Next time, make the change with step.edit(state, fn)."
             )
         if not is_transformed() and not is_bound(old_model):
             taken = {path for j in dropped for path in old_model.index.names[j]}
             EditWatch.of(old_model).look(self.old, taken | self._new_buffers)
+
+    def _copied_leaves(self) -> set[int]:
+        """The old trained leaves whose first row, as the module has it, is that of a new leaf."""
+        old_model, fresh = self.old.layout.model, self.model.owners.keys() - self.old_leaf_ids.keys()
+        if not (rows := {_first_row(self.given[i]) for i in fresh} - {None}):
+            return set()
+        trained = old_model.owners.keys() & self.old.layout.partitions_of.keys()
+        held = {j: internals.parameter_table(site.module).get(name) for j, (site, name) in old_model.owners.items()}
+        return {j for j in trained if held[j] is not None and _first_row(held[j]) in rows}
 
     def _match_leaves(self, old_model: Model) -> dict[int, int]:
         """Map each surviving leaf's new id to its old id. A parameter is matched by module and name, not by path."""
@@ -178,6 +188,14 @@ class Migration:
             if j is not None and (tensor.shape == self.weights[j].shape or getattr(tensor, RELEASED, False)):
                 old_leaf_ids[i] = j
         return old_leaf_ids
+
+
+def _first_row(tensor: Any) -> tuple[float, ...] | None:
+    """A few leading values. None if they are all the same, as in a fresh bias, and so say nothing."""
+    if type(tensor) is not nn.Parameter or tensor.is_meta or tensor.layout != torch.strided:
+        return None
+    values = tuple((tensor[:1] if tensor.ndim > 1 else tensor).detach().flatten()[:16].tolist())
+    return values if len(set(values)) > 1 else None
 
 
 def leading_rows(new: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,20 +9,22 @@ from .config import StepConfig
 
 
 class ReplayWatch:
-    """Modules that were written back get a fresh seed. This covers copies of them, and pytrees of tensors."""
+    """Modules that were written back get a fresh seed. This covers copies, reloaded modules and plain tensors."""
 
     def __init__(self, config: StepConfig) -> None:
         self._adds_noise = bool(config.per_example and config.per_example.noise_multiplier)
-        self._last: tuple[Run, int, Mark] | None = None
+        self._last: tuple[Run, int, Mark, list[int]] | None = None
 
     def observe(self, packed: PackedState) -> None:
         """Take a state that `init` has made with the default seed. One from the same weights is meant as a repeat."""
         model, weight = packed.layout.model, packed.weights()[next(iter(packed.layout.partitions_of))]
-        last, self._last = self._last, (Run.of(model), int(packed.seed), Mark.of(weight))
+        modules = [id(site.module) for site in model.sites]
+        last, self._last = self._last, (Run.of(model), int(packed.seed), Mark.of(weight), modules)
         if last is None or last[1] != packed.seed:
             return
-        run, _, mark = last
-        is_spent = run.has_stepped if self._adds_noise else run.was_written_back and _has_dropout(model)
+        run, _, mark, last_modules = last
+        goes_on = run.was_written_back or modules == last_modules
+        is_spent = run.has_stepped and (self._adds_noise or (goes_on and _has_dropout(model)))
         if is_spent and not mark.matches(weight):
             warn(
                 f"This state has the same seed as the last one that this step made, so it will draw the same "

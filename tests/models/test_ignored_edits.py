@@ -102,6 +102,23 @@ def test_init_warns_before_it_rewinds_a_weight_that_no_step_of_this_state_traine
         step.init(state)
 
 
+def test_init_warns_of_a_layer_that_was_replaced_by_a_larger_copy():
+    step, state, model = started(nn.Sequential(nn.Linear(4, 2, bias=False)))
+    larger = nn.Linear(4, 3, bias=False)
+    larger.weight.data[:2], model[0] = model[0].weight.data, larger
+    with pytest.warns(UserWarning, match="'0.weight' was resized, pruned, parametrized or copied"):
+        step.init(state)
+
+
+def test_load_hooks_change_no_weight():
+    (model := nn.Linear(4, 2)).bias.requires_grad_(False)
+    model.register_load_state_dict_post_hook(lambda module, _: [p.data.zero_() for p in module.parameters()] and None)
+    step, state, _ = started(model)
+    before = copy.deepcopy(state.params)
+    assert_identical(dict(ftrain.write_back(state).named_parameters()), before)
+    assert_identical((state.params, step.edit(state, lambda _: None).params), (before, before))
+
+
 def test_init_of_a_state_with_the_same_step_is_the_identity():
     params = {"z": torch.ones(3), "net": batchnorm_net(), "a": torch.ones(300, 2), "m": torch.ones(2, 2)}
     spec = optim.partition({"whole": (["z", "m", "a"], optim.lamb(0.1)), "rest": (..., optim.ema(optim.adam(), 0.9))})

@@ -150,7 +150,7 @@ def test_a_cache_and_its_length_stay_together(where):
     assert_trains_like_torch(Cached(where), loss, [torch.randn(rows, 4) for rows in (2, 5, 3, 7, 4)])
 
 
-@pytest.mark.parametrize("move", [lambda old: old * 0.5, lambda old: old + torch.randn(4)], ids=["decay", "noise"])
+@pytest.mark.parametrize("move", [lambda old: old * 0.5, lambda old: old + torch.randn(4), lambda old: old.add_(1)])
 def test_a_running_value_that_depends_on_no_data_is_no_cache(move):
     def with_gain(model, x):
         if model.gain is None:
@@ -160,6 +160,52 @@ def test_a_running_value_that_depends_on_no_data_is_no_cache(move):
 
     (model := nn.Linear(4, 4)).gain = None
     assert cure(run(model, with_gain)[1]) == ["gain"]
+
+
+def test_a_counter_beside_a_cache_is_carried():
+    def counting(model, x):
+        model.mask, model.tokens = torch.ones(4) if model.mask is None else model.mask, model.tokens + len(x)
+        return loss(model, x * model.mask) * model.tokens / 8
+
+    (model := nn.Linear(4, 4)).mask, model.tokens = None, 0
+    assert_trains_like_torch(model, counting, batches())
+
+
+@pytest.mark.parametrize(
+    ("prepare", "change", "message"),
+    [
+        (lambda m: setattr(m, "h", [torch.zeros(4)]), lambda m, y: m.h.__setitem__(0, y), r"items of 'h'.*\['h'\]"),
+        (lambda m: setattr(m, "row", m.q[0]), lambda m, y: m.q.add_(y), "'row' holds 'q' or a view"),
+        (lambda m: setattr(m, "all", [m.q]), lambda m, y: m.q.add_(y), "'all' holds 'q' or a view"),
+        (lambda m: None, lambda m, y: m.training and m.eval(), r"'training'.*step.init\(state\)"),
+        (lambda m: setattr(m, "act", torch.tanh), lambda m, y: m.act(y).sum() and setattr(m, "act", abs), "'act'"),
+        (lambda m: setattr(m, "act", nn.Tanh()), lambda m, y: setattr(m, "act", nn.ReLU()), "replaced the submodule"),
+    ],
+)
+def test_other_changes_that_a_step_would_miss(prepare, change, message):
+    def changing(model, x):
+        change(model, model(x).detach()[0])
+        return loss(model, x)
+
+    (model := nn.Linear(4, 4)).register_buffer("q", torch.zeros(2, 4))
+    prepare(model)
+    assert re.search(message, run(model, changing)[1][0])
+
+
+def test_one_tensor_under_two_mutable_names_is_warned_of():
+    (model := nn.Linear(4, 4)).a = model.b = torch.zeros(4)
+    _, messages = run(model, lambda m, x: loss(m, x + m.b) + m.a.add_(1).sum(), mutable=["a", "b"])
+    assert "'b' holds 'a'" in messages[0]
+
+
+def test_a_running_value_in_a_namespace_argument_is_warned_of():
+    def carrying(model, x, carry):
+        carry.h = model(x + carry.h).detach()
+        return loss(model, x)
+
+    step = make_train_step(carrying, optim.sgd())
+    with pytest.warns(UserWarning, match="'h' of its SimpleNamespace argument.*aux"):
+        step(step.init(nn.Linear(4, 4)), torch.ones(4), types.SimpleNamespace(h=torch.zeros(4)))
 
 
 EDITS = {

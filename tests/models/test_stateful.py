@@ -115,7 +115,7 @@ def trained_once():
 def test_init_warns_before_it_returns_a_changed_weight_to_its_first_values(change):
     step, state, model = trained_once()
     CHANGES[change](model[0])
-    with pytest.warns(UserWarning, match=r"'0.weight' was resized, pruned or parametrized.*step.edit"):
+    with pytest.warns(UserWarning, match=r"'0.weight' was resized, pruned, parametrized or copied.*step.edit"):
         step.init(state)
 
 
@@ -207,7 +207,7 @@ def test_init_warns_when_pruning_is_made_permanent_in_the_untrained_module():
     prune.identity(model[0], "weight")
     state, _ = step(step.init(model), X)
     prune.remove(model[0], "weight")
-    with pytest.warns(UserWarning, match="'0.weight_orig' was resized, pruned or parametrized"):
+    with pytest.warns(UserWarning, match="'0.weight_orig' was resized, pruned, parametrized or copied"):
         step.init(state)
 
 
