@@ -103,9 +103,9 @@ def attributes(node: Any) -> dict[str, Any]:
     return {name: getattr(node, name) for name in slots} | dict(getattr(node, "__dict__", {}))
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: Any, *, objects: bool = False) -> list[Tensor]:
     found: list[Tensor] = []
-    map_tensors(lambda tensor: found.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
+    map_tensors(lambda tensor: found.append(tensor) or tensor, value, objects=objects)  # type: ignore[func-returns-value]
     return found
 
 

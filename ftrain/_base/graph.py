@@ -17,6 +17,7 @@ _children, _variable, _first = (
     operator.attrgetter("variable"),
     operator.itemgetter(0),
 )
+_grad_fn = operator.attrgetter("grad_fn")
 _is_custom = partial(type.__subclasscheck__, BackwardCFunction)
 
 
@@ -34,12 +35,12 @@ def nodes_beneath(roots: Iterable[Any], skip: Container[Any] = (), most: int | N
     return nodes
 
 
-def leaves_beneath(tensor: Tensor) -> tuple[dict[int, Tensor], set[str]]:
-    """The leaves that `tensor` was computed from, by id, and the names of the custom nodes on the way."""
-    if (root := tensor.grad_fn) is None:
-        return {id(tensor): tensor}, set()
-    nodes = nodes_beneath([root])
+def leaves_beneath(*tensors: Tensor) -> tuple[dict[int, Tensor], set[str]]:
+    """The leaves that `tensors` were computed from, by id, and the names of the custom nodes on the way."""
+    roots = list(map(_grad_fn, tensors))
+    nodes = nodes_beneath(roots)
     kinds = list(map(type, nodes))
     leaves = list(map(_variable, compress(nodes, map(operator.is_, kinds, repeat(internals.AccumulateGrad)))))
+    leaves += compress(tensors, map(operator.is_, roots, repeat(None)))
     custom = filter(_is_custom, set(kinds))
     return dict(zip(map(id, leaves), leaves)), {kind.__name__ for kind in custom}

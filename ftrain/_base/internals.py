@@ -234,20 +234,29 @@ current_level: Callable[[], int | None] = torch._C._functorch.maybe_current_leve
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 """`writes`, for a tensor that is no inference tensor."""
 
+is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
 AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 """The class of the autograd nodes that stand for leaves."""
 
 
-def run_backward(loss: Tensor, cotangent: Tensor, inputs: tuple[Tensor, ...] | None) -> tuple[Tensor | None, ...]:
+def run_backward(
+    loss: Tensor, cotangent: Tensor, inputs: tuple[Tensor, ...] | None, keeps_graph: bool = False
+) -> tuple[Tensor | None, ...]:
     """`torch.autograd.grad(loss, inputs, cotangent, allow_unused=True)`, or with None, `loss.backward(cotangent)`.
 
     The public functions would turn the function modes off, and a recomputation needs those of the forward pass.
     """
     return torch.autograd.graph._engine_run_backward(
-        (loss,), (cotangent,), False, False, inputs or (), allow_unreachable=True, accumulate_grad=inputs is None
+        (loss,), (cotangent,), keeps_graph, False, inputs or (), allow_unreachable=True, accumulate_grad=inputs is None
     )
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a hook: call `callback` when the running backward pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def function_modes() -> list[Any]:

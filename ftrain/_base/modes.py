@@ -66,9 +66,13 @@ class step_modes(contextlib.ContextDecorator):
 
 @contextmanager
 def _without_callers_modes() -> Iterator[None]:
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else NO_CONTEXT, without_autocast():
+        yield
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
     with ExitStack() as stack:
-        if torch.is_inference_mode_enabled():
-            stack.enter_context(torch.inference_mode(False))
         for device_type in filter(torch.is_autocast_enabled, _autocast_device_types()):
             stack.enter_context(torch.autocast(device_type, enabled=False))
         yield

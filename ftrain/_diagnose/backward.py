@@ -11,9 +11,10 @@ from torch.autograd.function import BackwardCFunction
 
 from .. import tree
 from .._base import internals
+from .._base.containers import tensors_in
 from .._base.graph import nodes_beneath
 from .._modules.model import Model
-from .callsite import Call, Watch, flaw, tensors_in
+from .callsite import Call, Watch, flaw
 from .report import Fault
 
 
@@ -29,9 +30,9 @@ class BackwardWatch(Watch):
         self.origins: dict[int, Fault] = {}
         """By node id, the origin of the non-finite gradient that the node received."""
 
-    def begin(self, params: Any, args: tuple[Any, ...]) -> None:
+    def begin(self, params: Any, args: tuple[Any, ...], shared: list[Tensor]) -> None:
         leaves = [*map(self.model.parameter, self.model.owners), *tree.leaves(params)]
-        self.node_ids, self.leaves = {}, {id(leaf): leaf for leaf in leaves}
+        self.leaves |= {id(leaf): leaf for leaf in leaves}
 
     def end(self, loss: Any) -> None:
         if isinstance(loss, Tensor) and loss.grad_fn:

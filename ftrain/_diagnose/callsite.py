@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._base import internals
-from .._base.containers import map_tensors
+from .._base.containers import tensors_in
 from .._base.errors import is_library
 from .._base.tensors import real
 from .._modules.model import Model
@@ -48,22 +48,31 @@ class Watch(TorchFunctionMode):
         self.model, self.paths = model, {id(site.module): site.path for site in model.sites}
         self.fault: Fault | None = None
 
-    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def around(self, function: Callable[..., Any], *, is_shared: bool, gets_shared: bool) -> Callable[..., Any]:
+        """Watch a loss, whose argument after `params` may be the shared result, or the function that makes that."""
+
         def watched(params: Any, /, *args: Any, **kwargs: Any) -> Any:
             if self.fault:  # in an earlier microbatch
                 return function(params, *args, **kwargs)
-            self.begin(params, (*args, kwargs) if kwargs else args)
+            shared, own = (args[0], args[1:]) if gets_shared else (None, args)
+            self.begin(params, (*own, kwargs) if kwargs else own, tensors_in(shared, objects=True))
             with self:
                 result = function(params, *args, **kwargs)
-            self.end(result[0] if isinstance(result, tuple) and result else result)
+            if is_shared:
+                self.end_shared(tensors_in(result, objects=True))
+            else:
+                self.end(result[0] if isinstance(result, tuple) and result else result)
             return result
 
         return watched
 
-    def begin(self, params: Any, args: tuple[Any, ...]) -> None:
+    def begin(self, params: Any, args: tuple[Any, ...], shared: list[Tensor]) -> None:
         pass
 
     def end(self, loss: Any) -> None:
+        pass
+
+    def end_shared(self, results: list[Tensor]) -> None:
         pass
 
     def call(self, func: Any) -> Call:
@@ -85,17 +94,6 @@ def name_of(func: Any) -> str:
     """The name of a function, an operator or a property, without surrounding underscores."""
     name = getattr(func, "__name__", str(func))
     return func.__self__.__name__ if name == "__get__" else name.strip("_")
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(note, value)
-    return found
 
 
 def extremes(tensor: Tensor | None) -> tuple[float, float]:

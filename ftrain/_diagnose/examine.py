@@ -1,6 +1,7 @@
 """`diagnose`: reruns the loss in several ways, and turns the results into a report."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,11 +9,15 @@ import torch
 from .._base.errors import describe, listing
 from .._base.interrupts import defer_sigint
 from .._base.modes import is_transformed, step_modes
+from .._base.tensors import widest
 from .._grad.keywords import pack_arguments
 from .._optim_core.controls import Active, read_active
+from .._optim_core.hyper_values import HyperValues
+from .._state.packed import PackedState
 from .._state.train_state import TrainState, check_state
 from .._step.api import TrainStep
 from .._step.ignored_edits import warn_of_ignored_edits
+from .._step.plan import Planner
 from .draws import OneStream
 from .forward import nonfinite_inputs
 from .measure import are_finite, measure
@@ -37,16 +42,20 @@ def diagnose(step: TrainStep, state: TrainState, *args: Any, active: Active = No
     """
     _check(step, state)
     with defer_sigint(), step_modes():
-        (packed, _), config = step._open(state), step._config
+        (packed, planner), config = step._open(state), step._config
         warn_of_ignored_edits(packed)
         active_names = [name for name, flag in read_active(config.resolved, active).items() if flag is None or flag]
         stream = OneStream(packed.devices) if step._compiled and not step._compiled.failure else None
         reports, arguments = Diagnoses(), pack_arguments(args, kwargs)
         for loss in config.losses:
-            wrt = packed.layout.union([name for name in loss.partitions if name in active_names])
-            reports[loss.key] = _examine(
-                Passes(config, step._objectives[loss.key], loss, packed, wrt, arguments, stream)
+            names = [name for name in loss.partitions if name in active_names]
+            report = _examine(
+                Passes(config, step._objectives, loss, packed, packed.layout.union(names), arguments, stream)
             )
+            if not report.found_inf and _is_spike(report, names, packed, planner):
+                note = "The gradient norm is above skip_large_gradients's max_norm, so the step would be skipped."
+                report = replace(report, _notes=(note, *report._notes))
+            reports[loss.key] = report
     return reports.get(None, reports)
 
 
@@ -107,6 +116,20 @@ def _examine(passes: Passes) -> Diagnosis:
     leaves = worst_first(leaves, dtype == torch.float16)
     fields = first.loss, scale, first.norm, found_inf, leaves, fault, largest, first.spoiled_buffers
     return Diagnosis(*fields, dtype, str(passes.loss), tuple(notes))
+
+
+def _is_spike(report: Diagnosis, names: list[str], packed: PackedState, planner: Planner) -> bool:
+    layout = packed.layout
+
+    def squares(norm: float) -> torch.Tensor:
+        return torch.full((), norm, dtype=widest(packed.scalar_device), device=packed.scalar_device).square()
+
+    for name in names if report.leaves else ():
+        hyper = HyperValues.at(planner.config.resolved, name, packed.counts[name], planner.leaf_factors)
+        norm = math.hypot(*(report.leaves[layout.paths[i]].grad_norm for i in layout.members[name]))
+        if any(hyper.spikes(squares(report.grad_norm), squares(norm))):
+            return True
+    return False
 
 
 def _largest_scale(passes: Passes, fits_now: bool, headroom: float) -> float | None:

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from .. import tree
 from .._base import internals
-from .._base.containers import OPAQUE, attributes
+from .._base.containers import OPAQUE, attributes, tensors_in
 from .._base.tensors import address
 from .._grad.in_place import edits_first_argument
 from .._grad.microbatches import Microbatches
 from .._modules.model import Model, all_buffers
-from .callsite import Call, Watch, extremes, flaw, name_of, tensors_in
+from .callsite import Call, Watch, extremes, flaw, name_of
 from .report import Fault
 
 _VIEWS = ("T", "mT", "H", "mH", "data", "real", "imag")
@@ -41,12 +41,22 @@ class ForwardWatch(Watch):
         self.names: dict[int, tuple[Tensor, str]] = {}
         self.origins: dict[tuple[str, int], tuple[Tensor, Origin]] = {}
         """Keyed by tensor id and, for writes through views, by address. Holding the tensor prevents their reuse."""
+        self.shared_origins: dict[int, Origin] = {}
+        """By a tensor's position in the shared result, since a loss may get a copy."""
 
-    def begin(self, params: Any, args: tuple[Any, ...]) -> None:
+    def begin(self, params: Any, args: tuple[Any, ...], shared: list[Tensor]) -> None:
         named = [*_named("args", args), *all_buffers(self.model.sites)]
         named += [(self.model.index.paths[i], self.model.parameter(i)) for i in self.model.owners]
         named += [(path or "params", leaf) for path, leaf in zip(self.model.entry_paths, tree.leaves(params))]
         self.names, self.origins = {id(leaf): (leaf, name) for name, leaf in named if isinstance(leaf, Tensor)}, {}
+        for k, tensor in enumerate(shared):
+            if k in self.shared_origins and flaw(tensor):
+                self._remember(tensor, self.shared_origins[k])
+
+    def end_shared(self, results: list[Tensor]) -> None:
+        for k, tensor in enumerate(results):
+            if kind := flaw(tensor):
+                self.shared_origins.setdefault(k, self._origin(tensor, kind, lambda: Call("return", None, None, None)))
 
     def end(self, loss: Any) -> None:
         if isinstance(loss, Tensor) and (kind := flaw(loss)):

@@ -1,7 +1,7 @@
 """Evaluates one loss on one batch for `diagnose`: as the step would, in float32, or watching for NaN and inf."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -14,9 +14,10 @@ from .._base import internals
 from .._base.containers import map_tensors
 from .._base.tensors import HALF_DTYPES
 from .._grad.forward import LossOutput
-from .._grad.objective import LossSpec, Objective
+from .._grad.objective import SHARED, LossSpec, Objective, Running
 from .._grad.snapshot import snapshot
 from .._grad.sources import LossGrads
+from .._state.layout import LossKey
 from .._state.packed import PackedState
 from .._step.config import StepConfig
 from .backward import BackwardWatch
@@ -32,7 +33,7 @@ class Passes:
     def __init__(
         self,
         config: StepConfig,
-        objective: Objective,
+        objectives: Mapping[LossKey, Objective],
         loss: LossSpec,
         packed: PackedState,
         wrt: Sequence[int],
@@ -40,7 +41,11 @@ class Passes:
         stream: OneStream | None,
     ) -> None:
         # Use a separate plan cache, so that a watch's torch calls aren't recorded as the loss's.
-        objective = replace(objective, _plans=weakref.WeakKeyDictionary())
+        self.objectives = {
+            key: replace(objectives[key], _plans=weakref.WeakKeyDictionary())
+            for key in objectives.keys() & {SHARED, loss.key}
+        }
+        objective = self.objectives[loss.key]
         if config.per_example:  # its noise would hide every underflow
             objective.per_example = replace(config.per_example, noise_multiplier=0.0)
         self.config, self.loss, self.packed, self.wrt, self.args = config, loss, packed, wrt, args
@@ -53,11 +58,11 @@ class Passes:
         """Evaluate in the step's precision. The gradients are multiplied by `scale`, by default the state's."""
         is_first = scale is None and self.policy.compute in HALF_DTYPES
         with self.draws.recording() if is_first else nullcontext():
-            return self._run(self.loss.function, scale or self.scale, in_float32=False)
+            return self._run(None, scale or self.scale, in_float32=False)
 
     def in_float32(self, scale: float) -> LossOutput:
         """Evaluate on the master weights, with autocast off."""
-        return self._run(self.loss.function, scale, in_float32=True)
+        return self._run(None, scale, in_float32=True)
 
     def forward_fault(self) -> Fault | None:
         return self._watched(ForwardWatch(self.packed.layout.model), in_float32=False)
@@ -67,24 +72,31 @@ class Passes:
 
     def _watched(self, watch: Watch, in_float32: bool) -> Fault | None:
         with _uncompiled():
-            self._run(watch.around(self.loss.function), 1.0 if in_float32 else self.scale, in_float32)
+            self._run(watch, 1.0 if in_float32 else self.scale, in_float32)
         return watch.fault
 
-    def _run(self, function: Callable[..., Any], scale: float, in_float32: bool) -> LossOutput:
+    def _run(self, watch: Watch | None, scale: float, in_float32: bool) -> LossOutput:
         packed, key, args = self.packed, self.loss.key, self.args
         before = packed.scales[key]
         packed = replace(packed, scales={key: before._replace(scale=torch.full_like(before.scale, scale))})
         weights = packed.weights() if in_float32 else self.objective.weights(packed)
         is_upcast = in_float32 and self.policy.compute in HALF_DTYPES
         if is_upcast:
-            # Keep the policy: it fixes mixed-dtype calls, such as with a half tensor that the loss closes over.
-            function, model = _without_autocast(function, packed.devices), packed.layout.model
+            model = packed.layout.model
             subclass_ids = {i for i in model.owners if type(model.parameter(i)) is not nn.Parameter}
             weights = [weight if i in subclass_ids else _upcast(weight) for i, weight in enumerate(weights)]
             packed = replace(packed, buffers=tree.map(_upcast, packed.buffers))
             args = map_tensors(_upcast, tuple(args))
-        self.objective.loss_fn = self.stream.around(function) if self.stream else function
-        source, restore = LossGrads({key: self.objective}, args, {}), snapshot(self.args)
+        for objective in self.objectives.values():
+            function, is_shared = objective.spec.function, objective.spec.key == SHARED
+            if watch:
+                gets_shared = SHARED in self.objectives and not is_shared
+                function = watch.around(function, is_shared=is_shared, gets_shared=gets_shared)
+            # The policy stays: it fixes mixed-dtype calls, such as with a half tensor that the loss closes over.
+            function = _without_autocast(function, packed.devices) if is_upcast else function
+            objective.loss_fn = self.stream.around(function) if self.stream else function
+        source, restore = LossGrads(self.objectives, args, {}), snapshot(self.args)
+        source.begin(Running({key: self.wrt}))
         try:
             with self.draws.repeating() if is_upcast else nullcontext():
                 return source.evaluate_at(packed, key, self.wrt, weights, args)

@@ -61,7 +61,7 @@ class Diagnosis:
     loss_scale: float
     grad_norm: float
     found_inf: bool
-    """Whether the step would be skipped."""
+    """Whether the step would be skipped for a value that isn't finite."""
     leaves: dict[str, LeafReport]
     """The leaves that this loss trains, by path, worst first."""
     fault: Fault | None

@@ -11,16 +11,15 @@ from torch import Tensor
 from .._base.modes import NO_CONTEXT
 from .._base.profiling import phase
 from .._base.tensors import is_readable, to_device_async, widest
-from .._grad.accumulation import Sum, mean_of, part_weights, summed
+from .._grad.accumulation import EvaluateMicrobatch, Sum, mean_of, part_weights, summed
 from .._grad.forward import LossOutput
 from .._grad.keywords import refuse_keyword_batch
 from .._grad.microbatches import Microbatches
-from .._grad.sources import ExternalGrads, LossGrads, warn_of_no_gradient
+from .._grad.sources import UNMOVED, ExternalGrads, LossGrads, warn_of_no_gradient
 from .._modules.mutable_value import Buffers
 from .._state.layout import LossKey
 from .._state.packed import PackedState
 from .._state.sharding import is_dtensor
-from .._state.streams import Stream
 from .blocks import BlockScheduler
 from .buffers import sync_buffers
 from .collectives import Collectives
@@ -35,6 +34,7 @@ class DistributedLossGrads(LossGrads):
             collectives.process_groups,
             packed.scalar_device,
         )
+        self.labels, self._cache = (self.process_groups.rank,), None
         self.batch_weight = next(iter(self.objectives.values())).batch_weight
         self.is_split = any(isinstance(arg, Microbatches) for arg in self.args)
         if self.batch_weight:
@@ -54,7 +54,13 @@ class DistributedLossGrads(LossGrads):
         return (self._weights, float(total)) if is_readable(total) else (list(map(self._tensor, self._weights)), total)
 
     def evaluate_at(
-        self, packed: PackedState, key: LossKey, wrt: Sequence[int], weights: Sequence[Tensor], args: Sequence[Any]
+        self,
+        packed: PackedState,
+        key: LossKey,
+        wrt: Sequence[int],
+        weights: Sequence[Tensor],
+        args: Sequence[Any],
+        moved: Mapping[int, Tensor] = UNMOVED,
     ) -> LossOutput:
         collectives, process_groups, objective = self.collectives, self.process_groups, self.objectives[key]
         with phase("collectives"):
@@ -67,13 +73,15 @@ class DistributedLossGrads(LossGrads):
             weights = collectives.gather_weights(weights, blocks)
 
         def microbatch(args: Sequence[Any], buffers: Buffers, scale: Tensor, number: int) -> LossOutput:
-            stream = Stream.of(packed, key, number, process_groups.rank)
             with blocks.microbatch(number, scale) if blocks else NO_CONTEXT:
-                output = objective.evaluate(packed, weights, buffers, args, wrt, scale, stream, sink=blocks)
+                output = self._microbatch(packed, key, wrt, weights, moved, blocks, args, buffers, scale, number)
                 return output._replace(buffers={path: materialize(buffer) for path, buffer in output.buffers.items()})
 
+        def sum_of(evaluate: EvaluateMicrobatch, buffers: Buffers) -> Sum:
+            return summed(evaluate, self.args, buffers, self.scale(packed, key), shares, total)
+
         with self._propagate_errors(blocks, flags=3 + len(wrt)):
-            local = summed(microbatch, self.args, packed.buffers, self.scale(packed, key), shares, total)
+            local = sum_of(microbatch, self._first_buffers(packed, key, weights, lambda *a: sum_of(*a).output))
         with phase("collectives"):
             output = self._all_reduce(packed, local, wrt, blocks)
         if output.loss is not None and not output.grads:
@@ -126,7 +134,7 @@ class DistributedExternalGrads(ExternalGrads):
     """A plain gradient is of one rank's batch, and is averaged over the ranks. A DTensor is of all their batches."""
 
     def __init__(self, local: ExternalGrads, collectives: Collectives) -> None:
-        super().__init__(local.grads, local.scales)
+        super().__init__(local.grads, local.scales, local.outputs)
         self.collectives = collectives
 
     def value_and_grad(
@@ -145,4 +153,4 @@ class DistributedExternalGrads(ExternalGrads):
             ]
             grads = self.collectives.reduce_grads(plain, reached, None)
             grads |= {i: layout.shard_specs[i].to_local(given[i]) for i in sharded}
-        return LossOutput(None, None, grads, packed.buffers)
+        return self._output(packed, key, grads)

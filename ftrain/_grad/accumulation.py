@@ -1,7 +1,8 @@
 """Gradient accumulation: the weighted mean of a loss and its gradients over microbatches."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
@@ -28,7 +29,7 @@ class Sum(NamedTuple):
     counted: float | Tensor
     """The total share of the microbatches that returned a loss."""
     is_short: bool
-    """Whether some microbatch returned None, so that the shares don't add up to 1."""
+    """Whether the shares may not add up to 1, as when a microbatch returned None."""
 
 
 def accumulate(
@@ -37,13 +38,44 @@ def accumulate(
     buffers: Buffers,
     scale: Tensor,
     batch_weight: Callable[..., Any] | None,
+    may_stream: Callable[[bool], bool],
 ) -> LossOutput:
-    """Call `evaluate` on each microbatch in `args`, and return the weighted mean loss and gradients."""
+    """Call `evaluate` on each microbatch in `args`, and return the weighted mean loss and gradients.
+
+    `may_stream` says whether each may be drawn when it is needed, given whether their total weight is known by then.
+    """
     if not any(map(isinstance, args, repeat(Microbatches))):
         return evaluate(args, buffers, scale, 0)
-    weights = part_weights(args, batch_weight, scale.device)
     exact = scale.to(widest(scale.device))  # a float32 `scale * share` would round float64 gradients
+    first, *others = (k for k, arg in enumerate(args) if isinstance(arg, Microbatches))
+    parts = args[first]._parts
+    if parts.is_pending and not others and may_stream(bool(parts.expected) and not batch_weight):
+        return mean_of(_streamed(evaluate, args, first, buffers, exact, batch_weight))
+    weights = part_weights(args, batch_weight, scale.device)
     return mean_of(summed(evaluate, args, buffers, exact, weights, sum(weights)))
+
+
+def _streamed(
+    evaluate: EvaluateMicrobatch,
+    args: Sequence[Any],
+    position: int,
+    buffers: Buffers,
+    scale: Tensor,
+    batch_weight: Callable[..., Any] | None,
+) -> Sum:
+    """`summed`, with an estimate for the total weight, which `mean_of` corrects: the first weight times the count."""
+    parts = args[position]._parts
+    count, total = max(parts.expected, 1), list[Any]()
+
+    def with_share(index: int, part: Any) -> tuple[Any, Sequence[Any]]:
+        weight = _checked_weight(batch_weight(part), index) if batch_weight else 1
+        weight = to_device_async(weight, scale.device) if isinstance(weight, Tensor) else weight
+        if not total and (isinstance(weight, Tensor) or weight):
+            total.append(count * (torch.where(weight > 0, weight, 1.0) if isinstance(weight, Tensor) else weight))
+        return weight / total[0] if total else 0, [*args[:position], part, *args[position + 1 :]]
+
+    result = _sum(evaluate, map(with_share, itertools.count(), parts.stream()), buffers, scale)
+    return result._replace(is_short=result.is_short or bool(batch_weight) or len(result.output.aux) != count)
 
 
 def summed(
@@ -63,27 +95,33 @@ def summed(
     if not split:
         only = evaluate(args, buffers, scale / total, 0)
         return Sum(only, 0, True) if only.loss is None else Sum(only._replace(loss=only.loss / total), 1 / total, False)
-    is_on_device = isinstance(total, Tensor)
-    denominator = torch.where(total > 0, total, 1.0) if is_on_device else total
+    denominator = torch.where(total > 0, total, 1.0) if isinstance(total, Tensor) else total or 1
+    slices = (dict(zip(split, microbatch)) for microbatch in zip(*split.values()))
+    calls = ([each.get(k, arg) for k, arg in enumerate(args)] for each in slices)
+    return _sum(evaluate, zip((weight / denominator for weight in weights), calls), buffers, scale)
 
+
+def _sum(
+    evaluate: EvaluateMicrobatch, calls: Iterable[tuple[Any, Sequence[Any]]], buffers: Buffers, scale: Tensor
+) -> Sum:
+    """`calls` gives each microbatch's share and arguments."""
     sums: dict[int, Tensor] = {}
-    aux: list[Any] = [None] * len(weights)
-    shares, terms = [], []
-    for index, (weight, microbatch) in enumerate(zip(weights, zip(*split.values()))):
-        if not is_on_device and weight == 0:
+    aux: list[Any] = []
+    shares, terms, is_short = [], [], False
+    for share, args in calls:
+        aux.append(None)
+        if not isinstance(share, Tensor) and share == 0:
             continue
-        share, slices = weight / denominator, dict(zip(split, microbatch))
-        output = evaluate([slices.get(k, arg) for k, arg in enumerate(args)], buffers, scale * share, index)
-        aux[index] = output.aux
+        output = evaluate(args, buffers, scale * share, len(aux) - 1)
+        aux[-1], is_short = output.aux, is_short or output.loss is None
         if output.loss is not None:
-            output = _dropped_unless(weight != 0, output, buffers) if is_on_device else output
+            output = _dropped_unless(share != 0, output, buffers) if isinstance(share, Tensor) else output
             assert output.loss is not None
             _add(sums, output.grads)
             shares.append(share)
             terms.append(to_device_async(output.loss, scale.device) * share)
             buffers = output.buffers
-        del output  # free these gradients before computing the next microbatch's
-    is_short = len(terms) < sum(is_on_device or weight != 0 for weight in weights)
+        del output, args  # free these gradients and this microbatch before the next is drawn
     return Sum(LossOutput(torch.stack(terms).sum() if terms else None, aux, sums, buffers), sum(shares), is_short)
 
 

@@ -44,13 +44,17 @@ class AutogradGuard(Guard):
     ) -> None:
         super().__init__(weights, paths, inputs, upcast)
         self.replaces_inference_tensors = self.looks_at_all = replaces_inference_tensors
-        self.in_backward = False
+        self.in_backward, self.has_half_graph = False, False
         self.saw_backward = False
         """Whether the loss, or a hook of its graph, has called `backward()`."""
         self.accumulates = False
         """Whether the backward pass fills `.grad`s."""
         self.were_modules_changed: Callable[[], object] | None = None
         """Set if the forward pass ran without this guard."""
+        self.twins: dict[int, Tensor] = {}
+        """By the id of a leaf, the shared pass's leaf for the same weight, if that is another tensor."""
+        self.on_inner_error: Callable[[Exception], BaseException | None] = lambda error: None
+        """Given the error of an inner derivative, returns what must stop the pass, even if the loss would catch it."""
         self._arrays: list[tuple[Tensor, Tensor]] = []
         """Weights that NumPy was given a copy of, each with that copy."""
         self._swapped: dict[nn.Module, dict[str, Tensor]] = {}
@@ -76,9 +80,22 @@ class AutogradGuard(Guard):
 
     def call(self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self.saw_backward |= name == "backward"
-        if func is torch.autograd.backward or func is torch.autograd.grad:
-            return self._differentiate(func, args, kwargs) if self.upcast or self.in_backward else func(*args, **kwargs)
-        return super().call(func, name, args, kwargs)
+        if func is not torch.autograd.backward and func is not torch.autograd.grad:
+            return super().call(func, name, args, kwargs)
+        try:
+            if func is torch.autograd.grad and not self.twins.keys().isdisjoint(map(id, args[1])):
+                return self._differentiate_with_twins(args[0], args[1], kwargs)
+            return self._differentiate(func, args, kwargs)
+        except (RuntimeError, ValueError) as error:
+            if reason := self.on_inner_error(error):
+                self.stop(reason)
+            raise
+
+    def adopt(self, shared: "AutogradGuard") -> None:
+        """Also look after the shared pass's weights, since the backward pass will go through its graph."""
+        self._weight_ids.update(map(id, shared.weights))
+        self._swapped |= shared._swapped
+        self.has_half_graph = bool(shared.upcast)
 
     def on_write(self, tensor: Tensor) -> None:
         self.inputs.back_up(tensor)
@@ -166,6 +183,8 @@ class AutogradGuard(Guard):
 
         A mode is off while it handles a call. Given edges instead of tensors, autograd doesn't come back to it.
         """
+        if not (self.upcast or self.in_backward or self.has_half_graph):
+            return func(*args, **kwargs)
         tensors = [t for t in tree.leaves((args, kwargs.get("inputs"))) if isinstance(t, Tensor)]
         if kwargs.get("inputs") or kwargs.get("is_grads_batched") or not all(map(_is_recorded, tensors)):
             return func(*args, **kwargs)
@@ -177,6 +196,20 @@ class AutogradGuard(Guard):
             return grads
         pairs, create_graph = zip(grads, args[1]), kwargs["create_graph"]
         return tuple(torch.zeros_like(x, requires_grad=create_graph) if grad is None else grad for grad, x in pairs)
+
+    def _differentiate_with_twins(self, outputs: Any, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        twins = {k: self.twins[id(x)] for k, x in enumerate(inputs) if id(x) in self.twins}
+        args = outputs, (*inputs, *twins.values())
+        grads = list(self._differentiate(torch.autograd.grad, args, {**kwargs, "allow_unused": True}))
+        for k, grad in zip(twins, grads[len(inputs) :]):
+            grads[k] = sum_of_grads(grads[k], None if grad is None else grad.to(inputs[k].dtype))
+        if not kwargs.get("allow_unused") and any(grad is None for grad in grads[: len(inputs)]):
+            raise RuntimeError("An input of autograd.grad was not used in the graph. Pass allow_unused=True.")
+        return tuple(grads[: len(inputs)])
+
+
+def sum_of_grads(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    return second if first is None else first if second is None else first.to_dense() + second.to_dense()
 
 
 class _Forbidding(TorchFunctionMode):

@@ -1,6 +1,6 @@
 """The modules' buffers in a forward pass, which works on copies of the state's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -16,9 +16,15 @@ from .errors import UnsupportedLossError
 from .leaves import LeafMaker
 
 
-def private_buffers(buffers: Buffers, model: Model, leaves: LeafMaker, others: Sequence[Tensor]) -> Buffers:
+def private_buffers(
+    buffers: Buffers,
+    model: Model,
+    leaves: LeafMaker,
+    others: Sequence[Tensor],
+    copy: Callable[[Tensor], Tensor] | None = None,
+) -> Buffers:
     """Copies for a pass to write to, in the dtypes that it needs. `others` are the weights and arguments."""
-    copies = {path: buffer.clone() for path, buffer in buffers.items()}
+    copies = {path: copy(b) if copy and isinstance(b, Tensor) else b.clone() for path, b in buffers.items()}
     if internals.transform_level():
         copies |= _statistics_by_member(copies, model, others)
     if not leaves.is_half and not leaves.recast:
@@ -65,6 +71,12 @@ def next_buffers(old: Buffers, given: Buffers, now: Buffers) -> Buffers:
             buffer = buffer.to(before.dtype)
         buffers[path] = buffer
     return buffers
+
+
+def were_moved(given: Buffers, now: Buffers) -> bool:
+    """Whether a pass has replaced a buffer that it was `given`, or has written to one. It reads no tensor's values."""
+    (given, old_skeletons), (now, skeletons) = split_tensors(given), split_tensors(now)
+    return skeletons != old_skeletons or any(t is not given.get(p) or internals.was_written(t) for p, t in now.items())
 
 
 def refuse_changed_buffers(old: Buffers, given: Buffers, now: Buffers) -> None:

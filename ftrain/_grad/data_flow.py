@@ -1,10 +1,10 @@
 """Follows what the tensors of a forward pass were computed from, to tell a cache from a result of the pass."""
 
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import tree
 from .._base.containers import attributes, is_plain_record, tensors_in
@@ -21,18 +21,24 @@ class Tags:
     """A bit mask for each tensor, which a call's results inherit from its operands."""
 
     def __init__(self) -> None:
-        self._masks = WeakIdKeyDictionary()
+        self._masks: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        """By id. A weak dictionary would run Python when a tensor dies, and a Ctrl-C in that callback is lost."""
+
+    def observe(self, name: str, operands: Sequence[Tensor], result: Any) -> None:
+        """Take one call. For the read of an attribute, `name` is the attribute's."""
+        self.pass_on(name, operands, result, self.inherited(name, operands))
 
     def of(self, tensors: Iterable[Tensor]) -> int:
         mask = 0
         for tensor in tensors:
-            mask |= self._masks.get(tensor, 0)
+            if (entry := self._masks.get(id(tensor))) and entry[0]() is tensor:
+                mask |= entry[1]
         return mask
 
     def set(self, values: Iterable[Any], mask: int) -> None:
         for value in values:
             if isinstance(value, Tensor):
-                self._masks[value] = mask
+                self._masks[id(value)] = weakref.ref(value), mask
 
     def inherited(self, name: str, operands: Sequence[Tensor]) -> int:
         """Without the operands that give only a shape, a dtype or a device."""

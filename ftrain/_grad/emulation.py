@@ -6,13 +6,14 @@ overflow and underflow of the forward and backward passes are those of half prec
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._base import internals
+from .._base.precision import Policy
 from .._base.tensors import HALF_DTYPES
 
 _MATMUL_OPS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "convolution", "convolution_backward"}
@@ -28,6 +29,13 @@ _CPU_FEATURES = {
 def has_matrix_units(dtype: torch.dtype) -> bool:
     features = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
     return any(features.get(feature) for feature in _CPU_FEATURES[dtype]) and torch.backends.mkldnn.is_available()
+
+
+def needs_emulation(policy: Policy, devices: Iterable[torch.device]) -> bool:
+    """Whether a pass over weights on `devices` runs under `Emulation`."""
+    if policy.compute not in HALF_DTYPES or not any(device.type == "cpu" for device in devices):
+        return False
+    return not has_matrix_units(policy.compute) if policy.emulate is None else policy.emulate
 
 
 class Emulation(internals.DispatchMode):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 import types
 from collections.abc import Collection, Sequence
 from functools import partial
@@ -17,12 +18,12 @@ from .._base import internals
 from .._base.errors import listing
 from .._base.graph import leaves_beneath
 from .._base.interrupts import interruptible
-from .._base.modes import in_autograd_loss
+from .._base.modes import NO_CONTEXT, in_autograd_loss
 from .._base.profiling import phase
 from .._base.tensors import alias, to_device_async
-from .autograd_guard import AutogradGuard
+from .autograd_guard import AutogradGuard, sum_of_grads
 from .errors import NeedsAutograd, NeedsGuard, UnsupportedLossError, original_was_used
-from .forward import Forward
+from .forward import Forward, ForwardPlan
 from .func_guard import FuncGuard
 from .leaves import ConstantCache
 from .untracked import UntrackedGraphs
@@ -102,12 +103,17 @@ def by_autograd(
 
     The weights are protected by the guard or, where the first pass has shown that to be cheaper, by a snapshot.
     """
-    plan, paths = forward.plan, forward.model.index.paths
+    plan, paths, shared = forward.plan, forward.model.index.paths, forward.shared
     with phase("bind"):
-        leaves = forward.leaves.for_autograd(weights, wrt)
+        if shared:
+            forward.leaves.reused = shared.reused
+        leaves = forward.leaves.for_autograd(weights, plan.tracked(wrt))
         inputs = forward.bind(weights, leaves, for_autograd=True, cache=cache)
         guard = AutogradGuard(forward.protected, paths, inputs, forward.upcast, plan.meets_inference_tensors)
         is_guarded = plan.needs_guard is not False or not forward.is_eager or bool(inputs.borrowed or inputs.detached)
+        is_guarded |= bool(forward.kept or (shared and shared.twins))
+        if sink is None and len(leaves) < len(forward.packed.layout.partitions_of):
+            guard.on_inner_error = partial(_track_all_after, plan)
         is_first = plan.needs_guard is None and forward.is_eager
         may_be_compiled = forward.is_eager and (is_first or plan.has_custom_backward)  # and so write unseen
         if may_be_compiled and forward.upcast:
@@ -122,14 +128,18 @@ def by_autograd(
 
     token, grads = in_autograd_loss.set(True), dict[int, Tensor]()
     try:
-        with check:
-            loss, aux = _call(forward, guard if is_guarded else None, leaves)
+        with check, _through_shared_graph(forward, guard, leaves) if shared else NO_CONTEXT:
+            loss, aux = _call(forward, guard, is_guarded, leaves)
             forward_calls = guard.calls
             if loss is not None and loss.requires_grad:
                 if not is_guarded:
                     guard.were_modules_changed, guard.looks_at_all = forward.binding.changed, True
                 with phase("backward"):
-                    grads, plan.has_custom_backward = _backward(forward, guard, loss, scale, leaves, sink)
+                    leaves = {i: leaves[i] for i in wrt} if plan.tracks_all else leaves
+                    twins = {~i: twin for i, twin in shared.twins.items() if i in leaves} if shared else {}
+                    grads, plan.has_custom_backward = _backward(forward, guard, loss, scale, leaves | twins, sink)
+                    for i in twins.keys() & grads.keys():
+                        grads[~i] = sum_of_grads(grads.get(~i), grads.pop(i))  # type: ignore[assignment]
                 if plan.has_custom_backward or guard.calls > forward_calls:  # Python code ran in the backward pass
                     plan.needs_guard = True
                 elif is_first:
@@ -144,14 +154,33 @@ def by_autograd(
     return loss, aux, grads
 
 
-def _call(forward: Forward, guard: AutogradGuard | None, leaves: dict[int, Tensor]) -> tuple[Tensor | None, Any]:
+def _through_shared_graph(forward: Forward, guard: AutogradGuard, leaves: dict[int, Tensor]) -> Any:
+    if not (shared := forward.shared) or not shared.graph:
+        return NO_CONTEXT
+    guard.adopt(shared.graph.guard)
+    guard.twins = {id(leaves[i]): twin for i, twin in shared.twins.items()}
+    return shared.graph.entered_from(forward.binding, guard)
+
+
+def _track_all_after(plan: ForwardPlan, error: BaseException | None) -> NeedsGuard | None:
+    """An inner derivative fails if it is by another loss's leaf, which is a constant. The next pass tracks that too."""
+    while error and not re.search("does not require grad|non-empty inputs|cannot be empty", str(error)):
+        error = error.__context__
+    plan.tracks_all |= error is not None
+    return NeedsGuard() if error else None
+
+
+def _call(
+    forward: Forward, guard: AutogradGuard, is_guarded: bool, leaves: dict[int, Tensor]
+) -> tuple[Tensor | None, Any]:
     try:
         internals.set_grad_enabled(True)
-        result = forward.call(guard)
-    except RuntimeError as error:
-        if forward.plan.meets_inference_tensors or "Inference tensors cannot be saved" not in str(error):
+        result = forward.call(guard if is_guarded else None)
+    except Exception as error:
+        if not forward.plan.meets_inference_tensors and "Inference tensors cannot be saved" in str(error):
+            forward.plan.meets_inference_tensors = True
+        elif is_guarded or not guard.on_inner_error(error):
             raise
-        forward.plan.meets_inference_tensors = True
         raise NeedsGuard from None
     finally:
         internals.set_grad_enabled(False)
@@ -167,7 +196,10 @@ def _call(forward: Forward, guard: AutogradGuard | None, leaves: dict[int, Tenso
 def _backward(
     forward: Forward, guard: AutogradGuard, loss: Tensor, scale: Tensor, leaves: dict[int, Tensor], sink: Sink | None
 ) -> tuple[dict[int, Tensor], bool]:
-    """The gradients of `leaves`, and whether part of the backward pass is a custom `autograd.Function`."""
+    """The gradients of `leaves`, and whether part of the backward pass is a custom `autograd.Function`.
+
+    The key `~i` stands for the shared pass's twin of leaf `i`.
+    """
     found, custom_nodes = leaves_beneath(loss)
     others = map(found.__getitem__, found.keys() - map(id, leaves.values()))
     # A reentrant checkpoint calls backward() itself. So may a hook on another leaf, which autograd.grad wouldn't run.
@@ -179,7 +211,7 @@ def _backward(
     wrt = leaves
     if sink or not all(map(_requires_grad, leaves.values())):
         wrt = {i: leaf for i, leaf in leaves.items() if (may_hide_leaves or id(leaf) in found) and leaf.requires_grad}
-    cotangent = _cotangent(loss, scale)
+    cotangent, keeps_graph = _cotangent(loss, scale), bool(forward.shared and forward.shared.keeps_graph)
     guard.in_backward, guard.protects_weights = True, sink is None  # a sink refills the weights' memory itself
     grads: Sequence[Any] = ()
     if may_hide_leaves or sink:
@@ -187,20 +219,16 @@ def _backward(
             wrt[i].register_post_accumulate_grad_hook(partial(_on_grad_ready, sink, i))
         with guard.preserve_grads(found.values()) as reached:
             with guard, guard.forbid_swapped_weights():
-                interruptible(internals.run_backward, loss, cotangent, None)
+                interruptible(internals.run_backward, loss, cotangent, None, keeps_graph)
             forward.refuse_originals(reached())
         grads = [leaf.grad for leaf in wrt.values()]
     elif wrt:
         with guard:
-            grads = interruptible(internals.run_backward, loss, cotangent, tuple(wrt.values()))
+            grads = interruptible(internals.run_backward, loss, cotangent, tuple(wrt.values()), keeps_graph)
         if guard.saw_backward:  # a hook has replayed a gradient, which went to `.grad`
             direct = dict(zip(wrt, grads))
-            wrt, grads = leaves, [_total(direct.get(i), leaf.grad) for i, leaf in leaves.items()]
+            wrt, grads = leaves, [sum_of_grads(direct.get(i), leaf.grad) for i, leaf in leaves.items()]
     return dict(compress(zip(wrt, grads), map(operator.is_not, grads, repeat(None)))), bool(custom_nodes)
-
-
-def _total(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    return second if first is None else first if second is None else first.to_dense() + second.to_dense()
 
 
 def _cotangent(loss: Tensor, scale: Tensor) -> Tensor:

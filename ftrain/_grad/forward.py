@@ -24,18 +24,21 @@ from .._modules.binding import Binding
 from .._modules.mutable import Mutable
 from .._modules.mutable_value import Buffers
 from .._state.half_leaves import half_leaves
+from .._state.layout import LossKey
 from .._state.packed import PackedState
-from .._state.sharding import full_tensor
-from .buffers import next_buffers, private_buffers, refuse_changed_buffers
+from .buffers import next_buffers, private_buffers, refuse_changed_buffers, were_moved
 from .data_flow import DataFlow, warn_of_stored_results
-from .emulation import has_matrix_units
+from .emulation import needs_emulation
 from .errors import NeedsAutograd, original_was_used
 from .guard import Guard
 from .inputs import Inputs
+from .kept_tensors import KeptTensors
 from .keywords import with_keywords
 from .leaves import ConstantCache, LeafMaker
+from .loss_value import read_loss
 from .masters import Masters
 from .second_order import SecondOrder
+from .shared_input import SharedInput
 from .upcast import Upcast
 from .weight_check import FrozenRows, snapshot_cost
 
@@ -57,20 +60,17 @@ class LossOutput(NamedTuple):
 class ForwardPlan:
     """What one loss's forward passes have in common, for states of one layout on one set of devices."""
 
-    def __init__(self, packed: PackedState, policy: Policy, mutable: Mutable, has_own_precision: bool) -> None:
-        self.mutable = mutable
+    def __init__(
+        self, packed: PackedState, key: LossKey, policy: Policy, mutable: Mutable, has_own_precision: bool
+    ) -> None:
+        self.key, self.mutable = key, mutable
         self.compute, self.is_half = policy.compute, policy.compute in HALF_DTYPES
         self.half_leaf_ids = [i for group in packed.flat_buffers if group.half for i in group.leaf_ids]
         if has_own_precision:
             self.half_leaf_ids = sorted(half_leaves(policy, packed.layout, packed.weights()))
         self.generators = TorchGenerators(packed.devices)
         self.device_types = {device.type for device in set(packed.devices)}
-        on_cpu = any(group.device_type == "cpu" for group in packed.flat_buffers)
-        self.emulates = (
-            self.is_half
-            and on_cpu
-            and (not has_matrix_units(policy.compute) if policy.emulate is None else policy.emulate)
-        )
+        self.emulates = needs_emulation(policy, [group.device for group in packed.flat_buffers])
         self.snapshot_cost = math.inf if self.is_half else snapshot_cost(packed)
         self.frozen_rows = FrozenRows()
         self.needs_guard: bool | None = None
@@ -85,6 +85,15 @@ class ForwardPlan:
         """Whether the loss has used a tensor made in inference mode, which autograd can't save as it is."""
         self.edits_large_inputs: bool | None = None
         """Whether the first pass wrote to a large argument or attribute. None until then."""
+        self.moves_buffers: bool | None = None
+        """Whether the first pass wrote to a buffer or replaced one. None until then."""
+        self.tracks_all = False
+        """Whether every trained leaf requires grad, since the loss takes an inner derivative by another loss's."""
+        self._trained = list(packed.layout.partitions_of)
+
+    def tracked(self, wrt: Sequence[int]) -> Sequence[int]:
+        """The ids of the leaves that require grad in a pass that is differentiated for `wrt`."""
+        return self._trained if self.tracks_all else wrt
 
 
 class Forward:
@@ -100,7 +109,10 @@ class Forward:
         args: Sequence[Any],
         packed: PackedState,
         buffers: Buffers,
+        shared: SharedInput | None,
+        kept: KeptTensors | None,
     ) -> None:
+        self.shared, self.kept = shared, kept
         self.plan, self.loss_fn, self.args, self.packed, self.old_buffers = plan, loss_fn, args, packed, buffers
         self.model = packed.layout.model
         self.binding = Binding(self.model)
@@ -129,7 +141,7 @@ class Forward:
         cache: ConstantCache | None = None,
     ) -> Inputs:
         """Give the modules `weights`, with the tensors in `wrt` for the leaves to differentiate."""
-        buffers = self.old_buffers
+        buffers, self.wrt = self.old_buffers, wrt
         if mutable := self.packed.layout.mutable:
             paths = {i: self.model.index.paths[i] for i in mutable}
             self.old_buffers = {path: weights[i] for i, path in paths.items()} | buffers
@@ -156,26 +168,40 @@ class Forward:
 
     def call(self, guard: Guard | None) -> tuple[Tensor | None, Any]:
         """Run the loss, in grad mode. Returns the loss, in float32 at least, and `aux`."""
+        self.guard = guard
         plan, second_order = self.plan, NO_CONTEXT if not self.keeps_graph else SecondOrder()
         precision = autocast(plan.compute, plan.device_types) if plan.is_half else NO_CONTEXT
         loss_fn, args = with_keywords(self.loss_fn, self._args)
+        shared = [self.shared.argument] if self.shared else []
         if guard and plan.follows_data and (self.model.sites or any(map(is_plain_record, self.args))):
-            self._data_flow = guard.data_flow = DataFlow(self.weights, tensors_in(self._args))
+            self._data_flow = DataFlow(self.weights, [*tensors_in(self._args), *tensors_in(shared, objects=True)])
+        if self.kept:
+            self.kept.begin_pass(
+                self.weights, tensors_in(shared, objects=True), self.shared.reached if self.shared else ()
+            )
+        if guard and (self._data_flow or self.kept):
+            guard.observers = list(filter(None, [self._data_flow, self.kept]))
             looked_at_all, guard.looks_at_all = guard.looks_at_all, True
         try:
             with phase("forward"), precision, guard or NO_CONTEXT, second_order:
-                result = interruptible(loss_fn, self._params, *args)
+                result = interruptible(loss_fn, self._params, *shared, *args)
         except RuntimeError as error:
             _explain_threads(error, plan.is_half)
             raise
         plan.follows_data &= not guard
-        if guard and guard.data_flow:
-            guard.data_flow, guard.looks_at_all = None, looked_at_all
+        if guard and guard.observers:
+            guard.observers, guard.looks_at_all = (), looked_at_all
         if not torch.is_grad_enabled():  # the loss left it off. The engine puts the caller's mode back
             torch.set_grad_enabled(True)
         if guard and guard.pending_error:
             raise guard.pending_error
-        return _read_result(result, self.packed.scalar_device)
+        loss, aux = self.read_result(result)
+        if self.kept and loss is not None:
+            self.kept.check(self.plan.key, loss)
+        return loss, aux
+
+    def read_result(self, result: Any) -> tuple[Tensor | None, Any]:
+        return read_loss(result, self.packed.scalar_device)
 
     def finish(self, loss: Tensor | None, aux: Any, grads: dict[int, Tensor], keeps_buffers: bool) -> LossOutput:
         """Collect the results, cut from the graph and sharing no memory with the state."""
@@ -193,6 +219,8 @@ class Forward:
         for i in self.packed.layout.mutable:
             path = self.model.index.paths[i]
             self._buffers, buffers[path] = self._buffers | {path: self.weights[i]}, self._mutable_leaf(i)
+        if self.plan.moves_buffers is None and self.is_eager:
+            self.plan.moves_buffers = were_moved(self._buffers, buffers)
         if keeps_buffers:
             refuse_changed_buffers(self.old_buffers, self._buffers, buffers)
         if set(map(_layout, grads.values())) != {torch.strided}:
@@ -200,9 +228,7 @@ class Forward:
         buffers = next_buffers(self.old_buffers, self._buffers, buffers) if buffers else buffers
         if self.inputs.has_backups:
             buffers = {path: buffer.clone() for path, buffer in buffers.items()}
-        return LossOutput(
-            None if loss is None else loss.clone(), None if aux is None else self._detached(aux), grads, buffers
-        )
+        return LossOutput(None if loss is None else loss.clone(), self.read_aux(aux), grads, buffers)
 
     def find_node_hooks(self, leaves: Mapping[int, Tensor]) -> bool:
         """Whether the loss has hooked the accumulation of a leaf's gradient. Warns of such hooks on the originals."""
@@ -243,7 +269,9 @@ class Forward:
             )
         return new.to(old.dtype)
 
-    def _detached(self, aux: Any) -> Any:
+    def read_aux(self, aux: Any) -> Any:
+        if aux is None:
+            return None
         if is_transformed():
             return map_tensors(torch.clone, aux, objects=True)
         assert self.inputs is not None
@@ -258,27 +286,3 @@ def _explain_threads(error: RuntimeError, is_half: bool) -> None:
             "This was raised in another thread. The weights are in half precision, but autocast is thread-local: enter "
             "torch.autocast in that thread too."
         )
-
-
-def _read_result(result: Any, scalar_device: torch.device) -> tuple[Tensor | None, Any]:
-    if type(result) is Tensor and result.dtype is torch.float32 and not result.ndim:
-        return result, None
-    loss, aux = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-    if loss is None:
-        return None, aux
-    if type(loss) is int and loss == 0:  # the sum of no terms
-        return torch.zeros((), device=scalar_device), aux
-    if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
-        if isinstance(loss, Tensor):
-            remedy = (
-                "Reduce it with .mean() or .sum()." if loss.numel() != 1 else "Make it a real floating-point value."
-            )
-        elif isinstance(loss, float):
-            remedy = "Return the tensor itself, without .item() or float()."
-        else:
-            remedy = "Pick the loss out of it, and return anything else as aux."
-        error = ValueError if isinstance(loss, Tensor) else TypeError
-        raise error(
-            f"loss_fn must return a scalar tensor, (scalar, aux) or None, but the loss is {describe(loss)}. {remedy}"
-        )
-    return full_tensor(loss).reshape(()).to(torch.promote_types(loss.dtype, torch.float32)), aux

@@ -14,7 +14,7 @@ from .._base import internals
 from .._base.modes import is_tracing
 from .._base.tensors import HALF_DTYPES, address
 from .compiled_upcast import call_compiled
-from .data_flow import DataFlow
+from .data_flow import Tags
 from .errors import weight_was_edited
 from .in_place import HIDDEN_WRITES, RESHAPES, edits_first_argument, hidden_writes
 from .inputs import Inputs
@@ -67,7 +67,8 @@ class Guard(TorchFunctionMode):
         self._last_conversion: tuple[object, weakref.ref[Tensor]] | None = None
         """The last constant vector that `to` converted, and the result."""
         self.recast_a_constant = False
-        self.data_flow: DataFlow | None = None
+        self.observers: Sequence[Tags] = ()
+        """These see each call that takes the slow path."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -119,8 +120,9 @@ class Guard(TorchFunctionMode):
             self.saw_reshape_in_place = True
             self.inputs.note_write(args[0])
         result = self.call(func, name, args, kwargs)
-        if self.data_flow:
-            self.data_flow.observe(name, tensor_arguments(args, kwargs), result)
+        for observer in self.observers:
+            what = getattr(func.__self__, "__name__", name) if name == "__get__" else name
+            observer.observe(what, tensor_arguments(args, kwargs), result)
         if name in ("to", "float") and not torch.is_grad_enabled() and self._is_cast_to_master(args[0], result):
             self._last_cast = args[0], result
         elif name in ("to", "float") and result is not args[0] and not result.requires_grad:

@@ -29,16 +29,19 @@ class LeafMaker:
     ) -> None:
         self.packed, self.parameters, self.is_half, self.is_eager = packed, parameters, is_half, is_eager
         self.recast = packed.layout.recast
+        self.reused: dict[int, Tensor] = {}
+        """The leaves that come from the shared pass, and so have their hooks already."""
 
     def for_autograd(self, weights: Sequence[Tensor], wrt: Sequence[int]) -> dict[int, Tensor]:
-        """New leaves that require grad, and that nobody else has."""
+        """New leaves that require grad, and that nobody else has, beside those in `reused`."""
+        wrt = list(itertools.filterfalse(self.reused.__contains__, wrt)) if self.reused else wrt
         tensors = list(map(weights.__getitem__, wrt))
         if len(self.parameters) == len(weights) and set(map(type, tensors)) == {Tensor}:
-            return dict(zip(wrt, map(internals.make_parameter, tensors, repeat(True))))
+            return dict(zip(wrt, map(internals.make_parameter, tensors, repeat(True)))) | self.reused
         return {
             i: nn.Parameter(alias(t)) if i in self.parameters else alias(t).requires_grad_()
             for i, t in zip(wrt, tensors)
-        }
+        } | self.reused
 
     def complete(
         self, weights: Sequence[Tensor], wrt: Mapping[int, Tensor], cache: ConstantCache | None
@@ -53,7 +56,7 @@ class LeafMaker:
             stale, kept = range(count), weights
         new = self._constants(weights, list(itertools.filterfalse(wrt.__contains__, stale))) if len(wrt) < count else {}
         leaves = list(map((new | wrt).get, range(count), kept))  # type: ignore[operator]
-        self._mimic_parameters(wrt)
+        self._mimic_parameters({i: wrt[i] for i in wrt.keys() - self.reused.keys()} if self.reused else wrt)
         if cache is not None:
             cache[:] = list(weights), list(leaves)
             for i in wrt:

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .._base.errors import describe
 from .._base.numbers import check_count
 from .._base.paths import join, register_node
+from .parts import Parts
 
 _SHARED = (str, bytes, int, float, complex, np.generic, type(None), torch.device, torch.dtype)
 
@@ -22,6 +23,7 @@ class Microbatches:
 
     The step evaluates the loss on each microbatch in turn, and updates once with the weighted mean of the gradients.
     The microbatches have equal weights, unless they come from `split` or the step has a `batch_weight`.
+    From a generator or a data loader, the step draws each microbatch when it needs it, where it can.
 
     >>> step = make_train_step(lambda w, x: (w * x).mean(), optim.sgd(1.0))
     >>> state, info = step(step.init(torch.zeros(())), ftrain.Microbatches.split(torch.arange(5.0), 2))
@@ -35,12 +37,18 @@ class Microbatches:
                 f"Microbatches takes a list of batches, not {describe(batches)}. To cut up one batch, use "
                 "Microbatches.split(batch, n)."
             )
-        self._batches = tuple(batches)
         self._rows: tuple[int, ...] | None = None
-        if not self._batches:
-            raise ValueError("Microbatches needs at least one batch.")
-        if any(isinstance(batch, Microbatches) for batch in self._batches):
-            raise TypeError("Microbatches don't nest. Put all the parts in one list, and weigh them with batch_weight.")
+        self._parts = Parts(batches, _check_part)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._parts, self._rows = Parts(state["_batches"], _check_part), state["_rows"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_batches": self._batches, "_rows": self._rows}
+
+    @property
+    def _batches(self) -> tuple[Any, ...]:
+        return self._parts.all()
 
     @classmethod
     def split(cls, batch: Any, n: int) -> "Microbatches":
@@ -75,7 +83,14 @@ class Microbatches:
         return iter(self._batches)
 
     def __repr__(self) -> str:
+        if self._parts.is_pending:
+            return "Microbatches(parts to be drawn)"
         return f"Microbatches({len(self)} parts{f', of {list(self._rows)} rows' if self._rows else ''})"
+
+
+def _check_part(part: Any) -> None:
+    if isinstance(part, Microbatches):
+        raise TypeError("Microbatches don't nest. Put all the parts in one list, and weigh them with batch_weight.")
 
 
 def _map_batched(function: Callable[[str, Any], Any], node: Any, path: str) -> Any:
@@ -143,7 +158,7 @@ def _ambiguous(cause: str) -> ValueError:
 
 def _unflatten(children: dict[str, Any], rows: tuple[int, ...] | None) -> Microbatches:
     microbatches = object.__new__(Microbatches)
-    microbatches._batches, microbatches._rows = tuple(children["batches"]), rows
+    microbatches._parts, microbatches._rows = Parts(tuple(children["batches"]), lambda part: None), rows
     return microbatches
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -24,10 +24,28 @@ from .engines import Differentiated, Sink, by_autograd, by_func
 from .errors import NeedsGuard
 from .fallback import explain, fallback_reason, may_be_funcs_fault
 from .forward import Forward, ForwardPlan, LossOutput
+from .kept_tensors import KeptTensors
 from .leaves import ConstantCache
+from .shared_input import SharedInput
 from .snapshot import snapshot
 
 Autodiff: TypeAlias = Literal["auto", "func", "autograd"]
+SHARED: LossKey = ()
+"""The key of the shared pass among a step's objectives. No loss can have it."""
+
+
+@dataclass
+class Running:
+    """The losses that a call runs."""
+
+    wrt: Mapping[LossKey, Sequence[int]]
+    """In their order, the ids of the leaves that each is differentiated for."""
+    overwrites: bool = False
+    """Whether an update may overwrite the weights."""
+    repeats: bool = True
+    """Whether a loss may be evaluated more than once."""
+    calls: int = 0
+    """How many eager calls have run these losses."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +60,8 @@ class LossSpec:
     loss_scale: LossScale | None = None
 
     def __str__(self) -> str:
+        if self.key == SHARED:
+            return "The shared function"
         return "The loss" if self.key is None else f"The loss {self.key!r}"
 
 
@@ -68,6 +88,7 @@ class Objective:
     """Why `"auto"` left torch.func."""
     unmappable: str | None = None
     """Why per-example gradients left vmap for a loop."""
+    forward_type: type[Forward] = Forward
     _plans: weakref.WeakKeyDictionary[FlatGroup, ForwardPlan] = field(default_factory=weakref.WeakKeyDictionary)
     """By a state's first group, which stands for its layout and devices."""
 
@@ -93,7 +114,9 @@ class Objective:
     def plan(self, packed: PackedState) -> ForwardPlan:
         group = next(iter(packed.flat_buffers))
         if (plan := self._plans.get(group)) is None:
-            plan = self._plans[group] = ForwardPlan(packed, self.policy, self.mutable, bool(self.spec.policy))
+            plan = self._plans[group] = ForwardPlan(
+                packed, self.spec.key, self.policy, self.mutable, bool(self.spec.policy)
+            )
         return plan
 
     def weights(self, packed: PackedState) -> list[Tensor]:
@@ -119,20 +142,25 @@ class Objective:
         can_retry: bool = False,
         sink: Sink | None = None,
         cache: ConstantCache | None = None,
+        shared: Callable[[Sequence[int]], SharedInput] | None = None,
+        kept: KeptTensors | None = None,
     ) -> LossOutput:
         """The loss at `weights`, and its gradients for the leaves in `wrt`.
 
         It changes nothing, so it can be called again at other weights, and then draws the same random numbers.
         With `keeps_buffers`, a pass that changes a buffer is refused. `can_retry` is whether the caller, should this
-        fail under the caller's own vmap, will call again without that vmap.
+        fail under the caller's own vmap, will call again without that vmap. `shared` gives the shared pass's
+        result, for a pass in which the leaves with the given ids require grad.
         """
         if self.batch_weight:  # it is the user's code, and has run since the step looked at the modules
             check_modules(packed.layout.model, packed.devices)
         plan = self.plan(packed)
 
         def run(engine: Callable[..., Differentiated], *options: Any) -> LossOutput:
-            forward = Forward(plan, self.loss_fn, args, packed, buffers)
-            with stream.forked(plan.generators), Emulation() if plan.emulates else NO_CONTEXT, forward:
+            given = shared(plan.tracked(wrt)) if shared else None
+            forward = self.forward_type(plan, self.loss_fn, args, packed, buffers, given, kept)
+            emulates = plan.emulates or (given and given.graph and given.graph.is_emulated)
+            with stream.forked(plan.generators), Emulation() if emulates else NO_CONTEXT, forward:
                 return forward.finish(*engine(forward, weights, wrt, scale, *options), keeps_buffers)
 
         if is_transformed():
@@ -154,13 +182,13 @@ class Objective:
                     raise
                 reason = fallback_reason(error)
             restore_args()
-        try:
-            output, self.fallback = run(by_autograd, sink, cache), reason
-            return output
-        except NeedsGuard:
-            plan.needs_guard = True
-        restore_args()
-        return run(by_autograd, sink, cache)
+        while True:  # each NeedsGuard comes with a change of the plan that can happen only once
+            try:
+                output, self.fallback = run(by_autograd, sink, cache), reason
+                return output
+            except NeedsGuard:
+                plan.needs_guard = True
+            restore_args()
 
 
 def _without_fallback(run: Callable[..., LossOutput], can_retry: bool) -> LossOutput:

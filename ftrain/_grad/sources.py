@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+import types
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
-from itertools import compress
+from itertools import compress, repeat
 from typing import Any, Self, TypeAlias
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from .. import tree
 from .._base.errors import describe, warn
-from .._base.modes import is_differentiating, is_transformed
+from .._base.modes import is_differentiating, is_tracing, is_transformed
 from .._base.paths import mismatch
 from .._base.tensors import HALF_DTYPES, alias, constant, is_readable, to_device_async
 from .._base.zero import read_gradients
@@ -22,18 +23,27 @@ from .._state.layout import LossKey
 from .._state.loss_scale import check_scale
 from .._state.packed import PackedState
 from .._state.streams import Stream
-from .accumulation import accumulate
+from .accumulation import EvaluateMicrobatch, accumulate
+from .engines import Sink
 from .examples import Examples
 from .forward import LossOutput
+from .kept_tensors import KeptTensors
 from .keywords import refuse_keyword_batch
 from .leaves import ConstantCache
+from .microbatches import Microbatches
 from .nonfinite import stop_gradient_if_nonfinite
-from .objective import LossSpec, Objective
+from .objective import SHARED, LossSpec, Objective, Running
 from .per_example import clipped_mean
+from .shared import SharedResults
+
+UNMOVED: Mapping[int, Tensor] = types.MappingProxyType({})
 
 
 class LossGrads:
     """The gradients of a step's losses on one call's arguments."""
+
+    labels: tuple[int, ...] = ()
+    """What tells this process's random streams from the other ranks'."""
 
     def __init__(
         self, objectives: Mapping[LossKey, Objective], args: Sequence[Any], toggles: Mapping[str, Tensor | None]
@@ -41,6 +51,26 @@ class LossGrads:
         self.objectives, self.args, self.toggles = objectives, args, toggles
         self._cache: ConstantCache | None = [] if len(objectives) > 1 else None
         self._last: tuple[list[Any], list[Tensor]] | None = None
+        self._shared: SharedResults | None = None
+        self._kept: KeptTensors | None = None
+        self._is_one_pass = False
+
+    def begin(self, running: Running) -> None:
+        """Before the first loss. Kept tensors are looked for in the 1st, 2nd, 4th, 8th call and so on."""
+        self._is_one_pass = len(running.wrt) == 1 and not running.repeats and SHARED not in self.objectives
+        if len(running.wrt) + (SHARED in self.objectives) < 2 or is_transformed():
+            return
+        running.calls += not is_tracing()
+        if running.calls.bit_count() == 1 and not is_tracing():
+            self._kept = KeptTensors(running.wrt)
+        if SHARED in self.objectives:
+            is_split = any(map(isinstance, self.args, repeat(Microbatches)))
+            self._shared = SharedResults(self.objectives, running, self._kept, self.labels, is_split)
+
+    def end_loss(self, key: LossKey, applied: Tensor) -> None:
+        """After a loss's last evaluation, and before its update is written."""
+        if self._shared:
+            self._shared.end_loss(key, applied)
 
     def scale(self, packed: PackedState, key: LossKey) -> Tensor:
         """What the gradients are multiplied by."""
@@ -58,31 +88,90 @@ class LossGrads:
             weights[i] = master.to(weights[i].dtype)
         packed = packed.with_masters(moved) if moved and objective.policy.compute in HALF_DTYPES else packed
         if not is_differentiating():
-            return self.evaluate_at(packed, key, wrt, weights, self.args)
+            return self.evaluate_at(packed, key, wrt, weights, self.args, moved)
         evaluate = partial(self.evaluate_at, packed, key, wrt)
         return stop_gradient_if_nonfinite(evaluate, weights, self.args, self._leaf_toggles(packed, key))
 
     def evaluate_at(
-        self, packed: PackedState, key: LossKey, wrt: Sequence[int], weights: Sequence[Tensor], args: Sequence[Any]
+        self,
+        packed: PackedState,
+        key: LossKey,
+        wrt: Sequence[int],
+        weights: Sequence[Tensor],
+        args: Sequence[Any],
+        moved: Mapping[int, Tensor] = UNMOVED,
     ) -> LossOutput:
         """The mean over the microbatches in `args`, or with `per_example`, the clipped mean over the examples."""
         objective, scale = self.objectives[key], self.scale(packed, key)
-
-        def microbatch(args: Sequence[Any], buffers: Buffers, scale: Tensor, number: int) -> LossOutput:
-            stream = Stream.of(packed, key, number)
-            return objective.evaluate(packed, weights, buffers, args, wrt, scale, stream, cache=self._cache)
-
         if clip := objective.per_example:
             refuse_keyword_batch(args, "per_example")
             examples = Examples(objective, key, packed, weights, wrt, scale, keeps_buffers=True)
             output = clipped_mean(clip, examples, args, self._leaf_toggles(packed, key))
         else:
-            output = accumulate(microbatch, args, packed.buffers, scale, objective.batch_weight)
+
+            def over_microbatches(evaluate: EvaluateMicrobatch, buffers: Buffers) -> LossOutput:
+                return accumulate(
+                    evaluate, args, buffers, scale, objective.batch_weight, partial(self._may_stream, key)
+                )
+
+            buffers = self._first_buffers(packed, key, weights, over_microbatches) if self._shared else packed.buffers
+            output = over_microbatches(partial(self._microbatch, packed, key, wrt, weights, moved, None), buffers)
             if type(output.aux) is list and is_transformed() and not tree.leaves(output.aux):
                 output = output._replace(aux=None)  # vmap can't return a list of Nones
         if output.loss is not None and not output.grads:
             warn_of_no_gradient(objective.spec)
         return output
+
+    def _microbatch(
+        self,
+        packed: PackedState,
+        key: LossKey,
+        wrt: Sequence[int],
+        weights: Sequence[Tensor],
+        moved: Mapping[int, Tensor],
+        sink: Sink | None,
+        args: Sequence[Any],
+        buffers: Buffers,
+        scale: Tensor,
+        number: int,
+    ) -> LossOutput:
+        shared = partial(self._shared.input_for, key, packed, weights, moved, args, number) if self._shared else None
+        stream = Stream.of(packed, key, number, *self.labels)
+        return self.objectives[key].evaluate(
+            packed,
+            weights,
+            buffers,
+            args,
+            wrt,
+            scale,
+            stream,
+            sink=sink,
+            cache=self._cache,
+            shared=shared,
+            kept=self._kept,
+        )
+
+    def _may_stream(self, key: LossKey, knows_total: bool) -> bool:
+        """Without the total weight a backward pass can't start from its share of the scale, and fp16 may overflow."""
+        is_fp16 = self.objectives[key].policy.compute == torch.float16
+        return self._is_one_pass and (knows_total or not is_fp16) and not is_transformed()
+
+    def _first_buffers(
+        self,
+        packed: PackedState,
+        key: LossKey,
+        weights: Sequence[Tensor],
+        over_microbatches: Callable[[EvaluateMicrobatch, Buffers], LossOutput],
+    ) -> Buffers:
+        """The buffers that a loss at `weights` begins with. Before the first loss, this runs the shared pass."""
+        if not self._shared:
+            return packed.buffers
+        if not self._shared.has_started:
+            has_own_precision = self.objectives[key].spec.policy is not None
+            self._shared.start(
+                packed, packed.weights(low_precision=True) if has_own_precision else weights, over_microbatches
+            )
+        return self._shared.buffers_for(packed)
 
     def _weights_for_loss(self, packed: PackedState) -> list[Tensor]:
         """With several losses, only the groups that were updated since the last one are read again."""
@@ -109,20 +198,28 @@ class LossGrads:
 
 
 class ExternalGrads:
-    """The gradients that `step.update` was given, by leaf id, and the scale of each loss."""
+    """What `step.update` was given: the gradients by leaf id, and each loss's scale and, if known, its output."""
 
-    def __init__(self, grads: dict[int, Tensor], scales: Mapping[LossKey, Tensor]) -> None:
-        self.grads, self.scales = grads, scales
+    def __init__(
+        self, grads: dict[int, Tensor], scales: Mapping[LossKey, Tensor], outputs: Mapping[LossKey, LossOutput]
+    ) -> None:
+        self.grads, self.scales, self.outputs = grads, scales, outputs
 
     @classmethod
-    def read(cls, packed: PackedState, grads: Any, scale: Any) -> Self:
+    def read(cls, packed: PackedState, grads: Any, scale: Any, outputs: Mapping[LossKey, LossOutput]) -> Self:
         """Check the user's arguments against the state."""
         layout = packed.layout
         by_leaf = read_gradients(layout.model.index, grads, layout.expected(packed.devices))
         scales = scale if isinstance(scale, Mapping) else dict.fromkeys(layout.losses, scale)
         if set(scales) != set(layout.losses):
             raise mismatch("scale", list(map(str, layout.losses)), list(map(str, scales)))
-        return cls(by_leaf, {key: _read_scale(value, packed.scalar_device) for key, value in scales.items()})
+        return cls(by_leaf, {key: _read_scale(value, packed.scalar_device) for key, value in scales.items()}, outputs)
+
+    def begin(self, running: Running) -> None:
+        pass
+
+    def end_loss(self, key: LossKey, applied: Tensor) -> None:
+        pass
 
     def scale(self, packed: PackedState, key: LossKey) -> Tensor:
         return self.scales[key]
@@ -131,7 +228,12 @@ class ExternalGrads:
         self, packed: PackedState, key: LossKey, wrt: Sequence[int], moved: Mapping[int, Tensor]
     ) -> LossOutput:
         grads = self.grads if len(wrt) == len(packed.devices) else {i: self.grads[i] for i in wrt if i in self.grads}
-        return LossOutput(None, None, grads, packed.buffers)
+        return self._output(packed, key, grads)
+
+    def _output(self, packed: PackedState, key: LossKey, grads: dict[int, Tensor]) -> LossOutput:
+        if (output := self.outputs.get(key)) is None:
+            return LossOutput(None, None, grads, packed.buffers)
+        return output._replace(grads=grads, buffers=packed.buffers if output.loss is None else output.buffers)
 
 
 Source: TypeAlias = LossGrads | ExternalGrads

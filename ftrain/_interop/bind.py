@@ -11,8 +11,9 @@ from .._base import internals
 from .._base.interrupts import defer_sigint
 from .._base.modes import is_transformed, step_modes
 from .._distributed.gathering import full_weights
-from .._modules.binding import Binding, check_modules, is_bound
+from .._modules.binding import Binding, check_modules
 from .._modules.model import RELEASED, Model
+from .._modules.reservations import is_bound
 from .._modules.runs import note_end_of_round
 from .._modules.saved import SavedContainers
 from .._state.averages import averaged_buffers, averaged_weights

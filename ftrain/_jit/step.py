@@ -19,7 +19,7 @@ from .. import tree
 from .._base.errors import first_line, listing, warn
 from .._base.profiling import phase
 from .._base.tensors import constant, to_device_async, widest
-from .._grad.objective import Objective
+from .._grad.objective import SHARED, Objective
 from .._grad.sources import LossGrads
 from .._optim_core.controls import Controls
 from .._optim_core.resolved import ResolvedSpec
@@ -104,7 +104,7 @@ class CompiledStep:
                 for key, objective in self.objectives.items()
                 if controls.toggles.keys() & objective.spec.partitions and key not in controls.resting
             )
-            return Stream.of(packed, next(keys, None), 0).seed
+            return Stream.of(packed, SHARED if SHARED in self.objectives else next(keys, None), 0).seed
 
         def write() -> PackedState:
             assert captured is not None
@@ -162,7 +162,7 @@ class CompiledStep:
         model, resolved = inputs.packed.layout.model, self.resolved
         roots: dict[str, Any] = {path or "model": entry for path, entry in zip(model.entry_paths, model.entries)}
         for key, objective in self.objectives.items():
-            roots["loss_fn" + ("" if key is None else f"[{key!r}]")] = objective.spec.function
+            roots[{None: "loss_fn", SHARED: "shared"}.get(key, f"loss_fn[{key!r}]")] = objective.spec.function
         roots |= {
             "batch_weight": next(iter(self.objectives.values())).batch_weight,
             "arguments": inputs.signature.objects,

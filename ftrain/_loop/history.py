@@ -14,6 +14,7 @@ from .._base.errors import unknown
 from .._base.interrupts import defer_sigint
 from .._display.tables import Table, number
 from .._interop.floats import Scalar, fetch, loss_name, scalars_of
+from .skipped import skipped
 
 FETCH_EVERY = 64
 """Steps between two synchronizations with the device."""
@@ -104,7 +105,8 @@ class History:
                 for name, value in zip(row, values):
                     column = self._columns.setdefault(name, array("d"))
                     column.extend([math.nan] * (k - len(column)) + [value])
-                    self._skips += bool(value) and self._is_field(name, "found_inf")
+                    row[name] = value
+                self._skips += sum(bool(skipped(row, prefix)) for prefix in self._losses if f"{prefix}applied" in row)
             self._pending.clear()
 
     def _latest(self) -> tuple[dict[str, float], int]:
@@ -123,7 +125,7 @@ class History:
         for prefix in self._losses:
             loss = self[f"{prefix}loss"]
             ends = map(number, finite[[0, -1]]) if len(finite := loss[np.isfinite(loss)]) else ("", "")
-            counts = (f"{self[prefix + field].sum():,}" for field in ("applied", "found_inf"))
+            counts = (f"{flags.sum():,}" for flags in (self[f"{prefix}applied"], skipped(self, prefix)))
             rows.append((f"{prefix}loss", *ends, *counts, number(self[f"{prefix}loss_scale"][-1])))
         columns = ("column", "first", "last", "applied", "skipped", "last scale")
         title = f"History of {len(self):,} step{'s' * (len(self) != 1)}{', interrupted' * self.interrupted}"

@@ -8,6 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from .skipped import skipped
+
 INK = "#787878"
 COLOURS = ("#2f80d0", "#c8690a", "#1f9160", "#a862c4", "#168f9e", "#94802a", "#d0558f", "#7878e0")
 SKIP = "#e5383b"
@@ -44,15 +46,18 @@ def draw(table: Mapping[str, Any], losses: Sequence[str], figure: Figure | None)
             panel.plot(steps[has], values[has], label=name, linewidth=1.2, markersize=4, **options)
 
     for k, prefix in enumerate(losses):
-        name, applied = prefix[:-1], table[f"{prefix}applied"]
+        name, has_norm = (
+            prefix[:-1],
+            table[f"{prefix}applied"] | (skipped(table, prefix) & ~table[f"{prefix}found_inf"]),
+        )
         line(loss, name, table[f"{prefix}loss"])
         line(scale, name, table[f"{prefix}loss_scale"], drawstyle="steps-post", marker=None, ls=_DASHES[k % 4])
-        line(norm, name, np.where(applied, table[f"{prefix}grad_norm"], np.nan))
+        line(norm, name, np.where(has_norm, table[f"{prefix}grad_norm"], np.nan))
     rates = [(prefix, column) for prefix in losses for column in table if f"{column}/".startswith(f"{prefix}lr/")]
     for k, (prefix, column) in enumerate(rates):  # dashed, since equal rates would hide one another
         line(rate, column.removeprefix(f"{prefix}lr")[1:], table[column], marker=None, ls=_DASHES[k % 4])
 
-    skips = [(steps[at], table[f"{p}loss_scale"][at]) for p in losses if (at := table[f"{p}found_inf"]).any()]
+    skips = [(steps[at], table[f"{p}loss_scale"][at]) for p in losses if (at := skipped(table, p)).any()]
     if skips:
         x, y = map(np.concatenate, zip(*skips))
         scale.plot(x, y, "x", color=SKIP, markersize=6, label=f"{len(x)} skipped")

@@ -1,8 +1,8 @@
 """Makes modules hold a state's tensors for a while, and puts them back exactly as they were."""
 
 import threading
-from collections.abc import Callable, Container, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -21,19 +21,16 @@ from .mutable import Mutable
 from .mutable_value import Buffers, MutableValue, attributes_among
 from .put_back import PutBack
 from .replacements import Replacements
+from .reservations import Reservation, active, check_this_thread_has, is_bound, lock
 from .watched_name import WatchedName
 
 _HOOK_TABLES = [name for name, table in vars(nn.Module()).items() if "hooks" in name and isinstance(table, dict)]
 
-_active: list["Binding"] = []
-"""Oldest first."""
-_lock = threading.RLock()
-
 
 def check_modules(model: Model, devices: Sequence[torch.device]) -> None:
     """Refuse modules that no longer fit a state whose leaves are on `devices`. Call this before making a `Binding`."""
-    with _lock:
-        if _active and is_bound(model):
+    with lock:
+        if active and is_bound(model):
             return model.check_unchanged(devices)
         kept: Replacements | None = model.caches.get("replacements")
         if kept and kept.checked_devices == devices and kept.is_current():
@@ -65,23 +62,20 @@ def may_have_changed(model: Model) -> bool:
     return not was_seen
 
 
-def is_bound(model: Model) -> bool:
-    with _lock:
-        return bool(_active) and any(binding.holds(model) for binding in _active)
-
-
-class Binding:
+class Binding(Reservation):
     """A context in which each module has a replacement `__dict__`. Whatever is set on a module goes away with it.
 
     Entering it reserves the modules for this thread, and `bind` then gives them their tensors.
     """
 
     def __init__(self, model: Model) -> None:
-        self.model, self._thread = model, threading.get_ident()
+        self.model, self.thread = model, threading.get_ident()
         self.substitutes: dict[int, Tensor] = {}
         """What the modules hold in place of each plain tensor attribute, by the id of the original."""
         self._versions: list[int] | None = None
         self._changed: set[int] | None = None
+        self._earlier: set[int] = set()
+        """The positions of the modules that were changed before `_versions` was read."""
         self._extended: set[int] = set()
         """The positions of the modules that were given an attribute, or a buffer that they don't have."""
         self._attributes: dict[str, MutableValue] = {}
@@ -93,17 +87,12 @@ class Binding:
         """The attributes that the state holds from this pass on."""
 
     def __enter__(self) -> Self:
-        with _lock:
-            others = _active and [other for other in _active if other.holds(self.model)]
-            if others and any(other._thread != self._thread for other in others):
-                raise RuntimeError(
-                    "Another thread has these modules in a step or in bind, and a module holds one set of weights at a "
-                    "time. Give that thread a copy: `with ftrain.bind(state) as model: twin = copy.deepcopy(model)`."
-                )
-            kept = None if others else self.model.caches.get("replacements")
+        with lock:
+            is_nested = active and check_this_thread_has(self.model)
+            kept = None if is_nested else self.model.caches.get("replacements")
             self.replacements: Replacements = kept or Replacements(self.model.sites)
-            self._originals = self.replacements.originals
-            _active.append(self)
+            self.modules, self.originals = self.replacements.modules, self.replacements.originals
+            active.append(self)
         return self
 
     def bind(
@@ -123,7 +112,7 @@ class Binding:
         for _, _, tensor in replacements.tensors:
             if id(tensor) not in self.substitutes:
                 self.substitutes[id(tensor)] = substitute(tensor)
-        with _lock:
+        with lock:
             replacements.set_parameters(weights)
             for k, name, tensor in replacements.tensors:
                 replacements.dicts[k][name] = self.substitutes[id(tensor)]
@@ -139,19 +128,26 @@ class Binding:
         return self.model.given(weights)
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        with _lock:
+        with lock:
             if self._versions is not None:
                 self._unbind(failed=error is not None)
-            _active.remove(self)
-
-    def holds(self, model: Model) -> bool:
-        if model is self.model:
-            return bool(model.sites)
-        return any(id(site.module) in self._positions for site in model.sites)
+            active.remove(self)
 
     def changed(self) -> set[int]:
         """The positions of the modules on which something has been set since `bind`, even if it was set back."""
-        return set() if self._versions is None else self.replacements.changed_since(self._versions)
+        return set() if self._versions is None else self.replacements.changed_since(self._versions) | self._earlier
+
+    def swap_parameters(self, weights: Sequence[Tensor]) -> Callable[[], None]:
+        """Give the bound modules other weights, which doesn't count as a change. Returns the undo function."""
+
+        def fill(values: Iterable[Tensor]) -> None:
+            self._earlier = self.changed()
+            self.replacements.fill_parameters(values)
+            self._versions = self.replacements.versions()
+
+        held = self.replacements.held_parameters()
+        fill(map(weights.__getitem__, self.replacements.leaf_ids))
+        return partial(fill, held)
 
     def finish(self, mutable: Mutable, assignable: Container[int], report: PassReport) -> Buffers:
         """After a pass: return the buffers and mutable attributes that the modules hold, and warn of what is lost.
@@ -175,7 +171,7 @@ class Binding:
         if changed or self.substitutes or read_first or self._trials:
             self._settle_attributes(buffers, read_first, mutable, report)
         if report.is_from_data:
-            warn_of_shared_memory(self.model, self._originals, buffers, self._given, assignable)
+            warn_of_shared_memory(self.model, self.originals, buffers, self._given, assignable)
             warn_of_edited_containers(self.model, self.replacements.containers, self._container_copies, buffers)
         return buffers
 
@@ -199,7 +195,7 @@ class Binding:
         copies = zip(replacements.containers, self._container_copies) if changed else ()
         old_items = {id(attribute.value): items for attribute, items in copies if items is not None}
         for k in sorted(changed | {k for k, _, _ in replacements.tensors}):
-            site, dicts = self.model.sites[k], (self._originals[k], replacements.dicts[k])
+            site, dicts = self.model.sites[k], (self.originals[k], replacements.dicts[k])
             found = changes_in(k, site, *dicts, self.substitutes, old_items, report.was_edited)
             found = (change for change in found if change.path not in self._trials)
             if changes := [c for c in found if c.path not in held and not (has_new_hooks and c.new is True)]:
@@ -221,7 +217,7 @@ class Binding:
         self._watched = put_back.watch(self.replacements)
         self._extended.update(k for k, _, _ in put_back.suspects.values())
         for path, trial in put_back.start_trials(owner).items():
-            if path not in self._attributes and self._originals[trial.position].get(trial.name) is None:
+            if path not in self._attributes and self.originals[trial.position].get(trial.name) is None:
                 k, name = self._locate(path)
                 self._trials[path] = trial._replace(new=trial.old.clone().value())
                 self.replacements.dicts[k][name] = self._trials[path].new
@@ -240,10 +236,6 @@ class Binding:
         self._extended.add(k := self.model.positions[owner])
         return k, name
 
-    @cached_property
-    def _positions(self) -> dict[int, int]:
-        return {id(module): k for k, module in enumerate(self.replacements.modules)}
-
     def _new_buffer_slot(self, path: str) -> tuple[dict[str, Any], str]:
         """Make room for a buffer that an earlier forward pass registered, and that only the state has."""
         owner, _, name = path.rpartition(".")
@@ -258,9 +250,9 @@ class Binding:
         changed = self.changed() if self._changed is None else self._changed
         if failed or changed:
             self._refill_containers(replaced_only=not failed)
-        if _active[-1] is not self and self._hand_over():
+        if active[-1] is not self and self._hand_over():
             return
-        replacements.swap(self._originals)
+        replacements.swap(self.originals)
         if changed or self._extended:
             replacements.reset(changed | self._extended)
         replacements.set_parameters(None)
@@ -277,12 +269,12 @@ class Binding:
 
         The later binding then gives the modules that both hold their original attributes back.
         """
-        later = [other for other in _active[_active.index(self) + 1 :] if other.holds(self.model)]
+        later = [other for other in active[active.index(self) + 1 :] if other.holds(self.model)]
         if not later:
             return False
-        for module, original in zip(self.replacements.modules, self._originals):
-            if successor := next((other for other in later if id(module) in other._positions), None):
-                successor._originals[successor._positions[id(module)]] = original
+        for module, original in zip(self.replacements.modules, self.originals):
+            if successor := next((other for other in later if id(module) in other.positions), None):
+                successor.originals[successor.positions[id(module)]] = original
             else:
                 object.__setattr__(module, "__dict__", original)
         self.model.caches.pop("replacements", None)

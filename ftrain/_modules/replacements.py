@@ -8,7 +8,7 @@ import copy
 import itertools
 import operator
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from itertools import compress, repeat
 from typing import Any, NamedTuple
 
@@ -73,8 +73,15 @@ class Replacements:
         return set() if now == versions else _changed_positions(versions, now)
 
     def set_parameters(self, weights: Sequence[Tensor] | None) -> None:
-        values = repeat(None) if weights is None else map(weights.__getitem__, self._leaf_ids)
+        values = repeat(None) if weights is None else map(weights.__getitem__, self.leaf_ids)
+        self.fill_parameters(values)
+
+    def fill_parameters(self, values: Iterable[Tensor | None]) -> None:
+        """`values` has one item for each place of a parameter, in the order of `leaf_ids`."""
         deque(map(operator.setitem, self._parameter_tables, self._parameter_names, values), 0)
+
+    def held_parameters(self) -> list[Any]:
+        return list(map(dict.get, self._parameter_tables, self._parameter_names))
 
     def swap(self, dicts: Sequence[dict[str, Any]]) -> None:
         deque(map(object.__setattr__, self.modules, repeat("__dict__"), dicts), 0)
@@ -100,12 +107,14 @@ class Replacements:
 
         slots = [(k, name, i) for k, site in enumerate(self.sites) for name, i in site.params.items() if i is not None]
         self._parameter_tables = [self.dicts[k][_PARAMETERS] for k, _, _ in slots]
-        self._parameter_names, self._leaf_ids = [name for _, name, _ in slots], [i for _, _, i in slots]
+        self._parameter_names, self.leaf_ids = [name for _, name, _ in slots], [i for _, _, i in slots]
         self.parameters: dict[int, nn.Parameter] = {i: self.originals[k][_PARAMETERS][name] for k, name, i in slots}
         """The modules' own parameters, by leaf id."""
         self._facts = list(map(_parameter_facts, self.parameters.values()))
         self.parameter_ids = set(map(id, self.parameters.values()))
         self.is_change_seen = False
+        self.quiet_calls: dict[Hashable, int] = {}
+        """For `step.apply`: how many times in a row each function has run on these modules and changed nothing."""
 
         buffers = [(k, name) for k, original in enumerate(self.originals) for name in original[_BUFFERS]]
         self.buffer_slots = {join(self.sites[k].path, name): (self.dicts[k][_BUFFERS], name) for k, name in buffers}

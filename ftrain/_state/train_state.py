@@ -36,6 +36,7 @@ class TrainState:
 
     __slots__ = (
         "__weakref__",
+        "_applied",
         "_attributes",
         "_first_params",
         "_is_traced",
@@ -52,6 +53,8 @@ class TrainState:
     """The fields that the user has accessed, and so may have edited. They take precedence over `_packed`."""
     _attributes: dict[str, MutableValue]
     """The mutable attributes among `_named["buffers"]`, as they were before the user could edit them."""
+    _applied: dict[Any, Any]
+    """What `step.apply` has set up for this state."""
     _first_params: list[Any]
     _is_traced: bool
     _successor: list[Any]
@@ -147,7 +150,7 @@ class TrainState:
     def _hold(self, layout: Layout, packed: PackedState | None) -> None:
         """Reset this state to hold `packed`. None marks the state as donated."""
         self._layout, self._packed, self._named, self._first_params = layout, packed, {}, []
-        self._is_traced, self._successor, self._attributes = is_transformed(), [], {}
+        self._is_traced, self._successor, self._attributes, self._applied = is_transformed(), [], {}, {}
 
     def _fill(self, fields: dict[str, Any], layout: Layout) -> None:
         """Reset this state to hold only named fields and no packed state, for unflattening and unpickling."""

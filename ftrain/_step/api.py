@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from .._apply.apply import apply
+from .._base.errors import warn
 from .._base.interrupts import defer_sigint
 from .._base.modes import check_not_capturing, is_transformed, step_modes
 from .._base.precision import Policy, as_policy
@@ -18,27 +20,30 @@ from .._base.selectors import Selector
 from .._base.tensors import constant
 from .._distributed.comm import Comm, propagate_errors
 from .._distributed.initial_state import Shard
+from .._grad.forward import LossOutput
 from .._grad.keywords import pack_arguments
+from .._grad.microbatches import Microbatches
 from .._grad.objective import Autodiff
+from .._grad.parts import temporaries
 from .._grad.per_example import ClipPerExample
 from .._grad.sources import ExternalGrads, LossGrads, Source
 from .._jit.step import CompiledStep
 from .._modules.binding import check_modules
 from .._modules.mutable import Mutable
 from .._optim_core.controls import Active, Controls, Overrides, read_active, read_hyper
-from .._state.layout import Layout
+from .._state.layout import Layout, LossKey
 from .._state.loss_scale import DynamicScale, as_loss_scale
 from .._state.packed import PackedState
 from .._state.train_state import TrainState, check_state
 from .._update.packed import PackedBackend
 from ..optim import Spec
 from ..optim._spec import resolve_spec
-from .checks import check_transformable
+from .checks import check_transformable, check_update_alone
 from .compiled import run_compiled
 from .config import StepConfig
 from .donation import Donation
 from .edit import edit_state
-from .grad import of_batch, of_examples
+from .grad import as_tree, moved_buffers, of_batch, of_examples
 from .ignored_edits import warn_of_ignored_edits
 from .init import first_state
 from .layout import converted, leaves_for_selectors, refit
@@ -48,6 +53,7 @@ from .run import run_step
 from .seeds import ReplayWatch
 from .skips import SkipWatch
 from .summary import Summary
+from .value import Value, read_values, with_scales
 
 _OPTIONS = (
     "unused",
@@ -142,7 +148,8 @@ class TrainStep:
 
     def __init__(self, options: StepConfig) -> None:
         self._config = config = options
-        self._objectives = {loss.key: config.objective(loss) for loss in config.losses}
+        self._objectives = config.objectives()
+        self._has_warned_of_buffers = False
         self._watches = {loss.key: SkipWatch(str(loss)) for loss in config.losses}
         self._replays = ReplayWatch(config)
         self._backend: PackedBackend | None = PackedBackend(
@@ -216,28 +223,87 @@ class TrainStep:
             hyper: Overrides for this call, such as `{"lr": x}` or `{"gen": {"lr": x}}`.
             **kwargs: For `loss_fn`.
         """
+        if Microbatches in map(type, args):
+            for k in temporaries(args, [k for k in range(len(args)) if type(args[k]) is Microbatches]):
+                args[k]._parts.is_temporary = True
         return self._step("step", state, partial(self._loss_grads, pack_arguments(args, kwargs)), active, hyper)
 
     def update(
-        self, state: TrainState, grads: Any, *, scale: Any = 1.0, active: Active = None, hyper: Overrides = None
+        self,
+        state: TrainState,
+        grads: Any,
+        *,
+        value: Any = None,
+        scale: Any = 1.0,
+        active: Active = None,
+        hyper: Overrides = None,
     ) -> tuple[TrainState, Any]:
         """The second half of a step alone: divide `grads` by `scale`, check, clip and update.
 
         `grads` is shaped like `state.params`, and a leaf of it may be None or a `Zero`. With a dict of losses, `scale`
-        may be a dict too. A dynamic loss scale moves as in a whole step.
+        may be a dict too. A dynamic loss scale moves as in a whole step. With the `value` from `value_and_grad`, the
+        buffers move too, and `info` has the loss and `aux`.
         """
-        return self._step("step.update", state, partial(self._external_grads, grads, scale), active, hyper)
+        new, info = self._step("step.update", state, partial(self._external_grads, grads, scale, value), active, hyper)
+        return new, info if value is None else with_scales(info, value)
 
-    def grad(self, state: TrainState, *args: Any) -> Any:
+    def value_and_grad(
+        self, state: TrainState, *args: Any, dense: bool = False, active: Active = None, **kwargs: Any
+    ) -> tuple[Any, Any]:
+        """The first half of a step alone. Returns a value with `loss`, `aux` and `buffers`, and the gradients.
+
+        The gradients are as `grad` gives them, with zeros for each `Zero` if `dense`. With a dict of losses, the first
+        result is a dict of values.
+
+        >>> step = make_train_step(lambda w: w.square().sum(), optim.sgd(0.5))
+        >>> value, grads = step.value_and_grad(state := step.init(torch.ones(2)))
+        >>> state, info = step.update(state, grads / 4, value=value)
+        >>> state.params, info.loss
+        (tensor([0.7500, 0.7500]), tensor(2.))
+        """
+        with defer_sigint(), step_modes():
+            packed, source, outputs, grads = self._differentiate("step.value_and_grad", state, args, kwargs, active)
+            values = {key: Value.of(output, packed, source.scale(packed, key)) for key, output in outputs.items()}
+            return values.get(None, values), as_tree(packed, grads, dense)
+
+    def grad(self, state: TrainState, *args: Any, active: Active = None, **kwargs: Any) -> Any:
         """The unscaled gradients that a step would compute, shaped like `state.params`.
 
         A leaf that is frozen or not reached has a `Zero`. With a dict of losses each leaf has the gradient of its own
         loss, and every loss is taken at the state's weights.
         """
         with defer_sigint(), step_modes():
-            packed, source, *_ = self._begin("step.grad", state, partial(self._loss_grads, args), None, None)
-            assert isinstance(source, LossGrads)
-            return of_batch(self._config, packed, source)
+            packed, source, outputs, grads = self._differentiate("step.grad", state, args, kwargs, active)
+            if not self._has_warned_of_buffers and moved_buffers(packed, source, outputs):
+                self._has_warned_of_buffers = True
+                warn(
+                    "The forward pass changed buffers, such as BatchNorm's statistics, and step.grad drops them. To "
+                    "train, use value, grads = step.value_and_grad(...), and step.update(state, grads, value=value)."
+                )
+            return as_tree(packed, grads, dense=False)
+
+    def apply(
+        self,
+        state: TrainState,
+        fn: Callable[..., Any],
+        /,
+        *args: Any,
+        train: bool = False,
+        averaged: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """Return `fn(params, *args, **kwargs)` on the state's weights, with no copy and no graph.
+
+        It is for evaluating, acting and generating, and runs in the step's precision. The modules are in eval mode
+        unless `train`, random numbers come from the caller's generators, and the state stays as it was. `averaged` is
+        as in `bind`.
+
+        >>> step = make_train_step(lambda p, x: (p["w"] * x).sum(), optim.sgd(0.5))
+        >>> state, _ = step(step.init({"w": torch.ones(2)}), torch.tensor([1.0, 2.0]))
+        >>> step.apply(state, lambda p, x: p["w"] * x, 4)
+        tensor([2., 0.])
+        """
+        return apply(self._open, self._config.policy, state, fn, args, kwargs, train, averaged)
 
     def per_example_grad(self, state: TrainState, batch: Any, *args: Any, chunk_size: int | None = None) -> Any:
         """Like `grad`, for each row of `batch` by itself: every gradient has a leading batch axis.
@@ -246,9 +312,24 @@ class TrainStep:
         """
         with defer_sigint(), step_modes():
             packed, _ = self._open(state)
+            if self._config.shared is not None:
+                raise ValueError("per_example_grad can't use shared=. Make a step whose loss calls that function.")
             if packed.layout.shard_specs:
                 raise ValueError("per_example_grad needs whole weights, and this state's are spread over the ranks.")
-            return of_examples(self._config, packed, self._loss_grads((batch, *args), packed, {}), chunk_size)
+            return of_examples(
+                self._config, packed, self._loss_grads((batch, *args), packed, Controls({}, {})), chunk_size
+            )
+
+    def _differentiate(
+        self, call: str, state: TrainState, args: Sequence[Any], kwargs: Mapping[str, Any], active: Active
+    ) -> tuple[PackedState, LossGrads, dict[LossKey, LossOutput], dict[int, Tensor]]:
+        if "hyper" in kwargs:
+            raise TypeError(f"{call} takes no hyper=, since it runs no optimizer. Give that to step.update.")
+        make_source = partial(self._loss_grads, pack_arguments(args, kwargs))
+        packed, source, controls, planner, _ = self._begin(call, state, make_source, active, None)
+        assert isinstance(source, LossGrads)
+        running = planner.plan(packed, controls, "transformed" if is_transformed() else "eager").running
+        return packed, source, *of_batch(packed, source, running)
 
     def _step(
         self, call: str, state: TrainState, make_source: _MakeSource, active: Active, hyper: Overrides
@@ -288,7 +369,7 @@ class TrainStep:
             controls = Controls(read_active(config.resolved, active), read_hyper(config.resolved, hyper))
             if config.has_periods:
                 controls = controls._replace(resting=resting(config.losses, packed.calls))
-            source, comm = make_source(packed, controls.toggles), planner.comm(packed, self._objectives)
+            source, comm = make_source(packed, controls), planner.comm(packed, self._objectives)
             source = comm.reduce_grads(source, packed)
         return packed, source, controls, planner, comm.check_in_sync(call, packed, controls)
 
@@ -313,19 +394,20 @@ class TrainStep:
                 packed = packed.replace(scales=packed.scales | {key: held._replace(scale=scale)})
         return packed, planner
 
-    def _loss_grads(self, args: Sequence[Any], packed: PackedState, toggles: Mapping[str, Tensor | None]) -> LossGrads:
+    def _loss_grads(self, args: Sequence[Any], packed: PackedState, controls: Controls) -> LossGrads:
         if is_transformed():
             check_transformable(self._config, runs_loss=True)
         else:
             warn_of_ignored_edits(packed)
-        return LossGrads(self._objectives, args, toggles)
+        return LossGrads(self._objectives, args, controls.toggles)
 
-    def _external_grads(self, grads: Any, scale: Any, packed: PackedState, toggles: object) -> ExternalGrads:
-        if any(partition.sam for partition in self._config.resolved.partitions):
-            raise TypeError("sam evaluates the loss a second time, so it needs a whole step, not an update alone.")
+    def _external_grads(
+        self, grads: Any, scale: Any, value: Any, packed: PackedState, controls: Controls
+    ) -> ExternalGrads:
+        check_update_alone(self._config, controls)
         if is_transformed():
             check_transformable(self._config, runs_loss=False)
-        return ExternalGrads.read(packed, grads, scale)
+        return ExternalGrads.read(packed, grads, scale, read_values(value, packed))
 
 
-_MakeSource: TypeAlias = Callable[[PackedState, Mapping[str, Tensor | None]], Source]
+_MakeSource: TypeAlias = Callable[[PackedState, Controls], Source]

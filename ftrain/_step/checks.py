@@ -1,8 +1,11 @@
-"""What a step refuses inside a transform."""
+"""What a step refuses inside a transform, and as an update alone."""
 
 import torch
 
+from .._base.errors import listing
 from .._base.modes import is_differentiating
+from .._optim_core.controls import Controls
+from .._state.layout import LossKey
 from .config import StepConfig
 
 
@@ -17,7 +20,7 @@ def check_transformable(config: StepConfig, runs_loss: bool) -> None:
             "An fp16 step can't be differentiated: small meta-gradients vanish in fp16, and no loss scale protects "
             'them. Use precision="fp32" for the inner step.'
         )
-    if runs_loss and config.shared:
+    if runs_loss and config.shared is not None:
         raise RuntimeError(
             "shared= keeps one autograd graph from loss to loss, which a torch.func transform doesn't allow. Call its "
             "function in each loss instead."
@@ -28,3 +31,16 @@ def check_transformable(config: StepConfig, runs_loss: bool) -> None:
                 f"{partition.optimizer!r} works in place and on the host, so it can't run inside a torch.func "
                 "transform. Use one of ftrain's own optimizers."
             )
+
+
+def check_update_alone(config: StepConfig, controls: Controls) -> None:
+    if any(partition.sam for partition in config.resolved.partitions):
+        raise TypeError("sam evaluates the loss a second time, so it needs a whole step, not an update alone.")
+    owners: dict[str, LossKey] = {}
+    for loss in config.losses if config.has_shared_partitions else ():
+        for name in controls.toggles.keys() & loss.partitions if loss.key not in controls.resting else ():
+            if owners.setdefault(name, loss.key) != loss.key:
+                raise ValueError(
+                    f"The losses {listing([owners[name], loss.key])} both train {name!r}, so update would apply its "
+                    "gradients twice. Take a whole step, or make a step of each loss."
+                )

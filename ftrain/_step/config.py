@@ -11,8 +11,10 @@ from .._base.errors import describe, listing
 from .._base.precision import Policy
 from .._base.selectors import check_selector
 from .._distributed.initial_state import Shard
-from .._grad.objective import Autodiff, LossSpec, Objective
+from .._grad.forward import Forward
+from .._grad.objective import SHARED, Autodiff, LossSpec, Objective
 from .._grad.per_example import ClipPerExample
+from .._grad.shared import SharedForward
 from .._modules.mutable import Mutable
 from .._optim_core.resolved import ResolvedSpec
 from .._state.layout import LossKey
@@ -80,9 +82,27 @@ class StepConfig:
                     'it. Use an optimizer of ftrain\'s own, or jit="auto".'
                 )
 
-    def objective(self, loss: LossSpec) -> Objective:
-        common = self.batch_weight, self.per_example, self.jit is True, self.mutable, self.static_scales.get(loss.key)
-        return Objective(loss, loss.function, self.autodiff, self.policy_of(loss), *common)
+    def objectives(self) -> dict[LossKey, Objective]:
+        """A new one for each loss, and one for the shared pass."""
+        objectives = {}
+        for loss in (*self.losses, *([LossSpec(SHARED, self.shared, ())] if self.shared is not None else ())):
+            common = (
+                self.batch_weight,
+                self.per_example,
+                self.jit is True,
+                self.mutable,
+                self.static_scales.get(loss.key),
+            )
+            objectives[loss.key] = Objective(
+                loss,
+                loss.function,
+                self.autodiff,
+                self.policy_of(loss),
+                *common,
+                fallback=None if self.shared is None else "the losses share a graph",
+                forward_type=SharedForward if loss.key == SHARED else Forward,
+            )
+        return objectives
 
     def policy_of(self, loss: LossSpec) -> Policy:
         return loss.policy or self.policy
@@ -100,12 +120,19 @@ class StepConfig:
     def has_periods(self) -> bool:
         return any(loss.every > 1 for loss in self.losses)
 
+    @cached_property
+    def has_shared_partitions(self) -> bool:
+        """Whether a `Loss` trains a partition that its key doesn't name, and that another loss may train too."""
+        named = [(loss, loss.key if isinstance(loss.key, tuple) else (loss.key,)) for loss in self.losses]
+        return any(set(loss.partitions) != set(names) for loss, names in named)
+
     @property
     def agreed_options(self) -> dict[str, Any]:
         """The options that must match on all ranks, keyed by their label in the mismatch error."""
         return {
             "the precision": repr([(self.policy_of(loss).compute, self.scale_of(loss)) for loss in self.losses]),
             "the options": (self.shard, self.unused, self.batch_weight is not None, self.leaf_norms),
+            "shared": self.shared is not None,
             "the losses' periods": [loss.every for loss in self.losses],
         }
 

@@ -11,10 +11,11 @@ from .._base.errors import warn
 from .._base.interrupts import defer_sigint
 from .._base.modes import is_transformed, step_modes
 from .._base.tensors import address
-from .._modules.binding import check_modules, is_bound, note_edited_attributes
+from .._modules.binding import check_modules, note_edited_attributes
 from .._modules.marks import mark_modules
 from .._modules.model import WRITTEN_AT, Model
 from .._modules.mutable_value import MutableValue
+from .._modules.reservations import is_bound
 from .._modules.runs import Run
 from .._modules.saved import SavedModules
 from .._optim_core.resolved import Partition

@@ -1,43 +1,95 @@
 """Computes gradients without an update: for a whole batch, as a step would, or per example."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._base.errors import listing
-from .._base.tensors import to_device_async
+from .._base.tensors import as_bytes, constant, is_readable, to_device_async
 from .._base.zero import Zero
 from .._grad.examples import Chunk, Examples
+from .._grad.forward import LossOutput
+from .._grad.objective import Running
 from .._grad.rows import ExampleBatch, check_chunk_size
 from .._grad.sources import LossGrads, warn_of_no_gradient
-from .._state.layout import Layout
+from .._modules.mutable_value import split_tensors
+from .._state.layout import Layout, LossKey
 from .._state.packed import PackedState
+from .._update.buffers import choose_buffers, stayed_finite
 from .config import StepConfig
 
 
-def of_batch(config: StepConfig, packed: PackedState, source: LossGrads) -> Any:
-    layout, weights = packed.layout, packed.weights(low_precision=True)
-    _check_one_loss_per_leaf(config, layout)
-    grads: list[Any] = [Zero()] * len(layout.leaves)
-    for loss in config.losses:
-        scale = source.scale(packed, loss.key)
-        for i, grad in source.evaluate_at(
-            packed, loss.key, layout.union(loss.partitions), weights, source.args
-        ).grads.items():
+def of_batch(
+    packed: PackedState, source: LossGrads, running: Running
+) -> tuple[dict[LossKey, LossOutput], dict[int, Tensor]]:
+    """Each loss's output, and the unscaled gradients by leaf id. All losses are taken at the state's weights.
+
+    A loss gets the buffers that the one before left, unless a step would have skipped that one.
+    """
+    layout, packed = packed.layout, packed.with_leaves_as_buffers()
+    _check_one_loss_per_leaf(layout, running.wrt)
+    outputs, grads = dict.fromkeys(layout.losses, LossOutput(None, None, {}, packed.buffers)), dict[int, Tensor]()
+    source.begin(running)
+    for k, (key, wrt) in enumerate(running.wrt.items(), 1):
+        output = source.evaluate_at(packed, key, wrt, source.objectives[key].weights(packed), source.args)
+        scale, outputs[key] = source.scale(packed, key), output._replace(grads={})
+        for i, grad in output.grads.items():
             grads[i] = layout.as_dtensor(i, grad.to(layout.leaves[i].dtype) / to_device_async(scale, grad.device))
-    return layout.model.index.unflatten(grads)
+        if output.grads and output.buffers and k < len(running.wrt):
+            source.end_loss(key, applies := _would_apply(packed, output))
+            packed = packed.replace(buffers=choose_buffers(applies, packed.buffers, output.buffers))
+        else:
+            source.end_loss(key, constant(False, torch.bool, packed.scalar_device))
+    return outputs, grads
+
+
+def as_tree(packed: PackedState, grads: Mapping[int, Tensor], dense: bool) -> Any:
+    """Shaped like `state.params`, with a `Zero` for each missing gradient, or if `dense` a tensor of zeros."""
+    layout = packed.layout
+
+    def missing(i: int) -> Any:
+        leaf = layout.leaves[i]
+        return (
+            layout.as_dtensor(i, torch.zeros(leaf.shape, dtype=leaf.dtype, device=packed.devices[i]))
+            if dense
+            else Zero()
+        )
+
+    return layout.model.index.unflatten([grads[i] if i in grads else missing(i) for i in range(len(layout.leaves))])
+
+
+def moved_buffers(packed: PackedState, source: LossGrads, outputs: Mapping[LossKey, LossOutput]) -> bool:
+    """Whether the losses changed a buffer. On an accelerator this goes by what their first passes wrote to."""
+    old, old_skeletons = split_tensors(packed.with_leaves_as_buffers().buffers)
+    for output in (output for output in outputs.values() if output.loss is not None):
+        new, skeletons = split_tensors(output.buffers)
+        if not all(is_readable(t) and t.layout == torch.strided for t in new.values()):
+            return any(objective.plan(packed).moves_buffers for objective in source.objectives.values())
+        if skeletons != old_skeletons or not all(
+            p in old and torch.equal(as_bytes(t), as_bytes(old[p])) for p, t in new.items()
+        ):
+            return True
+    return False
+
+
+def _would_apply(packed: PackedState, output: LossOutput) -> Tensor:
+    assert output.loss is not None
+    flags = [tensor.isfinite().all() for tensor in (output.loss, *output.grads.values())]
+    flags += stayed_finite(packed.buffers, output.buffers, packed.scalar_device)
+    return torch.stack([to_device_async(flag, packed.scalar_device) for flag in flags]).all()
 
 
 def of_examples(config: StepConfig, packed: PackedState, source: LossGrads, chunk_size: int | None) -> Any:
     layout = packed.layout
     check_chunk_size(chunk_size)
     batch = ExampleBatch(source.args)
-    _check_one_loss_per_leaf(config, layout)
+    _check_one_loss_per_leaf(layout, {loss.key: layout.union(loss.partitions) for loss in config.losses})
     grads: list[Any] = [Zero()] * len(layout.leaves)
-    weights = packed.weights(low_precision=True)
     for loss in config.losses:
         scale, wrt = source.scale(packed, loss.key), layout.union(loss.partitions)
+        weights = source.objectives[loss.key].weights(packed)
         examples = Examples(source.objectives[loss.key], loss.key, packed, weights, wrt, scale, keeps_buffers=False)
         rows, has_loss = _concatenate_chunks(examples.chunks(batch, chunk_size), batch.count, layout, scale)
         if has_loss and not rows:
@@ -71,10 +123,12 @@ def _concatenate_chunks(
     return rows, has_loss
 
 
-def _check_one_loss_per_leaf(config: StepConfig, layout: Layout) -> None:
-    for i, partitions in layout.partitions_of.items():
-        if len(keys := [loss.key for loss in config.losses if set(partitions) & set(loss.partitions)]) > 1:
-            raise ValueError(
-                f"{layout.paths[i]!r} is trained by the losses {listing(keys)}, so it has no single gradient. "
-                "Make a step of each loss, and call its grad."
-            )
+def _check_one_loss_per_leaf(layout: Layout, wrt: Mapping[LossKey, Sequence[int]]) -> None:
+    owners: dict[int, LossKey] = {}
+    for key, leaf_ids in wrt.items():
+        for i in leaf_ids:
+            if owners.setdefault(i, key) != key:
+                raise ValueError(
+                    f"{layout.paths[i]!r} is trained by the losses {listing([owners[i], key])}, so it has no single "
+                    "gradient. Make a step of each loss, and call its grad."
+                )

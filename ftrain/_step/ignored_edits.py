@@ -11,10 +11,11 @@ from .._base import internals
 from .._base.errors import listing, warn
 from .._base.paths import join
 from .._base.tensors import address
-from .._modules.binding import is_bound, may_have_changed
+from .._modules.binding import may_have_changed
 from .._modules.marks import AttributeMark, Mark, mark_attribute, marks_of, own_tensors
 from .._modules.model import RELEASED, Model
 from .._modules.mutable_value import attributes_among
+from .._modules.reservations import is_bound
 from .._state.packed import PackedState
 
 _FIRST_LOOKS, _PERIOD = 8, 64

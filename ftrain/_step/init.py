@@ -16,11 +16,11 @@ from .._base.tensors import address, alias, constant, real, widest
 from .._distributed.comm import step_structure
 from .._distributed.initial_state import broadcast_state, broadcast_weights, with_shard_specs
 from .._distributed.process_groups import ProcessGroups
-from .._modules.binding import is_bound
 from .._modules.marks import mark_modules
 from .._modules.model import RELEASED, read_model
 from .._modules.mutable import for_mesh
 from .._modules.mutable_value import Buffers, attributes_among
+from .._modules.reservations import is_bound
 from .._modules.runs import Run, default_seed, watch_exports
 from .._optim_core.fused_chain import STEP
 from .._optim_core.leafwise import first_slots, like

@@ -15,10 +15,10 @@ from .._base.modes import is_transformed
 from .._base.paths import join
 from .._base.tensors import address
 from .._distributed.gathering import full_weights
-from .._modules.binding import is_bound
 from .._modules.marks import marks_of
 from .._modules.model import RELEASED, WRITTEN_AT, Model, read_model
 from .._modules.mutable_value import Buffers
+from .._modules.reservations import is_bound
 from .._modules.runs import Run
 from .._optim_core.fused_chain import COUNT, STEP
 from .._state.averages import carried_buffer_averages

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._distributed.collectives import Collectives
 from .._distributed.comm import LOCAL, Comm, DistributedStep, step_structure
 from .._distributed.process_groups import digest
-from .._grad.objective import LossSpec, Objective
+from .._grad.objective import LossSpec, Objective, Running
 from .._modules.mutable import for_mesh
 from .._modules.mutable_value import attributes_among
 from .._modules.runs import Run
@@ -41,6 +41,7 @@ class LossPlan(NamedTuple):
 
 class StepPlan(NamedTuple):
     losses: tuple[LossPlan, ...]
+    running: Running
 
 
 class Planner:
@@ -78,7 +79,10 @@ class Planner:
                         packed, loss, active, controls, mode
                     )
                 losses.append(found)
-            plan = self._steps[key] = StepPlan(tuple(losses))
+            wrt = {loss.key: loss.wrt for loss in losses if loss.wrt}
+            repeats = any(loss.update.has_sam or loss.update.may_call_closure for loss in losses)
+            running = Running(wrt, self.config.donate and mode == "eager", repeats)
+            plan = self._steps[key] = StepPlan(tuple(losses), running)
         return plan
 
     def with_attributes(self, packed: PackedState) -> PackedState:

@@ -36,9 +36,11 @@ def run_step(
 ) -> tuple[PackedState, dict[LossKey, Info]]:
     """Run each loss in turn, on the weights that the one before left. Only `commit` writes anything."""
     infos = {}
+    source.begin(plan.running)
     for loss in plan.losses:
         run = _run_with_mutable_leaves if packed.layout.mutable else run_loss
         infos[loss.key], write = run(loss, packed, source, controls, comm)
+        source.end_loss(loss.key, infos[loss.key].applied)
         if write:
             with phase("update"):
                 packed = commit(write)

@@ -45,7 +45,7 @@ class Summary:
         for loss in self.config.losses[:MOST]:
             yield f"loss{_for(loss.key)}", ", ".join([short_repr(loss.function), *self._own_settings(loss)])
         yield from _more("losses", len(self.config.losses))
-        if self.config.shared:
+        if self.config.shared is not None:
             yield "shared", short_repr(self.config.shared)
 
     def _own_settings(self, loss: LossSpec) -> Iterator[str]:
@@ -100,7 +100,8 @@ class Summary:
 
     def _engines(self) -> Facts:
         """One line per loss for its autodiff engine. Losses that fell back from torch.func come first."""
-        objectives = sorted(self.objectives.items(), key=lambda pair: not pair[1].fallback)
+        objectives = [(loss.key, self.objectives[loss.key]) for loss in self.config.losses]
+        objectives.sort(key=lambda pair: not pair[1].fallback)
         for key, objective in islice(objectives, MOST):
             yield f"autodiff{_for(key)}", str(objective)
         yield from _more("engines", len(objectives))

@@ -67,6 +67,12 @@ class UpdatePlan:
         return any(self.resolved.kept[name].sam for name in self.active)
 
     @cached_property
+    def may_call_closure(self) -> bool:
+        """Whether a torch.optim optimizer is active, which may evaluate the loss again."""
+        optimizers = (self.resolved.kept[name].optimizer for name in self.active)
+        return any(optimizer and optimizer.scope == "external" for optimizer in optimizers)
+
+    @cached_property
     def targets(self) -> dict[str, tuple[str, ...]]:
         """Each Polyak target that follows an active partition, with the active partitions that it follows."""
         followed: dict[str, set[str]] = defaultdict(set)

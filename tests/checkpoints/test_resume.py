@@ -154,7 +154,8 @@ def test_another_precision_goes_on_as_it_would_from_the_state_itself(path, befor
     _, state = started(precision=before)
     step = make_train_step(fit, optim.adam(0.01), after)
     ftrain.save(path, state)
-    assert_same_state(run(step, ftrain.load(path, like=step.init(Net())), range(2)), run(step, state, range(2)))
+    loaded = ftrain.load(path, like=step.init(Net()))
+    assert_same_state(run(step, loaded, range(2)), run(step, step.init(state), range(2)))
 
 
 @pytest.mark.parametrize("spec", [optim.adam(0.1), optim.from_torch(torch.optim.Adam)], ids=["packed", "loose"])

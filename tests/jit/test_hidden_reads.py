@@ -123,6 +123,7 @@ def test_a_gradient_hook_and_its_closure():
 
 
 def test_distributions():
+    torch.distributions.Distribution.set_default_validate_args(True)  # any torch.compile turns it off
     normal = torch.distributions.Normal
     priors = [normal(torch.ones(()), torch.ones(()))]
     function = lambda m: normal(m(), 1.0).mean * priors[0].mean

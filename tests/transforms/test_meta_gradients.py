@@ -83,7 +83,7 @@ def test_data_through_microbatches(options):
     step = make_train_step(wavy, optim.sgd(0.1), **options)
 
     def after_training(w, data):
-        return step(step.init(w), Microbatches.split(data, 2))[0].params.square().sum()
+        return step(step.init(w, seed=0), Microbatches.split(data, 2))[0].params.square().sum()
 
     assert_matches_finite_differences(after_training, double(0.3, -0.6), torch.randn(3, 2, dtype=torch.float64))
 
