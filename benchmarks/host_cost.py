@@ -17,9 +17,9 @@ from .measure import race, show, show_machine
 from .models import MLP_SIZES, classification_loss, mlp
 
 
-def compare(title: str, runners: Mapping[str, Runner], calls: int) -> None:
+def compare(title: str, runners: Mapping[str, Runner], calls: int, rounds: int = 21) -> None:
     """The first runner is the baseline."""
-    times = race(runners, rounds=21, calls=calls)
+    times = race(runners, rounds, calls)
     baseline = next(iter(times.values()))
     show(
         title, ("step", "us", "speed"), [(name, f"{1e6 * t:.0f}", f"{baseline / t:.2f}x") for name, t in times.items()]

@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from ftrain._base import internals
+
 settings.register_profile(
     "ftrain", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -23,3 +25,9 @@ def pytest_sessionstart():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def _uncompiled(monkeypatch):
+    """Traces run as they are, since each takes seconds to compile. jit/test_compiled.py covers the compiler."""
+    monkeypatch.setattr(internals, "compile_trace", lambda graph, examples, options: graph)

@@ -116,6 +116,7 @@ def test_which_leaves_the_forward_sees_in_half_precision(precision, low):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("keep_fp32", [None, "*"])
+@pytest.mark.filterwarnings("ignore:.*step.grad drops them")
 def test_half_precision_is_torch_autocast(precision, keep_fp32):
     model, x = batchnorm_net(), torch.randn(8, 4)
     dtype = torch.bfloat16 if precision == "bf16" else torch.float16
@@ -150,6 +151,7 @@ def test_the_dtypes_of_the_masters():
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("half_input", [False, True])
+@pytest.mark.filterwarnings("ignore:.*step.grad drops them")
 def test_a_half_model_with_frozen_layers_trains_in_any_precision(precision, half_input):
     model, x = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), batchnorm_net()).half(), torch.randn(16, 4).half()
     model[:2].requires_grad_(False)

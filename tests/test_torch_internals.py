@@ -292,3 +292,19 @@ def test_never_compiled_and_is_dynamo_tracing():
     for function in (double, lambda x: 2 * x):
         torch.compile(function, backend=backend)(torch.ones(1))
     assert seen == [False, True]
+
+
+def test_after_backward_and_a_kept_graph():
+    events, x = [], torch.ones((), requires_grad=True)
+    y = x.exp()
+    y.register_hook(lambda grad: internals.after_backward(lambda: events.append("end")))
+    x.register_hook(lambda grad: events.append("leaf"))
+    for keeps_graph in (True, False):
+        assert internals.run_backward(y, torch.ones(()), (x,), keeps_graph) == (y,)
+    assert events == ["leaf", "end"] * 2
+
+
+def test_is_any_autocast_enabled():
+    with torch.autocast("cpu"):
+        assert internals.is_any_autocast_enabled()
+    assert not internals.is_any_autocast_enabled()

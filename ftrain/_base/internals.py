@@ -290,7 +290,7 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 def copy_on_write(tensor: Tensor) -> Tensor:
     """A copy that takes no memory until one side is written, where the tensor's allocator allows that."""
     try:
-        return torch._lazy_clone(tensor)
+        return tensor.clone() if current_level() else torch._lazy_clone(tensor)  # vmap has no rule for it
     except RuntimeError:
         return tensor.clone()
 

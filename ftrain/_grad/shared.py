@@ -78,6 +78,7 @@ class SharedResults:
         self._remaining = dict(running.wrt)
         self._records: dict[int, _Record] = {}
         self._pinned: list[FlatBuffer] = []
+        """The donated weights that are marked copy-on-write, since a later loss may need them."""
         self._applied: Tensor | None = None
         """Whether any loss so far has applied, so that the state has the shared pass's buffers."""
 
@@ -109,8 +110,10 @@ class SharedResults:
         for flat_buffer in self._pinned:
             flat_buffer.shared = True
 
-    def buffers_for(self, packed: PackedState) -> Buffers:
-        """The buffers that the next loss begins with."""
+    def begin_loss(self, packed: PackedState) -> Buffers:
+        """Return the buffers that the next loss begins with. The last loss's update may overwrite the first weights."""
+        while len(self._remaining) == 1 and self._pinned:
+            self._pinned.pop().shared = False
         if self._applied is None:
             return self._buffers
         return choose_buffers(self._applied, self._buffers, packed.buffers)
@@ -154,9 +157,7 @@ class SharedResults:
         if self._remaining.pop(key, None) is not None and self.has_started:
             self._applied = applied if self._applied is None else self._applied | applied
         if self.has_started and not self._remaining:
-            for flat_buffer in self._pinned:
-                flat_buffer.shared = False
-            self._records, self._pinned, self.has_started = {}, [], False
+            self._records, self.has_started = {}, False
             del self._packed, self._weights
 
     def _record(

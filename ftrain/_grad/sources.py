@@ -171,7 +171,7 @@ class LossGrads:
             self._shared.start(
                 packed, packed.weights(low_precision=True) if has_own_precision else weights, over_microbatches
             )
-        return self._shared.buffers_for(packed)
+        return self._shared.begin_loss(packed)
 
     def _weights_for_loss(self, packed: PackedState) -> list[Tensor]:
         """With several losses, only the groups that were updated since the last one are read again."""

@@ -14,7 +14,7 @@ import ftrain
 from ftrain import DynamicScale, make_train_step, optim, schedules, tree
 from ftrain._checkpoint import chunks
 
-from ..cases import NAN, PRECISIONS, assert_identical, snapshot, step_on
+from ..cases import NAN, PRECISIONS, assert_identical, snapshot, step_on, trained
 from ..optimizers.table import first_weights, loss
 from ..optimizers.test_conformance import CASES
 from .runs import Net, assert_resumes, assert_same_state, batch, fit, run, squares, started
@@ -155,7 +155,9 @@ def test_another_precision_goes_on_as_it_would_from_the_state_itself(path, befor
     step = make_train_step(fit, optim.adam(0.01), after)
     ftrain.save(path, state)
     loaded = ftrain.load(path, like=step.init(Net()))
-    assert_same_state(run(step, loaded, range(2)), run(step, step.init(state), range(2)))
+    found, expected = run(step, loaded, range(2)), run(step, state, range(2))
+    assert_identical(trained(found), trained(expected))
+    assert found.loss_scale == (expected.loss_scale if after == "fp16" else 1)  # a checkpoint follows `like`
 
 
 @pytest.mark.parametrize("spec", [optim.adam(0.1), optim.from_torch(torch.optim.Adam)], ids=["packed", "loose"])

@@ -28,6 +28,14 @@ def loss(model, x):
     return (model(x) - x[:, :4]).square().mean()
 
 
+def error(model, y, x):
+    return (y - x[:, :4]).square().mean()
+
+
+SHARING = {"body": error, "penalty": ftrain.Loss(error, "body", every=2, precision="fp32"), "rest": error}
+WATCHED = optim.chain(optim.skip_large_gradients(100.0), CLIP, ADAMW)
+
+
 def whole_step(step, state, x):
     return step(state, x)
 
@@ -41,8 +49,8 @@ def in_parts(step, state, x):
 
 
 def update_alone(step, state, x):
-    grads = ftrain.tree.map(lambda grad: grad * 4.0, step.grad(state, x))
-    return step.update(state, grads, scale=x.new_full((), 4.0))
+    value, grads = step.value_and_grad(state, x)
+    return step.update(state, ftrain.tree.map(lambda grad: grad * 4.0, grads), value=value, scale=x.new_full((), 4.0))
 
 
 def with_overflow(step, state, x):
@@ -85,6 +93,9 @@ CASES = {
     "weighted microbatches": Case(in_parts, options={"batch_weight": lambda x: (x[:, 1] > 0).sum()}),
     "update alone": Case(update_alone),
     "overflow": Case(with_overflow),
+    "shared pass": Case(toggled, PARTS, losses=SHARING, options={"shared": lambda model, x: model(x)}),
+    "leaf norms and spikes": Case(spec=WATCHED, options={"leaf_norms": True}),
+    "averaged buffers": Case(spec=optim.ema(ADAMW, 0.9, buffers=True)),
     "edited state": Case(after_a_look),
 }
 

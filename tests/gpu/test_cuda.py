@@ -104,6 +104,7 @@ def test_a_replay_reads_batch_toggles_rates_and_overflows_on_the_device(name, de
     assert not torch.equal(seen[0][0], seen[1][0])
 
 
+@pytest.mark.filterwarnings("ignore:.*step.grad drops them")
 def test_a_users_capture_is_refused(device, monkeypatch):
     step, state = CASES["dropout"].start(device, donate=True)
     (batch,), before = batches(device, 1), snapshot(state)

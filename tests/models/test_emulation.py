@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from ftrain import DynamicScale, Policy, make_train_step, optim
 from ftrain._base import internals
-from ftrain._grad import forward
+from ftrain._grad import emulation
 
 from ..cases import ENGINES, one_step
 
@@ -81,7 +81,7 @@ def test_it_is_the_exact_product_of_the_rounded_operands_rounded_once(dtype):
     [(None, False, torch.float32), (None, True, torch.half), (False, False, torch.half), (True, True, torch.float32)],
 )
 def test_the_policy_decides_and_by_default_the_cpu(emulate, has_units, expected, monkeypatch):
-    monkeypatch.setattr(forward, "has_matrix_units", lambda dtype: has_units)
+    monkeypatch.setattr(emulation, "has_matrix_units", lambda dtype: has_units)
     assert gradients(torch.matmul, [torch.ones(2, 2), torch.ones(2, 2)], Policy(emulate=emulate))[2] == {expected}
 
 

@@ -67,6 +67,7 @@ def test_a_compiled_submodule(how, precision):
     "kind",
     ["checkpoint", "reentrant checkpoint", "spectral norm", "spectral norm by hook", "experts", "mask token", "LSTM"],
 )
+@pytest.mark.filterwarnings("ignore:.*step.grad drops them")
 def test_a_model_given_in_half_precision_has_its_float32_twins_gradients(kind, given, precision):
     model, twin = (own.to(given) for own in twins(zoo.MODELS[kind]))
     x = torch.randn(6, 4).to(given)

@@ -289,6 +289,7 @@ def test_a_mutable_weight_keeps_its_shape():
         step(step.init(VectorQuantizer()))
 
 
+@pytest.mark.filterwarnings("ignore:.*step.grad drops them")
 def test_grad_diagnose_and_printing_leave_the_state_alone():
     step, state, _ = started(MoCo)
     before, x = snapshot(state), batches()[0]

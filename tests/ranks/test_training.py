@@ -194,6 +194,34 @@ def a_mutable_teacher_and_no_mutable_attribute(mesh, shard):
 
 
 @scene
+def a_shared_pass_with_a_lazy_penalty_and_leaf_norms(mesh, shard):
+    shared = lambda model, batch: model(batch["x"], batch["route"]).float()[:, 0]
+    error = lambda model, y, batch: (y - batch["x"].sum(1)).square().mean() + model.head.weight.float().square().sum()
+    losses = {"head": error, "penalty": ftrain.Loss(error, "rest", every=2), "rest": error}
+    parts = optim.partition({"head": ("head.*", optim.sgd(0.05)), "rest": (..., optim.sgd(0.05, 0.5))})
+    options = {"loss": losses, "spec": optim.chain(optim.skip_large_gradients(1e3), parts), "leaf_norms": True}
+    if shard == "params":
+        with pytest.raises(ValueError, match="shared= keeps one autograd graph"):
+            step_for(mesh, shard, shared=shared, **options)
+        options["loss"] = {key: lambda m, batch: error(m, shared(m, batch), batch) for key in ("head", "rest")}
+        shared = None
+    assert_like_one_process(mesh, shard, steps(mesh), shared=shared, donate=True, **options)
+
+
+@scene
+def the_two_halves_and_apply(mesh, shard):
+    step, x = step_for(mesh, shard, squared), torch.randn(8, 4) + dist.get_rank()
+    state = step.init(batchnorm_net())
+    value, grads = step.value_and_grad(state, x, dense=True)
+    whole = step(state, x)
+    assert_close(whole_leaves(step.update(state, grads, value=value)), whole_leaves(whole))
+    with ftrain.bind(whole[0]) as model:
+        expected = squared(model, x)
+    for _ in range(6):
+        assert_close(step.apply(whole[0], squared, x), expected)
+
+
+@scene
 def edits_and_another_optimizer(mesh, shard):
     model, (batches,) = Experts(), steps(mesh, 1)
     ends = []
