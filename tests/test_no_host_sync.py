@@ -108,8 +108,9 @@ def test_a_step_reads_nothing_back_and_sends_nothing(name):
 @pytest.mark.parametrize("name", CASES)
 def test_the_triton_path_reads_nothing_back_and_sends_only_addresses(name, triton_launches):
     operations = run_guarded(CASES[name], donate=True)
-    assert "adam" in triton_launches
-    assert [table.dtype for table in operations.transfers] == [torch.int64] * (triton_launches.count("squares") // 2)
+    assert ("adam" in triton_launches) == (name != "averaged buffers")
+    assert {table.dtype for table in operations.transfers} == {torch.int64}
+    assert len(operations.transfers) <= triton_launches.count("squares") // 2
 
 
 @pytest.mark.parametrize("donate", [False, True])

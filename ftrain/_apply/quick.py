@@ -16,6 +16,7 @@ from .._modules.buffers import OVERWRITTEN
 from .._modules.model import Model
 from .._modules.quick_binding import QuickBinding
 from .._state.packed import PackedState
+from .._state.slots import HALF, WEIGHTS
 from .guard import UnguardedParameter, unseen_write
 from .loaded import Loaded
 
@@ -28,6 +29,7 @@ class QuickCall:
 
     def __init__(self, packed: PackedState, policy: Policy, train: bool, averaged: bool) -> None:
         self.model = model = packed.layout.model
+        self.averaged = averaged
         replacements = model.caches["replacements"]
         self.quiet_calls: dict[Hashable, int] = replacements.quiet_calls
         self.loaded = loaded = Loaded(packed, policy, replacements.parameters, averaged)
@@ -48,6 +50,17 @@ class QuickCall:
         layout, caches = packed.layout, packed.layout.model.caches
         has_more = layout.shard_specs or layout.mutable or OVERWRITTEN in caches
         return not has_more and packed.buffers.keys() <= caches["replacements"].buffer_slots.keys()
+
+    def follow(self, packed: PackedState) -> bool:
+        """Serve the state that a donated step has written over this one's weights, if nothing else differs."""
+        old = self.loaded.packed
+        if self.averaged or packed.layout is not old.layout or (packed.buffers and packed.buffers is not old.buffers):
+            return False
+        pairs = zip(packed.flat_buffers.values(), old.flat_buffers.values())
+        self.loaded.packed = packed
+        return packed.frozen is old.frozen and all(
+            a.get(key) is b.get(key) for a, b in pairs for key in (WEIGHTS, HALF)
+        )
 
     def __call__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """`NOT_RUN` if the modules have changed since this was made, or are bound."""

@@ -27,6 +27,9 @@ _LARGEST = 1 << 24
 """In bytes."""
 _BYTES_PER_CALL, _CALLS_PER_TENSOR = 40_000, 0.1
 """What copying and comparing cost, in calls through the guard."""
+_SMALL = 1 << 14
+"""In bytes. A tensor of this size takes as long to copy as to read by itself."""
+_nbytes = operator.attrgetter("nbytes")
 _weights, _flat, _dtype = operator.itemgetter(WEIGHTS), operator.attrgetter("flat"), operator.attrgetter("dtype")
 
 
@@ -113,11 +116,20 @@ class WeightSnapshot:
         """Lists of tensors that `torch.cat` can join."""
         if types.NoneType in set(map(type, flats)) or len(set(map(_dtype, flats))) > 1:
             self.runs[0] = [_memory_of(leaf) for flat_buffer in buffers for leaf in flat_buffer.leaves]
-        self.before = self._read()
+        self._spare: list[list[bytearray]] = packed.layout.model.caches.setdefault("snapshots", [])
+        """The memory of earlier snapshots. Page faults on fresh memory cost ten times as much as the copy."""
+        pieces, spare = self._read(), self._spare.pop() if self._spare else []
+        self.before = spare if len(spare) == len(pieces) else [bytearray() for _ in pieces]
+        for copy, piece in zip(self.before, pieces):
+            if len(copy) == len(piece):
+                memoryview(copy)[:] = piece
+            else:
+                copy[:] = piece
 
     def restore(self) -> list[str]:
         """Undo any writes since the snapshot. Returns the paths of the leaves that had changed."""
-        if self._read() == self.before:
+        if self.before == self._read():
+            self._spare.append(self.before)
             return []
         weights = self.packed.weights()
         edited = [as_bytes(weight).clone() for weight in weights]
@@ -128,10 +140,13 @@ class WeightSnapshot:
         paths = self.packed.layout.paths
         return [path for path, weight, other in zip(paths, weights, edited) if not torch.equal(as_bytes(weight), other)]
 
-    def _read(self) -> list[bytes]:
-        trained, frozen = self.runs
-        joined = [trained[0] if len(trained) == 1 else torch.cat(trained), *([torch.cat(frozen)] if frozen else ())]
-        return [tensor.numpy().tobytes() for tensor in joined]
+    def _read(self) -> list[memoryview]:
+        """The bytes of `runs`, in order. Small tensors are joined, and large ones are read where they are."""
+        pieces = []
+        for run in filter(None, self.runs):
+            are_large = len(run) == 1 or sum(map(_nbytes, run)) > _SMALL * len(run)
+            pieces += run if are_large else [torch.cat(run)]
+        return [piece.numpy().data.cast("B") for piece in pieces if piece.numel()]
 
 
 def _span(tensor: Tensor) -> int:

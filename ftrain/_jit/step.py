@@ -117,6 +117,9 @@ class CompiledStep:
 
     def _make(self, run_step: RunStep, inputs: TraceInputs) -> _Entry | None:
         """Trace and compile. An eager warm-up run comes first, to raise any error and to show what the loss reads."""
+        tables = {
+            id(table) for group in inputs.packed.flat_buffers for table in group.row_leaves
+        }  # cached, as a trace can't
         reads = UsedNames()
         draws = RandomOpRecorder(same_weights=not any(partition.sam for partition in self.resolved.partitions))
 
@@ -142,7 +145,6 @@ class CompiledStep:
             _side_effects(before.changed_paths(after) + [at for at in replaced if at in before.tensors], carried)
         )
         paths = {id(tensor): path for path, tensor in guards.tensors.items()}
-        tables = {id(table) for group in inputs.packed.flat_buffers for table in group.row_leaves}
         has_hidden = any(id(tensor) not in paths and id(tensor) not in tables for tensor in trace.captured)
         entry = _Entry(trace, guards, [paths.get(id(tensor), tensor) for tensor in trace.captured], has_hidden)
         try:

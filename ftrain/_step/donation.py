@@ -1,7 +1,9 @@
 """`Donation` builds the next state. With `donate=True`, it refills the old state if a call fails after a write."""
 
 from collections.abc import Callable
+from typing import Any
 
+from .._apply.quick import QuickCall
 from .._base.modes import step_modes
 from .._state.packed import PackedState
 from .._state.train_state import TrainState
@@ -18,9 +20,11 @@ class Donation:
         self.state, self.donate = state, donate
         self._is_spent, self._is_whole = False, True
         self._first: PackedState | None = None
+        self._applied: dict[Any, QuickCall] = {}
 
     def begin(self, packed: PackedState) -> None:
         self._first = self.packed = packed
+        self._applied = self.state._applied
 
     def commit(self, write: Callable[[], PackedState]) -> PackedState:
         """Call a function that may overwrite the donated state, and return the state that it gives."""
@@ -36,6 +40,8 @@ class Donation:
         new = TrainState._of(self.commit(self._close))
         if self.donate:
             self.state._set_successor(new)
+            if self._applied:
+                new._applied = {key: quick for key, quick in self._applied.items() if quick.follow(self.packed)}
         return new
 
     def restore_on_error(self, error: BaseException) -> None:

@@ -114,12 +114,15 @@ class Planner:
     ) -> LossPlan:
         groups = list(packed.flat_buffers)
         backend: Backend = TracedUpdate if mode == "traced" else ReferenceUpdate
+        target_backend = backend
         if is_packed := mode == "eager" and self.backend is not None:
             backend = self.backend.for_size(BLOCK * sum(group.shape[0] for group in groups))
+            target_backend = PackedBackend(False, self.backend.donate).for_size(0)
         update = UpdatePlan(
             resolved=self.config.resolved,
             loss_scale=self.config.scale_of(loss),
             backend=backend,
+            target_backend=target_backend,
             lowers_scalars=is_packed,
             steps_unreached=self.config.unused == "zero",
             leaf_factors=self.leaf_factors,

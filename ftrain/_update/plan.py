@@ -30,6 +30,8 @@ class UpdatePlan:
     resolved: ResolvedSpec
     loss_scale: LossScale
     backend: Backend
+    target_backend: Backend
+    """For Polyak targets. They move after a donated state has been written to, when nothing may fail or warn."""
     lowers_scalars: bool
     """Whether the scalar work may run as host arithmetic, which a transform or a trace could not follow."""
     steps_unreached: bool

@@ -1,6 +1,7 @@
 """Polyak targets: which leaf each one follows, and its move after that leaf's update."""
 
-from collections.abc import Collection, Mapping, Sequence
+import operator
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -12,8 +13,12 @@ from .._base.selectors import select, select_some
 from .._base.tensors import to_device_async
 from .._optim_core.resolved import Partition, ResolvedSpec
 from .._state.packed import PackedState
-from .reference import ReferenceUpdate, repacked
+from .._state.slots import HALF
+from .plan import UpdatePlan
+from .reference import repacked
 from .table import ScalarTable
+
+_kind = operator.attrgetter("dtype", "device")
 
 
 def polyak_sources(
@@ -30,17 +35,17 @@ def polyak_sources(
     return sources
 
 
-def move_targets(
-    packed: PackedState, targets: Collection[str], sources: Mapping[int, int], tables: Mapping[Any, ScalarTable]
-) -> PackedState:
+def move_targets(packed: PackedState, plan: UpdatePlan, tables: Mapping[Any, ScalarTable]) -> PackedState:
     """Run each target partition's rule, which gets the new weights of its sources in place of gradients."""
     weights, flat_buffers = packed.weights(), dict(packed.flat_buffers)
-    for name in targets:
+    for name in plan.targets:
         for group in (group for group in flat_buffers if name in group.partitions):
-            update = ReferenceUpdate(
-                group, [to_device_async(weights[sources[i]], group.device) for i in group.leaf_ids]
-            )
-            flat_buffers[group] = repacked(update.prepare(flat_buffers[group], tables[group, (name,)])())
+            sources = [weights[plan.polyak_sources[i]] for i in group.leaf_ids]
+            if set(map(_kind, sources)) != {(group.dtype, group.device)} and not group.is_complex:
+                sources = [to_device_async(source, group.device).to(group.dtype) for source in sources]
+            update = plan.target_backend(group, sources)
+            moved = update.prepare(flat_buffers[group], tables[group, (name,)])()
+            flat_buffers[group] = moved if HALF in moved else repacked(moved)
     return packed.replace(flat_buffers=flat_buffers)
 
 

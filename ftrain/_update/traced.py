@@ -19,7 +19,6 @@ from .table import ScalarTable
 class TracedUpdate:
     def __init__(self, group: FlatGroup, grads: Sequence[Tensor | None]) -> None:
         self.group, self.grads = group, grads
-        self.row_leaves = group.row_leaves  # a cache, which the warm-up run fills since a trace must not
 
     @cached_property
     def rows(self) -> Tensor:
@@ -43,7 +42,7 @@ class TracedUpdate:
             written = keys + [HALF] * bool(group.half)
             new = {key: self.rows.new_empty(group.shape, dtype=group.slot_spec(key).dtype) for key in written}
             kernel = UpdateKernel.of(group, table.layout, in_place=False)
-            kernel(table.values, torch.cat(self.row_leaves), self.rows, *old, *new.values())
+            kernel(table.values, torch.cat(group.row_leaves), self.rows, *old, *new.values())
             return flat_buffers | {key: FlatBuffer(group, flat) for key, flat in new.items()}
 
         return write

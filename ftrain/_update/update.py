@@ -158,7 +158,7 @@ class Update(NamedTuple):
                 buffers=buffers,
                 buffer_averages=averages,
             )
-            return move_targets(new, plan.targets, plan.polyak_sources, scalars.tables) if plan.targets else new
+            return move_targets(new, plan, scalars.tables) if plan.targets else new
 
         return write
 

@@ -75,6 +75,17 @@ def test_it_reads_the_states_own_memory_and_takes_the_quick_path(precision):
     assert state._applied
 
 
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("spec", [optim.adam(0.1), optim.lamb(0.1)], ids=["in place", "out of place"])
+@pytest.mark.parametrize("given", [torch.float32, torch.bfloat16])
+def test_it_follows_a_donated_state(precision, spec, given):
+    step, state = started(nn.Linear(4, 2).to(given), precision, spec, donate=True)
+    for _ in range(MANY):
+        found = step.apply(state, operator.call, X)
+        assert_identical(found, step.apply(copy.deepcopy(state), lambda m, x, guarded: m(x), X, "yes"))
+        state, _ = step(state, X)
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
 def test_it_has_no_graph_and_its_own_precision_in_any_mode(mode):
     step, state = started()

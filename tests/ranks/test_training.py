@@ -204,8 +204,9 @@ def a_shared_pass_with_a_lazy_penalty_and_leaf_norms(mesh, shard):
         with pytest.raises(ValueError, match="shared= keeps one autograd graph"):
             step_for(mesh, shard, shared=shared, **options)
         options["loss"] = {key: lambda m, batch: error(m, shared(m, batch), batch) for key in ("head", "rest")}
-        shared = None
-    assert_like_one_process(mesh, shard, steps(mesh), shared=shared, donate=True, **options)
+    else:
+        options["shared"] = shared
+    assert_like_one_process(mesh, shard, steps(mesh), donate=True, **options)
 
 
 @scene
