@@ -92,7 +92,7 @@ def table(title: str, make: Callable[[], nn.ModuleDict], real: Tensor, **variant
     runners |= {
         f"ftrain, {name}": with_ftrain(copy.deepcopy(nets), real, **options) for name, options in variants.items()
     }
-    compare(f"{title}, {EVERY} steps", runners, calls=1, rounds=5)
+    compare(f"{title}, {EVERY} steps", runners, calls=1, rounds=11)
 
 
 if __name__ == "__main__":
