@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from ftrain._base import internals
+from ftrain._base import compiler_internals
 
 settings.register_profile(
     "ftrain", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
@@ -30,4 +30,4 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def _uncompiled(monkeypatch):
     """Traces run as they are, since each takes seconds to compile. jit/test_compiled.py covers the compiler."""
-    monkeypatch.setattr(internals, "compile_trace", lambda graph, examples, options: graph)
+    monkeypatch.setattr(compiler_internals, "compile_trace", lambda graph, examples, options: graph)

@@ -1,8 +1,7 @@
-"""Every private torch API that ftrain relies on. Each has a test in `tests/test_torch_internals.py`."""
+"""The private APIs of eager torch that ftrain relies on. Each has a test in `tests/test_torch_internals.py`."""
 
 import inspect
 import operator
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -13,7 +12,6 @@ import torch.utils._pytree
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 _Wrapper = TypeVar("_Wrapper", bound="Wrapper")
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
@@ -90,24 +88,6 @@ def has_node_hooks(leaf: Tensor) -> bool:
     node = torch.autograd.graph.get_gradient_edge(leaf).node
     with node.register_hook(print) as after, node.register_prehook(print) as before:  # each joins its node's table
         return any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (after, before))
-
-
-def is_dynamo_tracing() -> bool:
-    """For code that dynamo calls, rather than traces, while it reads an object."""
-    return torch._guards.TracingContext.try_get() is not None
-
-
-def never_compiled(function: _Function) -> _Function:
-    """`torch.compiler.disable` with no wrapper, and without importing dynamo."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
-
-
-def has_imported_compiler() -> bool:
-    """Whether dynamo has been imported. If not, nothing has been compiled."""
-    return "torch._dynamo" in sys.modules
 
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
@@ -295,20 +275,6 @@ def copy_on_write(tensor: Tensor) -> Tensor:
         return tensor.clone()
 
 
-def mark_rows_dynamic(tensor: Tensor) -> None:
-    """Ask `torch.compile` for code that takes any size in the first dimension."""
-    from torch._dynamo import mark_dynamic  # a second to import, so only when something is compiled
-
-    mark_dynamic(tensor, 0)
-
-
-def inductor(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Callable[..., Any]:
-    """What `torch.compile`'s default backend makes of a graph."""
-    from torch._inductor.compile_fx import compile_fx
-
-    return compile_fx(graph, inputs, config_patches=options)  # type: ignore[return-value]
-
-
 def named_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of an operator's call by name, with the defaults."""
     declared = operator._schema.arguments
@@ -321,42 +287,6 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, A
         return []
     named = named_arguments(operator, args, kwargs)
     return [named[a.name] for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]
-
-
-def trace(function: Callable[..., Any], examples: Sequence[Tensor]) -> torch.fx.GraphModule:
-    """The operators that `function` calls on tensors like `examples`. `function` gets fake tensors."""
-    from torch._dynamo import config
-    from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    base = torch.distributions.Distribution
-    validates, base._validate_args = base._validate_args, False  # it reads values
-    try:
-        with FakeTensorMode(allow_non_fake_inputs=True), config.patch(error_on_nested_fx_trace=False):
-            return make_fx(function)(*(_blank(tensor).requires_grad_(tensor.requires_grad) for tensor in examples))
-    finally:
-        base._validate_args = validates
-
-
-def compile_trace(
-    graph: torch.fx.GraphModule, examples: Sequence[Tensor], options: dict[str, Any]
-) -> Callable[..., Any]:
-    """A function for tensors like `examples`, which are neither read nor taken to share memory."""
-    from torch._guards import TracingContext, tracing
-    from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
-    with mode:
-        blanks = list(map(_blank, examples))
-    for node, blank in zip(graph.graph.find_nodes(op="placeholder"), blanks):
-        node.meta["val"] = blank
-    with tracing(TracingContext(mode)):
-        return inductor(graph, blanks, options)
-
-
-def _blank(like: Tensor) -> Tensor:
-    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
 
 
 def register_pytree(

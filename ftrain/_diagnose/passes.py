@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import tree
-from .._base import internals
+from .._base import compiler_internals
 from .._base.containers import map_tensors
 from .._base.tensors import HALF_DTYPES
 from .._grad.forward import LossOutput
@@ -123,4 +123,4 @@ def _uncompiled() -> AbstractContextManager[Any]:
 
     If the compiler hasn't been imported, nothing is compiled, so its slow import is avoided.
     """
-    return torch.compiler.set_stance("force_eager") if internals.has_imported_compiler() else nullcontext()
+    return torch.compiler.set_stance("force_eager") if compiler_internals.has_imported_compiler() else nullcontext()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .. import tree
-from .._base import internals
+from .._base import compiler_internals, internals
 from .._base.errors import first_line
 from .._base.modes import tracing, without_onednn
 from .._grad.errors import NeedsAutograd, UnsupportedLossError
@@ -45,7 +45,7 @@ class Graph:
 
         try:
             with torch.compiler.set_stance("force_eager"):  # a compiled submodule is traced like any other
-                self._module = internals.trace(traced, examples)
+                self._module = compiler_internals.trace(traced, examples)
         except Exception as error:
             raise _trace_error(error) from error
         self._graph, self._examples = self._module.graph, list(examples)
@@ -70,7 +70,9 @@ class Graph:
         self._graph.output_node().args = ([node for node in self._outputs if node is not None],)
         self._module.recompile()
         is_cpu = all(example.is_cpu for example in self._examples)
-        return internals.compile_trace(self._module, self._examples, _INDUCTOR_OPTIONS | {"cpp_wrapper": is_cpu})
+        return compiler_internals.compile_trace(
+            self._module, self._examples, _INDUCTOR_OPTIONS | {"cpp_wrapper": is_cpu}
+        )
 
     def _lift_outside_tensors(self) -> None:
         lifted: dict[int, torch.fx.Node] = {}

@@ -5,7 +5,7 @@ import sys
 import weakref
 from typing import Any, Literal
 
-from .._base import internals
+from .._base import compiler_internals, internals
 
 
 class WatchedName(str):
@@ -24,11 +24,11 @@ class WatchedName(str):
 
     __hash__ = str.__hash__
 
-    @internals.never_compiled
+    @compiler_internals.never_compiled
     def __eq__(self, other: object) -> bool:
         if str.__eq__(self, other) is not True:
             return False
-        if internals.is_dynamo_tracing() and (module := self.module()) is not None:
+        if compiler_internals.is_dynamo_tracing() and (module := self.module()) is not None:
             _give_way(vars(module))
             return self.is_set
         caller = inspect.currentframe().f_back  # type: ignore[union-attr]

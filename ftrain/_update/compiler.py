@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .._base import internals
+from .._base import compiler_internals
 from .._base.interrupts import interruptible
 
 _OPTIONS = {
@@ -52,7 +52,7 @@ def _compile(kernel: Kernel, examples: list[Tensor]) -> Callable[..., None]:
     calls = []
 
     def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        function = internals.inductor(graph, inputs, _OPTIONS)
+        function = compiler_internals.inductor(graph, inputs, _OPTIONS)
 
         def record(*arguments: Any) -> Any:
             calls.append((function, arguments))
@@ -67,7 +67,7 @@ def _compile(kernel: Kernel, examples: list[Tensor]) -> Callable[..., None]:
     code = entry.__code__.replace(co_name=f"ftrain_kernel_{next(_serial)}")
     for example in examples:
         if example.ndim:
-            internals.mark_rows_dynamic(example)
+            compiler_internals.mark_rows_dynamic(example)
     unique_entry = types.FunctionType(code, entry.__globals__, closure=entry.__closure__)
     torch.compile(unique_entry, backend=backend, fullgraph=True, dynamic=False)(*examples)
     if not calls:

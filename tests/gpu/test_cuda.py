@@ -86,7 +86,7 @@ def test_a_run_never_waits_and_equals_the_reference(name, donate, device):
 @pytest.mark.parametrize("name", [name for name in CASES if name != "edited state"])
 def test_a_replay_reads_batch_toggles_rates_and_overflows_on_the_device(name, device, monkeypatch):
     """A step refuses a capture, since a replay can't advance its state. But what it launches must be fit for one."""
-    monkeypatch.setattr("ftrain._step.api.check_not_capturing", lambda: None)
+    monkeypatch.setattr("ftrain._step.driver.check_not_capturing", lambda: None)
     monkeypatch.setattr(streams, "fork_rng", lambda seed, devices: nullcontext())
     case, (first, *others) = CASES[name], batches(device)
     step, state = case.start(device)

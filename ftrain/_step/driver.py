@@ -1,0 +1,150 @@
+"""`Driver`: checks each call of a step, gives it its plan, and hands it to `run_step`."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .._base.interrupts import defer_sigint
+from .._base.modes import check_not_capturing, is_transformed, step_modes
+from .._base.tensors import constant
+from .._distributed.comm import Comm, propagate_errors
+from .._grad.forward import LossOutput
+from .._grad.keywords import pack_arguments
+from .._grad.sources import ExternalGrads, LossGrads, Source
+from .._jit.step import CompiledStep
+from .._modules.binding import check_modules
+from .._optim_core.controls import Active, Controls, Overrides, read_active, read_hyper
+from .._state.layout import Layout, LossKey
+from .._state.packed import PackedState
+from .._state.train_state import TrainState, check_state
+from .._update.packed import PackedBackend
+from .checks import check_transformable, check_update_alone
+from .compiled import run_compiled
+from .config import StepConfig
+from .donation import Donation
+from .grad import of_batch
+from .ignored_edits import warn_of_ignored_edits
+from .layout import converted, leaves_for_selectors, refit
+from .losses import resting
+from .plan import Mode, Planner
+from .run import run_step
+from .seeds import ReplayWatch
+from .skips import SkipWatch
+from .value import read_values
+
+
+class Driver:
+    """The caches of a `TrainStep`, and what its public methods have in common."""
+
+    def __init__(self, options: StepConfig) -> None:
+        self._config = config = options
+        self._objectives = config.objectives()
+        self._has_warned_of_buffers = False
+        self._watches = {loss.key: SkipWatch(str(loss)) for loss in config.losses}
+        self._replays = ReplayWatch(config)
+        self._backend: PackedBackend | None = PackedBackend(
+            "update" if config.jit is True else config.jit, config.donate
+        )
+        """Tests set None here, for the reference backend."""
+        self._compiled = CompiledStep(config.resolved, self._objectives, config.donate) if config.jit is True else None
+        self._planners: weakref.WeakKeyDictionary[Layout, Planner] = weakref.WeakKeyDictionary()
+        self._conversions: weakref.WeakKeyDictionary[Layout, Layout] = weakref.WeakKeyDictionary()
+        """For a layout from a step with another precision, the layout that this step converts its states to."""
+
+    def _differentiate(
+        self, call: str, state: TrainState, args: Sequence[Any], kwargs: Mapping[str, Any], active: Active
+    ) -> tuple[PackedState, LossGrads, dict[LossKey, LossOutput], dict[int, Tensor]]:
+        if "hyper" in kwargs:
+            raise TypeError(f"{call} takes no hyper=, since it runs no optimizer. Give that to step.update.")
+        make_source = partial(self._loss_grads, pack_arguments(args, kwargs))
+        packed, source, controls, planner, _ = self._begin(call, state, make_source, active, None)
+        assert isinstance(source, LossGrads)
+        running = planner.plan(packed, controls, "transformed" if is_transformed() else "eager").running
+        return packed, source, *of_batch(packed, source, running)
+
+    def _step(
+        self, call: str, state: TrainState, make_source: _MakeSource, active: Active, hyper: Overrides
+    ) -> tuple[TrainState, Any]:
+        mode: Mode = "transformed" if is_transformed() else "eager"
+        donation = Donation(state, self._config.donate and mode == "eager")
+        try:
+            with defer_sigint(), step_modes():
+                packed, source, controls, planner, comm = self._begin(call, state, make_source, active, hyper)
+                donation.begin(packed)
+                infos = None
+                if self._compiled and mode == "eager" and isinstance(source, LossGrads):
+                    infos = run_compiled(self._compiled, planner, packed, source.args, controls, donation.commit)
+                if infos is None:
+                    _, infos = run_step(
+                        planner.plan(packed, controls, mode), packed, source, controls, comm, donation.commit
+                    )
+                for key, info in infos.items() if mode == "eager" else ():
+                    (watch := self._watches[key]).observe(info)
+                    if watch.nones >= 0 and len(infos) == 1 and controls.toggles and isinstance(source, LossGrads):
+                        watch.observe_none(info.loss is None)
+                new, planner.run.has_stepped = donation.finish(), True
+                comm.finish(donation.packed)
+                return new, infos.get(None, infos)
+        except BaseException as error:
+            donation.restore_on_error(error)
+            raise
+
+    def _begin(
+        self, call: str, state: TrainState, make_source: _MakeSource, active: Active, hyper: Overrides
+    ) -> tuple[PackedState, Source, Controls, Planner, Comm]:
+        """Check everything, here and on the other ranks, before anything is written."""
+        check_state(state, "A step")
+        config = self._config
+        with propagate_errors(config.mesh, state._layout):
+            packed, planner = self._open(state)
+            controls = Controls(read_active(config.resolved, active), read_hyper(config.resolved, hyper))
+            if config.has_periods:
+                controls = controls._replace(resting=resting(config.losses, packed.calls))
+            source, comm = make_source(packed, controls), planner.comm(packed, self._objectives)
+            source = comm.reduce_grads(source, packed)
+        return packed, source, controls, planner, comm.check_in_sync(call, packed, controls)
+
+    def _open(self, state: TrainState) -> tuple[PackedState, Planner]:
+        """The state's values with the user's edits, laid out for this step, and the planner for that layout."""
+        check_state(state, "A step")
+        check_not_capturing()
+        config, packed = self._config, state._current()
+        layout = packed.layout
+        check_modules(layout.model, packed.devices)
+        if (planner := self._planners.get(layout)) is None:
+            fitted = self._conversions.get(layout) or refit(config, packed)
+            if (planner := self._planners.get(fitted)) is None:
+                planner = self._planners[fitted] = Planner(config, self._backend, fitted, leaves_for_selectors(packed))
+            if fitted is not layout:
+                self._conversions[layout], packed = fitted, converted(config, state, fitted)
+        if planner.attributes is not None:
+            packed = planner.with_attributes(packed)
+        for key, value in config.static_scales.items():
+            scale, held = constant(value, torch.float32, packed.scalar_device), packed.scales[key]
+            if held.scale is not scale and key not in packed.layout.dynamic_losses:
+                packed = packed.replace(scales=packed.scales | {key: held._replace(scale=scale)})
+        return packed, planner
+
+    def _loss_grads(self, args: Sequence[Any], packed: PackedState, controls: Controls) -> LossGrads:
+        if is_transformed():
+            check_transformable(self._config, runs_loss=True)
+        else:
+            warn_of_ignored_edits(packed)
+        return LossGrads(self._objectives, args, controls.toggles)
+
+    def _external_grads(
+        self, grads: Any, scale: Any, value: Any, packed: PackedState, controls: Controls
+    ) -> ExternalGrads:
+        check_update_alone(self._config, controls)
+        if is_transformed():
+            check_transformable(self._config, runs_loss=False)
+        return ExternalGrads.read(packed, grads, scale, read_values(value, packed))
+
+
+_MakeSource: TypeAlias = Callable[[PackedState, Controls], Source]
