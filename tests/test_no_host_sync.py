@@ -11,9 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ftrain import make_train_step, optim, tree
 from ftrain._base.tensors import to_device_async
-from ftrain._update import packed
 from ftrain._update.triton import check as triton_check
-from ftrain._update.triton import update as triton_update
+from ftrain._update.triton import runtime
 
 from .cases import linear
 from .gpu.cases import CASES, batches
@@ -78,14 +77,15 @@ def triton_launches(monkeypatch):
     """Sends the meta device down the Triton path, as far as the launch."""
     names = []
 
-    def launch(job, name, *arguments, **variant):
-        tensors = [*job.tiles, job.sources.table, *(value for value in arguments if isinstance(value, Tensor))]
-        assert all(tensor.is_meta and tensor.is_contiguous() for tensor in tensors)
-        names.append(name)
+    def launch(kernel, programs, device, arguments):
+        assert all(value.is_meta and value.is_contiguous() for value in arguments if isinstance(value, Tensor))
+        names.append(kernel.fn.__name__)
 
-    monkeypatch.setattr(packed, "serves", lambda group: True)
+    pytest.importorskip("triton")
+    monkeypatch.setattr(runtime, "is_available", lambda device: True)
+    monkeypatch.setattr(runtime, "launch", launch)
     monkeypatch.setattr(triton_check, "failure", lambda *kernel: None)
-    monkeypatch.setattr(triton_update.TritonUpdate, "_launch", launch)
+    monkeypatch.setattr(triton_check, "scalar_failure", lambda *kernel: None)
     return names
 
 
@@ -108,9 +108,8 @@ def test_a_step_reads_nothing_back_and_sends_nothing(name):
 @pytest.mark.parametrize("name", CASES)
 def test_the_triton_path_reads_nothing_back_and_sends_only_addresses(name, triton_launches):
     operations = run_guarded(CASES[name], donate=True)
-    assert ("adam" in triton_launches) == (name != "averaged buffers")
-    assert {table.dtype for table in operations.transfers} == {torch.int64}
-    assert len(operations.transfers) <= triton_launches.count("squares") // 2
+    assert set(triton_launches) == {"squares", "scalars", "update"}
+    assert {table.dtype for table in operations.transfers} <= {torch.int64}
 
 
 @pytest.mark.parametrize("donate", [False, True])
@@ -124,7 +123,7 @@ def test_the_triton_paths_launches_do_not_grow_with_the_leaves(donate, triton_la
         return operations.launches
 
     assert launches(2) == launches(200)
-    assert triton_launches == ["squares", "adam"] * 4
+    assert triton_launches == ["squares", "scalars", "update"] * 4
 
 
 def test_values_on_the_host_are_sent_without_waiting():

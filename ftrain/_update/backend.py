@@ -18,8 +18,11 @@ FlatBuffers: TypeAlias = dict[Key, FlatBuffer]
 class GroupUpdate(Protocol):
     """The two passes over one group's gradients."""
 
-    def sum_squares(self, unscale: Tensor) -> Tensor:
-        """The first pass: the sum of `(grad * unscale) ** 2`, which is not finite if any gradient is not."""
+    def sum_squares(self, scale: Tensor) -> Tensor:
+        """The first pass: the sum of `(grad / scale) ** 2`, which is not finite if any gradient is not.
+
+        It may be a vector of partial sums, which the kernel of the scalar work adds up without a launch of its own.
+        """
 
     def leaf_squares(self) -> Tensor:
         """After the first pass: that sum for each leaf, in the order of the group."""
@@ -36,3 +39,12 @@ def sum_by_leaf(group: FlatGroup, sums: Tensor, positions: Tensor | None = None)
     """Add up the `sums` of a group's rows, or of other pieces whose leaves are at `positions`."""
     wide, positions = sums.to(widest(group.device)), torch.cat(group.row_leaves) if positions is None else positions
     return wide.new_zeros(len(group.leaves)).index_add(0, positions, wide)
+
+
+def total(sums: Tensor) -> Tensor:
+    """The number that a result of `sum_squares` stands for."""
+    return sums.sum() if sums.ndim else sums
+
+
+def reciprocal(scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return scale.to(dtype).reciprocal()

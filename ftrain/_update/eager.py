@@ -35,9 +35,9 @@ class SmallUpdate:
     def serves(group: FlatGroup) -> bool:
         return group.device_type == "cpu" and len(group.chunks) == 1 and 0 < group.shape[0] <= SLICE_ROWS
 
-    def sum_squares(self, unscale: Tensor) -> Tensor:
+    def sum_squares(self, scale: Tensor) -> Tensor:
         rows = self.rows.first if self.rows.dtype == self.group.dtype else self.rows.first.to(self.group.dtype)
-        if (factor := unscale.item()) != 1:
+        if (factor := 1 / scale.item()) != 1:
             rows = rows * factor
         self.sums = torch.linalg.vecdot(rows, rows)
         return self.sums.sum(dtype=torch.float64)

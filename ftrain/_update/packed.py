@@ -12,18 +12,19 @@ from torch import Tensor
 
 from .._base.errors import first_line, listing, warn
 from .._base.tensors import is_readable, widest
-from .._optim_core.fused_chain import FusedChain
 from .._state.flat_group import BLOCK, FlatGroup
 from . import eager
-from .backend import Backend, FlatBuffers, GroupUpdate, sum_by_leaf
+from .backend import Backend, FlatBuffers, GroupUpdate, reciprocal, sum_by_leaf
 from .compiler import Kernel, compiled
 from .gather import GradientRows
 from .kernels import SumSquaresKernel, UpdateKernel
 from .operands import old_and_new
-from .table import ScalarTable
+from .table import ScalarTable, TableLayout
 from .triton import check as triton_check
+from .triton.rule_kernel import rule_kernel
 from .triton.tables import are_plain
-from .triton.update import TritonUpdate, implements, serves
+from .triton.translate import Untranslatable
+from .triton.update import TritonUpdate, serves
 
 WORTH_COMPILING = {"cpu": 1 << 21, "cuda": 1 << 20, "xpu": 1 << 20}
 """The trained values from which `jit="auto"` compiles. Below that, seconds of compiling save under a millisecond."""
@@ -41,15 +42,19 @@ class PackedBackend:
         self.jit, self.donate = jit, donate
         self.failure: str | None = None
         self.triton_failure: str | None = None
+        self.untranslatable: str | None = None
+        """Why a rule has no Triton kernel."""
         self.last_compiled: bool | None = None
         self.by_triton: dict[tuple[object, ...], bool] = {}
         """For each kind of group, whether its last second pass was the Triton kernel."""
 
     def __str__(self) -> str:
         fused = {name: None for (name, *_), is_fused in self.by_triton.items() if is_fused}
-        if fused and all(self.by_triton.values()):
-            return "the Triton kernel"
         path = f"the Triton kernel in {listing(fused)}; elsewhere {self._path()}" if fused else self._path()
+        if fused and all(self.by_triton.values()):
+            path = "the Triton kernel"
+        elif self.untranslatable:
+            path += f"; no Triton kernel, because the rule {self.untranslatable}"
         return f"{path}; a Triton kernel failed its check ({self.triton_failure})" if self.triton_failure else path
 
     def _path(self) -> str:
@@ -75,15 +80,36 @@ class PackedBackend:
             return eager.SmallUpdate(group, grads, self.donate)
         return PackedUpdate(self, group, grads, compiles)
 
-    def trusts(self, device: torch.device, half: torch.dtype | None = None, fused: FusedChain | None = None) -> bool:
-        """Whether the Triton kernel for `fused`, or with None that of the norm, has passed its check."""
-        failure = triton_check.failure(device, half, fused)
+    def for_targets(self, group: FlatGroup, sources: Sequence[Tensor | None]) -> GroupUpdate:
+        """For Polyak targets, which move after a donated state was written to, when nothing may fail or warn.
+
+        So it compiles nothing, and `fuses` must have been called for the group before that write.
+        """
+        if eager.SmallUpdate.serves(group) and (self.jit is False or not serves(group)):
+            return eager.SmallUpdate(group, sources, self.donate)
+        return PackedUpdate(self, group, sources, compiles=False)
+
+    def fuses(self, group: FlatGroup, layout: TableLayout) -> bool:
+        """Whether the second pass over `group` has a Triton kernel that has passed its check."""
+        if self.jit is False or not serves(group) or not self.trusts(triton_check.failure(group.device)):
+            return False
+        if (found := layout.kernels.get((group, self))) is None:
+            try:
+                rule_kernel(layout.columns, group.half)
+                found = self.trusts(triton_check.failure(group.device, group.half, layout.columns))
+            except Untranslatable as error:
+                found, self.untranslatable = False, str(error)
+            layout.kernels[group, self] = found
+        return found
+
+    def trusts(self, failure: str | None) -> bool:
+        """Take the result of a Triton kernel's check, and warn of the first failure."""
         if failure and not self.triton_failure:
             self.triton_failure = failure
             warn(
-                f"ftrain's Triton kernel failed its check on {device} ({failure}). The general update runs instead, "
-                "with the same results. For full speed install the Triton that this torch requires, and a C compiler. "
-                "jit=False silences this."
+                f"ftrain's Triton kernel failed its check ({failure}). The general update runs instead, with the same "
+                "results. For full speed install the Triton that this torch requires, and a C compiler. jit=False "
+                "silences this."
             )
         return failure is None
 
@@ -107,16 +133,17 @@ class PackedUpdate:
         self, backend: PackedBackend, group: FlatGroup, grads: Sequence[Tensor | None], compiles: bool
     ) -> None:
         self.backend, self.group, self.grads, self.compiles = backend, group, grads, compiles
-        may_fuse = backend.jit is not False and serves(group) and are_plain(grads) and backend.trusts(group.device)
+        may_fuse = backend.jit is not False and serves(group) and are_plain(grads)
+        may_fuse = may_fuse and backend.trusts(triton_check.failure(group.device))
         self.triton = TritonUpdate(group, grads, backend.donate) if may_fuse else None
         self.rows: GradientRows | None = None
 
-    def sum_squares(self, unscale: Tensor) -> Tensor:
+    def sum_squares(self, scale: Tensor) -> Tensor:
         if self.triton:
-            return self.triton.sum_squares(unscale)
+            return self.triton.sum_squares(scale)
         group = self.group
         self.rows = rows = GradientRows(group, self.grads)
-        unscale = unscale.to(group.dtype)
+        unscale = reciprocal(scale, group.dtype)
         self.sums = sums = torch.empty(group.shape[0], dtype=group.dtype, device=group.device)
         run = self.backend.compile(SumSquaresKernel(), [unscale, rows[0], sums]) if self.compiles else None
         run = run or _in_slices(SumSquaresKernel(), _eager_rows(group))
@@ -130,7 +157,7 @@ class PackedUpdate:
     def prepare(self, flat_buffers: FlatBuffers, table: ScalarTable) -> Callable[[], FlatBuffers]:
         backend, group, layout, in_place = self.backend, self.group, table.layout, self.backend.donate
         kind = (*group.partitions, group.dtype, group.half, group.is_complex)
-        if self.triton and implements(layout) and backend.trusts(group.device, group.half, layout.columns[0][0]):
+        if self.triton and backend.fuses(group, layout):
             backend.by_triton[kind] = True
             return self.triton.prepare(flat_buffers, table)
         backend.by_triton[kind], self.triton = False, None

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from torch import Tensor
 
@@ -17,7 +17,9 @@ from .._optim_core.stage import Stage
 from .._state.flat_group import FlatGroup
 from .._state.loss_scale import LossScale
 from .backend import Backend
+from .packed import PackedBackend
 from .table import Columns, TableLayout
+from .triton import runtime
 
 TableKey: TypeAlias = tuple[FlatGroup, tuple[str, ...]]
 """A group, and the partitions whose rules run on it in one kernel."""
@@ -30,10 +32,8 @@ class UpdatePlan:
     resolved: ResolvedSpec
     loss_scale: LossScale
     backend: Backend
-    target_backend: Backend
-    """For Polyak targets. They move after a donated state has been written to, when nothing may fail or warn."""
-    lowers_scalars: bool
-    """Whether the scalar work may run as host arithmetic, which a transform or a trace could not follow."""
+    packed_backend: PackedBackend | None
+    """None in a transform or a trace, which could follow neither host arithmetic nor a Triton kernel."""
     steps_unreached: bool
     """`unused="zero"`."""
     leaf_factors: LeafFactors
@@ -51,7 +51,7 @@ class UpdatePlan:
     overridden: Mapping[str | None, Collection[str]]
     """The names in `hyper=`, by partition."""
     scalar_functions: dict[Any, Any] = field(default_factory=dict)
-    """The scalar work as host arithmetic, for each structure of its inputs. None where it can't be lowered."""
+    """The scalar work as host arithmetic or a kernel, for each structure of its inputs. None where it is neither."""
     _layouts: dict[Any, TableLayout] = field(default_factory=dict)
 
     @cached_property
@@ -135,12 +135,21 @@ class UpdatePlan:
         ]
 
     @cached_property
-    def is_lowerable(self) -> bool:
-        """Whether the scalars are on a CPU, and only ftrain's code computes them. A user's code may read anything."""
+    def scalars_run_as(self) -> Literal["torch", "host", "triton"]:
+        """Only ftrain's own code on one device leaves torch, since a user's `coefficients` may read anything."""
         stages = [stage for name in self.hyper_partitions for _, stage in stages_of(self.resolved, name)]
         foreign = [each for each in (*stages, self.loss_scale) if type(each).__module__.partition(".")[0] != "ftrain"]
         is_plain = all(getattr(type(each), "coefficients", None) is Stage.coefficients for each in foreign)
-        return self.lowers_scalars and is_plain and all(group.device_type == "cpu" for group in self.all_groups)
+        if not self.packed_backend or not is_plain or self.spans_devices:
+            return "torch"
+        device = self.all_groups[0].device
+        if self.packed_backend.jit is not False and runtime.is_available(device):
+            return "triton"
+        return "host" if device.type == "cpu" else "torch"
+
+    @cached_property
+    def spans_devices(self) -> bool:
+        return len({group.device for group in self.all_groups}) > 1
 
     def table_layout(self, partitions: tuple[str, ...], columns: Columns) -> TableLayout:
         """The same object at every call, so that what it has cached is kept."""

@@ -1,7 +1,7 @@
 """Polyak targets: which leaf each one follows, and its move after that leaf's update."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._base.errors import listing
 from .._base.paths import Index
-from .._base.selectors import select, select_some
+from .._base.selectors import as_globs, select, select_some
 from .._base.tensors import to_device_async
 from .._optim_core.resolved import Partition, ResolvedSpec
 from .._state.packed import PackedState
@@ -43,7 +43,7 @@ def move_targets(packed: PackedState, plan: UpdatePlan, tables: Mapping[Any, Sca
             sources = [weights[plan.polyak_sources[i]] for i in group.leaf_ids]
             if set(map(_kind, sources)) != {(group.dtype, group.device)} and not group.is_complex:
                 sources = [to_device_async(source, group.device).to(group.dtype) for source in sources]
-            update = plan.target_backend(group, sources)
+            update = (plan.packed_backend.for_targets if plan.packed_backend else plan.backend)(group, sources)
             moved = update.prepare(flat_buffers[group], tables[group, (name,)])()
             flat_buffers[group] = moved if HALF in moved else repacked(moved)
     return packed.replace(flat_buffers=flat_buffers)
@@ -68,13 +68,32 @@ def _sources_of(
     if not trained:
         raise ValueError(f"The source of the Polyak target {target.name!r}, {source!r}, takes no trained leaf.")
     for online in (sorted(trained), sorted(i for i in chosen | trained if leaves[i].is_floating_point())):
-        if pairs := _pair(targets, online, index, leaves):
+        in_order = (
+            _in_listed_order(targets, target.selector, index, leaves),
+            _in_listed_order(online, selector, index, leaves),
+        )
+        if pairs := _pair(*(in_order if not is_named else (targets, online)), index, leaves):
             return pairs
     raise ValueError(
         f"The Polyak target {target.name!r} has {listing(index.paths[i] for i in targets)}, which don't pair up with "
         f"the leaves of {source!r}, {listing(index.paths[i] for i in online)}. They need the same names and shapes: "
         "make the target a copy.deepcopy, or give polyak a selector for the part that the target follows."
     )
+
+
+def _in_listed_order(leaf_ids: Sequence[int], selector: Any, index: Index, leaves: Sequence[Tensor]) -> list[int]:
+    """Where the selector is a list of globs, the leaves of each glob in turn."""
+    taken = [select(glob, index, leaves, "a partition") for glob in as_globs(selector) or ()]
+    return sorted(leaf_ids, key=lambda i: next((k for k, each in enumerate(taken) if i in each), len(taken)))
+
+
+def check_counts(resolved: ResolvedSpec, name: str, losses: Collection[Any]) -> None:
+    """`losses` has, for each leaf of the target `name`, the keys of the losses that move it."""
+    if len(set(losses) - {()}) > 1 and callable(resolved.kept[name].rules[0]._hyperparameters["tau"].value):
+        raise ValueError(
+            f"The Polyak target {name!r} follows weights that different losses train, so the count that its schedule "
+            "for tau gets would advance with each of them. Give each source a target partition of its own."
+        )
 
 
 def _pair(targets: Sequence[int], online: Sequence[int], index: Index, leaves: Sequence[Tensor]) -> dict[int, int]:
@@ -86,6 +105,9 @@ def _pair(targets: Sequence[int], online: Sequence[int], index: Index, leaves: S
         return {path[depth:]: i for path, i in zip(paths, leaf_ids)}
 
     left, right = below_root(targets), below_root(online)
-    pairs = [(path, path) for path in left] if left.keys() == right.keys() else list(zip(left, right))
+    roots = sorted({path[0] for path in right if path and not path[0].isdigit()}, key=len, reverse=True)
+    named = {path: (*[root for root in roots if path and root in path[0]][:1], *path[1:]) for path in left}
+    by_name = {path: path for path in left} if left.keys() == right.keys() else named  # "q_target" follows "q"
+    pairs = list(by_name.items() if set(by_name.values()) == right.keys() else zip(left, right))
     fit = all(a[-1:] == b[-1:] and leaves[left[a]].shape == leaves[right[b]].shape for a, b in pairs)
     return {left[a]: right[b] for a, b in pairs} if fit and len(left) == len(right) else {}

@@ -13,7 +13,7 @@ from .._base.tensors import constant, real, widest
 from .._state.flat_buffer import FlatBuffer
 from .._state.flat_group import FlatGroup
 from .._state.slots import HALF, WEIGHTS
-from .backend import FlatBuffers
+from .backend import FlatBuffers, reciprocal
 from .table import ScalarTable, UpdateArgs, read_row
 
 
@@ -22,8 +22,8 @@ class ReferenceUpdate:
         self.group = group
         self.grads = [None if grad is None else real(grad).to(group.dtype) for grad in grads]
 
-    def sum_squares(self, unscale: Tensor) -> Tensor:
-        wide, unscale = widest(self.group.device), unscale.to(self.group.dtype)
+    def sum_squares(self, scale: Tensor) -> Tensor:
+        wide, unscale = widest(self.group.device), reciprocal(scale, self.group.dtype)
         zero = constant(0.0, wide, self.group.device)
         self.sums = [zero if grad is None else (grad * unscale).square().sum(dtype=wide) for grad in self.grads]
         return sum((each for each in self.sums if each is not zero), zero)

@@ -1,29 +1,26 @@
 """All scalar work of an update, as one pure function of tensors: skip, clip, coefficients, counts and loss scale.
 
-It reads no value on the host, so it can be traced, compiled and differentiated. On a CPU it is lowered to host
-arithmetic.
+It reads no value on the host, so it can be traced, compiled and differentiated. `fused_scalars.py` turns it into
+host arithmetic on a CPU, and into one kernel on a GPU.
 """
 
 import operator
 from collections.abc import Iterator, Mapping
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import tree
 from .._base.tensors import constant, safe_sqrt, to_device_async
 from .._optim_core.fused_chain import STEP
 from .._optim_core.hyper_values import HyperKey, HyperValues
 from .._state.flat_group import FlatGroup
 from .._state.loss_scale import LossScale, ScaleState
 from .._state.slots import Key
-from .lowering import ARITHMETIC_ERRORS, lower_to_host
+from .backend import reciprocal
 from .plan import TableKey, UpdatePlan, any_on
 from .table import ScalarTable, UpdateArgs, write_table
-
-_dtype = operator.attrgetter("dtype")
 
 
 class ScalarInputs(NamedTuple):
@@ -32,11 +29,12 @@ class ScalarInputs(NamedTuple):
     loss: Tensor | None
     finite_flags: list[Tensor]
     """Beside the loss and the gradients being finite, these must all be true for the update to apply."""
-    unscale: Tensor
+    scale: Tensor
+    """What the gradients were multiplied by."""
     toggles: Mapping[str, Tensor | None]
     """For each active partition, its tensor toggle if it has one."""
     reached_toggles: list[Tensor]
-    """The tensor toggles of the partitions that got gradients. Empty if any such partition is on for certain."""
+    """For each active partition, whether it is on and got gradients. Empty if there is no tensor toggle."""
     reached: Mapping[FlatGroup, Tensor]
     """Which leaves have a gradient, for each group in which some have none, or of Polyak targets, which move."""
     hyper: Mapping[str, Mapping[HyperKey, Any]]
@@ -67,25 +65,10 @@ class Scalars(NamedTuple):
     counts: dict[str, Tensor]
     leaf_scalars: dict[FlatGroup, dict[Key, Tensor]]
     scale_state: ScaleState
+    reported: tuple[Tensor, Tensor]
+    """Copies for `info`, of the scale that was used and of the count of skips in a row."""
     schedules_in_range: Tensor | None
     """False if one of ftrain's schedules gave a value out of range, where the host could not check that."""
-
-
-def run_scalars(plan: UpdatePlan, inputs: ScalarInputs) -> Scalars:
-    """`compute_scalars`, as host arithmetic where the plan allows, since it makes some sixty torch calls."""
-    if plan.is_lowerable:
-        leaves, structure = tree.flatten(inputs)
-        key = structure, *map(_dtype, leaves)
-        if (function := plan.scalar_functions.get(key, ...)) is ...:
-            function = plan.scalar_functions[key] = lower_to_host(partial(compute_scalars, plan), inputs)
-        if function:
-            try:
-                scalars = function(*leaves)
-                if scalars.schedules_in_range is None or scalars.schedules_in_range:
-                    return scalars
-            except ARITHMETIC_ERRORS:
-                pass
-    return compute_scalars(plan, inputs)  # on a CPU this also raises the error for a schedule out of range
 
 
 def compute_scalars(plan: UpdatePlan, inputs: ScalarInputs) -> Scalars:
@@ -110,13 +93,14 @@ def compute_scalars(plan: UpdatePlan, inputs: ScalarInputs) -> Scalars:
         is_spike = reduce(operator.or_, spikes) & check.applied
         check = check._replace(applied=check.applied & ~is_spike, spike=is_spike)
 
+    unscale = reciprocal(inputs.scale, total.dtype)
     masks = {name: check.applied if toggle is None else check.applied & toggle for name, toggle in moving.items()}
     grad_scales = {name: constant(1.0, total.dtype, total.device) for name in plan.targets}
     for name in plan.active:
         norms = [total, squares_of[name]]
         if torch.is_grad_enabled():  # keep the NaN of a skip out of the derivative
             norms = [torch.where(masks[name], norm, 0.0) for norm in norms]
-        grad_scales[name] = hyper[name].grad_scale(inputs.unscale, *norms)
+        grad_scales[name] = hyper[name].grad_scale(unscale, *norms)
 
     tables, leaf_scalars = {}, {group: dict(scalars) for group, scalars in inputs.leaf_scalars.items()}
     for group, names in plan.tables:
@@ -126,8 +110,10 @@ def compute_scalars(plan: UpdatePlan, inputs: ScalarInputs) -> Scalars:
             for args in _update_args(hyper[name], group, masks[name], grad_scales[name], inputs, leaf_scalars[group])
         ]
         columns, values = write_table(group, [args for _, args in chains])
+        values = to_device_async(values, group.device) if plan.spans_devices else values
         tables[group, names] = ScalarTable(plan.table_layout(tuple(name for name, _ in chains), columns), values)
 
+    scale_state = next_scale(plan.loss_scale, inputs.scale_state, check)
     all_flags = [flag for values in hyper.values() for flag in values.range_flags]
     return Scalars(
         check,
@@ -136,8 +122,9 @@ def compute_scalars(plan: UpdatePlan, inputs: ScalarInputs) -> Scalars:
         {name: (masks[name], grad_scales[name]) for name in plan.unfused},
         {name: inputs.counts[name] + mask for name, mask in masks.items()},
         leaf_scalars,
-        next_scale(plan.loss_scale, inputs.scale_state, check),
-        reduce(operator.and_, all_flags) if all_flags and plan.is_lowerable else None,
+        scale_state,
+        (inputs.scale.clone(), scale_state.skipped_in_a_row.clone()),
+        reduce(operator.and_, all_flags) if all_flags and plan.scalars_run_as == "host" else None,
     )
 
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from .._base.tensors import to_device_async
 from .._optim_core.fused_chain import Coefficients, FusedChain
 from .._state.flat_group import FlatGroup
 from .._state.slots import WEIGHTS, Key
@@ -39,7 +38,7 @@ class TableLayout:
     """The partition of each chain."""
     columns: Columns
     kernels: dict[Any, Any] = field(default_factory=dict)
-    """Where `UpdateKernel.of` keeps its results."""
+    """Where the backends keep what they have made for this layout."""
 
     @cached_property
     def keys(self) -> list[Key]:
@@ -61,7 +60,7 @@ def write_table(group: FlatGroup, chains: Sequence[UpdateArgs]) -> tuple[Columns
         values += [apply_mask.to(grad_scale.dtype), grad_scale, *(value for c in coefficients for value in c.values())]
     table = torch.stack([value.expand(len(group.leaf_ids)) for value in values], 1).to(group.dtype)
     columns = tuple((args.fused, tuple(map(tuple, args.coefficients))) for args in chains)
-    return columns, to_device_async(table, group.device)
+    return columns, table
 
 
 def read_row(columns: Columns, row: Sequence[Any]) -> list[UpdateArgs]:

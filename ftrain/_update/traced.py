@@ -11,7 +11,7 @@ from .._base.tensors import widest
 from .._state.flat_buffer import FlatBuffer
 from .._state.flat_group import FlatGroup
 from .._state.slots import HALF
-from .backend import FlatBuffers, sum_by_leaf
+from .backend import FlatBuffers, reciprocal, sum_by_leaf
 from .kernels import SumSquaresKernel, UpdateKernel
 from .table import ScalarTable
 
@@ -26,9 +26,9 @@ class TracedUpdate:
         is_half = group.half and all(grad is None or grad.dtype == group.half for grad in self.grads)
         return group.joined(self.grads, group.half if group.half and is_half else group.dtype)
 
-    def sum_squares(self, unscale: Tensor) -> Tensor:
+    def sum_squares(self, scale: Tensor) -> Tensor:
         self.sums = sums = self.rows.new_empty(self.group.shape[0], dtype=self.group.dtype)
-        SumSquaresKernel()(unscale.to(self.group.dtype), self.rows, sums)
+        SumSquaresKernel()(reciprocal(scale, self.group.dtype), self.rows, sums)
         return sums.sum(dtype=widest(self.group.device))
 
     def leaf_squares(self) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from .._base.tensors import constant, constants, to_device_async, widest
+from .._base.tensors import constant, constants, to_device_async
 from .._modules.mutable_value import Buffers
 from .._optim_core.controls import Controls
 from .._optim_core.hyper import evaluate
@@ -19,10 +19,11 @@ from .._state.flat_group import FlatGroup
 from .._state.layout import LossKey
 from .._state.packed import PackedState
 from .backend import FlatBuffers, GroupUpdate
+from .fused_scalars import run_scalars
 from .plan import UpdatePlan, any_on
 from .polyak import move_targets
 from .reference import repacked
-from .scalars import ScalarInputs, Scalars, hyper_values, run_scalars, unless_off
+from .scalars import ScalarInputs, Scalars, hyper_values, unless_off
 
 
 class Norms(NamedTuple):
@@ -42,7 +43,6 @@ class Update(NamedTuple):
     key: LossKey
     scale: Tensor
     """What the gradients were multiplied by."""
-    unscale: Tensor
     toggles: Mapping[str, Tensor | None]
     """For each active partition, its tensor toggle on the scalars' device, if it has one."""
     hyper: Mapping[str, Mapping[HyperKey, Any]]
@@ -62,9 +62,7 @@ class Update(NamedTuple):
             name: None if (flag := controls.toggles[name]) is None else to_device_async(flag, device)
             for name in plan.active
         }
-        is_one = scale is constant(1.0, torch.float32, device)
-        unscale = constant(1.0, widest(device), device) if is_one else scale.to(widest(device)).reciprocal()
-        return cls(plan, packed, key, scale, unscale, toggles, hyper, range_flags)
+        return cls(plan, packed, key, scale, toggles, hyper, range_flags)
 
     def only_if(self, flag: Tensor | None) -> Update:
         """This update, with every partition switched off unless `flag` is true or None."""
@@ -77,10 +75,10 @@ class Update(NamedTuple):
 
     def norms(self, grads: Mapping[int, Tensor], loss: Tensor | None, finite_flags: list[Tensor]) -> Norms:
         """Make the first pass: each group's squared gradient norm."""
-        plan, device = self.plan, self.unscale.device
+        plan, device = self.plan, self.scale.device
         passes = [plan.backend(group, list(map(grads.get, group.leaf_ids))) for group in plan.groups]
         sum_squares = [
-            to_device_async(each.sum_squares(to_device_async(self.unscale, group.device)), device)
+            to_device_async(each.sum_squares(to_device_async(self.scale, group.device)), device)
             for group, each in zip(plan.groups, passes)
         ]
         for name, flags in self.range_flags.items():
@@ -91,21 +89,20 @@ class Update(NamedTuple):
     def scalars(self, norms: Norms) -> Scalars:
         """Do all the scalar work."""
         plan, packed, grads = self.plan, self.packed, norms.grads
+        is_uniform = plan.scalars_run_as == "triton"  # one kernel then serves whichever leaves are reached
         reached = {
-            group: constants(tuple(map(grads.__contains__, group.leaf_ids)), torch.bool, self.unscale.device)
+            group: constants(tuple(map(grads.__contains__, group.leaf_ids)), torch.bool, self.scale.device)
             for group in plan.groups
-            if not plan.steps_unreached and not all(map(grads.__contains__, group.leaf_ids))
+            if not plan.steps_unreached and (is_uniform or not all(map(grads.__contains__, group.leaf_ids)))
         }
         reached |= {group: self._moving_targets(group) for group in plan.mixed_targets} if plan.targets else {}
-        members = packed.layout.members
-        flags: list[Any] = [flag for name, flag in self.toggles.items() if any(map(grads.__contains__, members[name]))]
         inputs = ScalarInputs(
             norms.sum_squares,
             norms.loss,
             norms.finite_flags,
-            self.unscale,
+            self.scale,
             self.toggles,
-            [] if any(flag is None for flag in flags) else flags,
+            self._reached_toggles(grads) if any(flag is not None for flag in self.toggles.values()) else [],
             reached,
             self.hyper,
             {name: packed.counts[name] for name in plan.hyper_partitions},
@@ -114,6 +111,15 @@ class Update(NamedTuple):
         )
         return run_scalars(plan, inputs)
 
+    def _reached_toggles(self, grads: Mapping[int, Tensor]) -> list[Tensor]:
+        members, flags = self.packed.layout.members, []
+        for name, toggle in self.toggles.items():
+            is_reached = any(map(grads.__contains__, members[name]))
+            flags.append(
+                toggle if is_reached and toggle is not None else constant(is_reached, torch.bool, self.scale.device)
+            )
+        return flags
+
     def _moving_targets(self, group: FlatGroup) -> Tensor:
         """Which of a group's Polyak targets follow a leaf that is on. One with a frozen source moves with any other."""
         flags = {}
@@ -121,14 +127,14 @@ class Update(NamedTuple):
             toggles = [self.toggles[name] for name in sources or () if name in self.toggles]
             is_on = any_on(toggles) if toggles else None
             flags[sources] = (
-                constant(bool(toggles or not sources), torch.bool, self.unscale.device) if is_on is None else is_on
+                constant(bool(toggles or not sources), torch.bool, self.scale.device) if is_on is None else is_on
             )
         return torch.stack([flags[self.plan.followed[i]] for i in group.leaf_ids])
 
     def leaf_squares(self, norms: Norms) -> dict[FlatGroup, Tensor]:
         """Each leaf's squared gradient norm, from what the first pass has kept."""
         pairs = zip(self.plan.groups, norms.passes)
-        return {group: to_device_async(each.leaf_squares(), self.unscale.device) for group, each in pairs}
+        return {group: to_device_async(each.leaf_squares(), self.scale.device) for group, each in pairs}
 
     def prepare(
         self, norms: Norms, scalars: Scalars, buffers: Buffers, whole_leaves: WholeLeaves | None
@@ -140,6 +146,9 @@ class Update(NamedTuple):
             for group, each in zip(plan.groups, norms.passes)
             if group in plan.fused_tables
         }
+        for (group, names), table in scalars.tables.items() if plan.targets and plan.packed_backend else ():
+            if names[0] in plan.targets and plan.packed_backend:
+                plan.packed_backend.fuses(group, table.layout)
 
         averages = packed.buffer_averages
         if averages or plan.averaged_modules:

@@ -1,4 +1,4 @@
-"""The tests of `test_triton_update.py` under Triton's interpreter, and the package without Triton."""
+"""The tests of the Triton kernels under Triton's interpreter, and the package without Triton."""
 
 import os
 import subprocess
@@ -6,9 +6,12 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 from ..cases import run_python
-from . import test_triton_update
+from . import test_triton_conformance, test_triton_update
+
+MODULES = (test_triton_update, test_triton_conformance)
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +19,7 @@ def outcomes(tmp_path_factory, pytestconfig):
     report = tmp_path_factory.mktemp("triton") / "report.xml"
     options = ["-q", "-p", "no:cacheprovider", "-W", "ignore::RuntimeWarning", f"--junitxml={report}"]
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", test_triton_update.__file__, *options],
+        [sys.executable, "-m", "pytest", *(module.__file__ for module in MODULES), *options],
         env=os.environ | {"TRITON_INTERPRET": "1", "PYTEST_ADDOPTS": ""},
         cwd=pytestconfig.rootpath,
         capture_output=True,
@@ -27,7 +30,8 @@ def outcomes(tmp_path_factory, pytestconfig):
     return list(ElementTree.parse(report).iter("testcase"))
 
 
-@pytest.mark.parametrize("name", [name for name in vars(test_triton_update) if name.startswith("test_")])
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the same tests run on the GPU")
+@pytest.mark.parametrize("name", [name for module in MODULES for name in vars(module) if name.startswith("test_")])
 def test_under_tritons_interpreter(name, outcomes):
     cases = [case for case in outcomes if case.get("name").partition("[")[0] == name]
     assert cases

@@ -13,11 +13,13 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from ftrain import Zero, make_train_step, optim
+from ftrain import DynamicScale, Zero, make_train_step, optim, schedules
 from ftrain._state.flat_group import FlatGroup, Leaf
 from ftrain._update import packed
 from ftrain._update.triton import check as triton_check
+from ftrain._update.triton import runtime
 from ftrain._update.triton import update as triton_update
 from ftrain._update.triton.tables import TILE, Sources
 
@@ -56,13 +58,18 @@ def ones(*shape):
 
 @pytest.fixture
 def launches(monkeypatch):
-    names, launch = [], triton_update.TritonUpdate._launch
+    """The names of the kernels that are launched, outside their checks."""
+    names, launch, check = [], runtime.launch, triton_check._failure
 
-    def record(job, name, *arguments, **variant):
-        names.extend([name] * (job.group.partitions != ("check",)))
-        launch(job, name, *arguments, **variant)
+    def unrecorded(*arguments):
+        count, result = len(names), check(*arguments)
+        del names[count:]
+        return result
 
-    monkeypatch.setattr(triton_update.TritonUpdate, "_launch", record)
+    monkeypatch.setattr(
+        runtime, "launch", lambda kernel, *rest: names.append(kernel.fn.__name__) or launch(kernel, *rest)
+    )
+    monkeypatch.setattr(triton_check, "_failure", unrecorded)
     return names
 
 
@@ -197,14 +204,14 @@ def test_tritons_half_copy_rounds_as_torch_does(dtype):
     assert_identical(state._current().weights(low_precision=True)[0], weights.to(dtype))
 
 
-def test_triton_launches_twice_and_copies_no_gradient(launches, monkeypatch):
+def test_triton_copies_no_gradient(launches, monkeypatch):
     monkeypatch.delattr(packed, "GradientRows")
     for leaves in (1, 20):
         step, grads = make_train_step(linear, ADAMW, "fp16"), [ones(3, 3).half() for _ in range(leaves)]
         state, _ = step.update(step.init(grads), grads)
         (group,) = state._current().flat_buffers
         assert Sources(group, grads).table[::2].tolist() == [grad.data_ptr() for grad in grads]
-    assert launches == ["squares", "adam"] * 2
+    assert launches == ["squares", "scalars", "update"] * 2
 
 
 def test_triton_offsets_have_64_bits():
@@ -213,69 +220,198 @@ def test_triton_offsets_have_64_bits():
     job = triton_update.TritonUpdate(FlatGroup({0: leaf}, ("p",), ones().device), [3 * ones(TILE)], False)
     job.tiles.extents[0] = torch.tensor([-far // TILE, 0, far + TILE])
     job.sources.table[0] -= 4 * far
-    assert job.sum_squares(ones().double()) == 9 * TILE
+    assert job.sum_squares(ones()) == 9 * TILE
 
 
-@dataclass(frozen=True)
-class halved(optim.adamw):
-    def apply(self, grad, param, slots, c):
-        return super().apply(grad, param / 2, slots, c)
+class TorchLaunches(TorchDispatchMode):
+    """Records each operator that would launch a kernel or a copy on a GPU."""
+
+    def __init__(self, names):
+        super().__init__()
+        self.names = names
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if not func.is_view and not func.__name__.startswith(("empty", "set_", "_local_scalar")):
+            self.names.append(func.__name__)
+        return func(*args, **kwargs or {})
 
 
-OTHERS = {
-    "sgd": optim.sgd(0.1, momentum=0.9),
-    "amsgrad": optim.adam(0.1, amsgrad=True),
-    "a subclass": halved(0.1),
-    "overlapping": optim.partition({"a": ("*", ADAMW), "b": ("*", ADAMW)}, overlap=True),
+@pytest.mark.parametrize("donate", [False, True])
+def test_an_update_takes_five_launches_and_four_more_for_each_partition(donate, launches, monkeypatch):
+    """On a GPU there is also a copy of the count of skips, and of a group's addresses where they have changed."""
+
+    def count(partitions, layers):
+        lr = schedules.warmup(schedules.cosine(0.01, 0.001, 10), 2)
+        parts = {f"p{k}": (f"p{k}.*", optim.adamw(lr, no_decay="*.bias")) for k in range(partitions)}
+        step = make_train_step(
+            linear, optim.chain(optim.clip_by_global_norm(1.0), optim.partition(parts)), "fp16", donate=donate
+        )
+        grads = {name: [{"weight": ones(3, 3).half(), "bias": ones(3)} for _ in range(layers)] for name in parts}
+        state, _ = step.update(step.init(grads), grads)
+        launches.clear()
+        with TorchLaunches(launches):
+            step.update(state, grads, scale=state._packed.scales[None].scale)
+        return [name for name in launches if not name.startswith(("_to_copy", "copy_")) or INTERPRETED]
+
+    launch = runtime.launch
+    monkeypatch.setattr(runtime, "launch", _disable_current_modes()(launch))  # the interpreter copies its arguments
+    assert count(1, 1) == count(1, 12) == ["squares", "squares", "scalars", "update", "update"]
+    assert len(count(3, 1)) == 13
+
+
+SCHEDULES = [
+    schedules.linear(0.1, 0.01, 5),
+    schedules.polynomial(0.1, 0.01, 5, 1.5),
+    schedules.warmup(schedules.cosine(0.1, 0.01, 4), 2),
+    schedules.exponential(0.1, 0.5, every=2, staircase=True),
+    schedules.inverse_sqrt(0.1, 2),
+    schedules.cosine_restarts(0.1, 0.01, 2, stretch=2),
+    schedules.one_cycle(0.1, 6),
+    schedules.warmup_stable_decay(0.1, 7, warmup_steps=2, decay_steps=3, shape="1-sqrt"),
+    schedules.piecewise([0.1, 0.05, 0.01], [2, 3]),
+]
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES, ids=lambda schedule: type(schedule).__name__)
+def test_each_schedule_and_the_loss_scale_run_in_the_kernel_of_the_scalars(schedule, launches):
+    scale = DynamicScale(4.0, growth_interval=2, hysteresis=2)
+    step, reference = (
+        make_train_step(linear, optim.sgd(schedule), loss_scale=scale, jit=jit) for jit in ("auto", False)
+    )
+    state, expected = step.init(ones(2)), reference.init(ones(2))
+    for gain in (1, 1, INF, 1, INF, INF, 1, 1, 1, 1):
+        (state, info), (expected, like) = step.update(state, gain * ones(2)), reference.update(expected, gain * ones(2))
+        assert_close(snapshot((state, info)), snapshot((expected, like)))
+    assert launches.count("scalars") == 10
+
+
+def test_no_change_of_a_value_or_of_the_reached_leaves_makes_another_kernel():
+    def run(lr):
+        step = make_train_step(linear, optim.partition({"a": ("0", optim.adam(lr)), "b": (..., optim.sgd(lr))}))
+        state = step.init([ones(2), ones(3), ones(4)])
+        for grads in ([ones(2), ones(3), ones(4)], [None, ones(3), None], [ones(2), None, None]):
+            state, _ = step.update(state, grads, active={"a": ones() > lr, "b": True}, hyper={"eps": lr})
+            counts.append(runtime.define.cache_info().misses)
+
+    counts = []
+    run(0.5)
+    run(2.0)
+    assert len(set(counts)) == 1
+
+
+def rule_of(function):
+    @dataclass(frozen=True)
+    class rule(optim.Rule):
+        lr: float = optim.hyperparameter(0.1)
+
+        def slots(self, param):
+            return {"last": torch.zeros_like(param)}
+
+        def apply(self, grad, param, slots, c):
+            return param - c["lr"] * function(grad, slots["last"]), {"last": grad}
+
+    return rule()
+
+
+FUNCTIONS = {
+    "arithmetic": lambda g, m: (2 - g) * m / (g.abs() + 1) + torch.add(g, m, alpha=3) - g.square() + m**3 - g.neg(),
+    "roots": lambda g, m: (
+        g.abs().sqrt() + (1 + m * m).rsqrt() + g.abs() ** 0.3 + (m.abs() + 1) ** g + 2**g + (g - 9) ** -3
+    ),
+    "curves": lambda g, m: g.tanh() + g.sigmoid() + g.abs().log1p() + m.expm1() + g.sin() * m.cos() + g.erf() + g.exp(),
+    "tiny": lambda g, m: 1e7 * ((1e-7 * g).tanh() + (1e-7 * g).log1p() + (1e-7 * g).expm1()),
+    "choices": lambda g, m: torch.where((g * m > 0) | ~(g < 1), g.sign(), m).clamp(-0.5, 0.7) + (g > m) * g.maximum(m),
+    "rounding": lambda g, m: g.floor() + m.ceil() + (2 * g).floor().div(2).round() + g % 0.75 + g // 0.5,
+    "decomposed": lambda g, m: (
+        torch.nn.functional.softplus(g) + m.relu() + g.copysign(m - 9) + g.masked_fill(m > 0, 2.0)
+    ),
+    "in place": lambda g, m: m.clone().mul_(0.9).add_(g, alpha=0.1).addcmul_(g, g, value=0.5).clamp_(max=1),
+    "constants": lambda g, m: (
+        torch.ones_like(g) * torch.tensor(0.5, device=g.device) + g.double().lerp(m.double(), 0.75).float()
+    ),
 }
 
 
-@pytest.mark.parametrize("name", OTHERS)
-def test_other_chains_leave_the_triton_kernel_for_the_compiled_update(name, launches, monkeypatch):
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_users_rule_gets_a_kernel(name):
+    spec = optim.ema(rule_of(FUNCTIONS[name]), 0.5)
+    step, reference = make_train_step(linear, spec, "bf16"), step_on("reference", linear, spec, "bf16")
+    state, expected = step.init(ones(3, 99)), reference.init(ones(3, 99))
+    for grad in torch.randn(2, 3, 99, device=DEVICE):
+        state, expected = step.update(state, grad)[0], reference.update(expected, grad)[0]
+    assert_close(snapshot(state), snapshot(expected), rtol=1e-5, atol=1e-5)
+    assert repr(step).endswith("update: the Triton kernel")
+
+
+def test_overlapping_partitions_and_a_polyak_target_get_kernels(launches):
+    parts = {"a": ("w", ADAMW), "b": ("w", optim.sgd(0.1, 0.9)), "t": ("t", optim.polyak("a", 0.25))}
+    params, spec = {"w": torch.randn(9, 37, device=DEVICE), "t": ones(9, 37)}, optim.partition(parts, overlap=True)
+    step, reference = make_train_step(linear, spec, "fp16", donate=True), step_on("reference", linear, spec, "fp16")
+    active = {"a": ones() > 0, "b": ones() < 0}
+    assert_close(*(snapshot(own.update(own.init(params), params, active=active)) for own in (step, reference)))
+    assert launches == ["squares", "scalars", "update", "update"]
+
+
+def test_a_rule_with_no_triton_form_takes_the_compiled_update(launches, monkeypatch):
     monkeypatch.setattr(packed, "compiled", lambda kernel, like: launches.append("compiled") or kernel)
     params, grads = ({"w": torch.randn(9, 37, device=DEVICE)} for _ in range(2))
-    step, reference = (step_on(path, linear, OTHERS[name], "fp16") for path in ("compiled", "reference"))
+    step, reference = (step_on(path, linear, rule_of(torch.atan2), "fp16") for path in ("compiled", "reference"))
     assert_close(*(snapshot(own.update(own.init(params), grads)) for own in (step, reference)))
-    assert launches == ["squares", "compiled"]
-    assert "update: compiled" in repr(step)
+    assert launches == ["squares", "scalars", "compiled"]
+    assert "update: compiled, as asked; no Triton kernel, because the rule calls atan2" in " ".join(repr(step).split())
 
 
 def test_triton_takes_its_share_of_a_mixed_state_and_none_without_jit(launches):
-    spec = optim.partition({"adam": (["w", "double", "complex"], ADAMW), "sgd": (..., OTHERS["sgd"])})
+    spec = optim.partition({"adam": (["w", "double", "complex"], ADAMW), "sgd": (..., optim.sgd(0.1, 0.9))})
     params = {"w": ones(3), "double": ones(3).double(), "complex": ones(3) * 1j, "b": ones(3)}
     step, eager = (make_train_step(linear, spec, jit=jit) for jit in ("auto", False))
     assert_close(*(snapshot(own.update(own.init(params), params)) for own in (step, eager)))
-    assert launches == ["squares", "squares", "adam"]
-    assert "update: the Triton kernel in 'adam'; elsewhere eager" in repr(step)
+    assert launches == ["squares", "squares", "scalars", "update", "update"]
+    assert "update: the Triton kernel in 'adam', 'sgd'; elsewhere eager" in repr(step)
+
+
+def test_the_scalars_of_more_leaves_than_one_program_handles():
+    spec = optim.layerwise(optim.nadam(0.1), lambda path, leaf: 1 + int(path) / 100)
+    params = [ones(int(k == 0 or k > 296)) for k in range(300)]
+    step, reference = make_train_step(linear, spec), step_on("reference", linear, spec)
+    grads = [*params[:-2], None, params[-1]]
+    assert_close(*(snapshot(own.update(own.init(params), grads)) for own in (step, reference)))
 
 
 def test_triton_follows_no_address_of_a_tensor_subclass_or_of_lazy_zeros(launches):
     step = make_train_step(linear, ADAMW)
     state = step.init([ones(4), ones(2)])
     _, info = step.update(state, [ones(4).as_subclass(type("Subclass", (torch.Tensor,), {})), None])
-    assert (info.grad_norm, launches) == (2, [])
+    assert (info.grad_norm, "squares" in launches, "update" in launches) == (2, False, False)
     _, info = step.update(state, [ones(4), torch._efficientzerotensor(2, device=DEVICE)])
-    assert (info.grad_norm, launches) == (2, ["squares", "adam"])
+    assert (info.grad_norm, launches[-3:]) == (2, ["squares", "scalars", "update"])
 
 
-@pytest.mark.parametrize("broken", ["squares", "adam", "wrong maths", "does nothing"])
-def test_a_triton_kernel_that_fails_its_check_warns_once_and_the_compiled_update_runs(broken, monkeypatch):
-    launch = triton_update.TritonUpdate._launch
+@pytest.mark.parametrize("fault", ["raises", "wrong maths", "wrong stores"])
+@pytest.mark.parametrize("broken", ["squares", "scalars", "update"])
+def test_a_triton_kernel_that_fails_its_check_warns_once_and_the_general_update_runs(broken, fault, monkeypatch):
+    launch = runtime.launch
 
-    def faulty(job, name, *arguments, **variant):
-        if name == broken:
+    def faulty(kernel, programs, device, arguments):
+        if kernel.fn.__name__ != broken:
+            return launch(kernel, programs, device, arguments)
+        if fault == "raises":
             raise RuntimeError("ptxas is missing")
-        if not (broken == "does nothing" and name == "adam" and job.in_place):
-            launch(job, name, *arguments, **variant | ({"DECOUPLED": False} if variant and "maths" in broken else {}))
+        k = 0 if broken == "scalars" else 3  # the constants, the scale or the scalar table
+        if fault == "wrong maths":
+            launch(kernel, programs, device, [*arguments[:k], arguments[k] * 1.01, *arguments[k + 1 :]])
+        elif broken != "update" or arguments[4] is not arguments[7]:
+            launch(kernel, programs, device, arguments)
+            if broken != "update":
+                arguments[-1].fill_(7)
 
-    monkeypatch.setattr(triton_update.TritonUpdate, "_launch", faulty)
+    monkeypatch.setattr(runtime, "launch", faulty)
     monkeypatch.setattr(triton_check, "failure", functools.cache(triton_check.failure.__wrapped__))
     monkeypatch.setattr(packed, "compiled", lambda kernel, like: kernel)
     step, reference = (step_on(path, linear, ADAMW, "fp16", donate=True) for path in ("compiled", "reference"))
     grads = {"w": torch.randn(9, 37, device=DEVICE)}
-    reason = "ptxas is missing" if broken in ("squares", "adam") else "results differ"
-    with pytest.warns(UserWarning, match=f"failed its check.*{reason}"):
+    with pytest.warns(UserWarning, match=f"failed its check.*{'ptxas' if fault == 'raises' else 'results differ'}"):
         found, _ = step.update(step.init(grads), grads)
     expected, _ = reference.update(reference.init(grads), grads)
     assert_close(snapshot(step.update(found, grads)), snapshot(reference.update(expected, grads)))
-    assert "update: compiled, as asked; a Triton kernel failed its check" in repr(step)
+    assert "a Triton kernel failed its check" in repr(step)

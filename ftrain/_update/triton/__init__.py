@@ -1,1 +1,1 @@
-"""Triton kernels for the two passes of an update on CUDA: the gradient norm, and the optimizer step."""
+"""The update on CUDA: Triton kernels for the norm, and generated ones for the scalar work and for each rule."""

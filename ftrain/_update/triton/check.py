@@ -1,39 +1,57 @@
-"""Checks each Triton kernel against the reference update on a small group, before its first use on a device."""
+"""Checks each Triton kernel against torch's result for the same code, before its first use on a device."""
 
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ... import tree
 from ..._base.errors import first_line
 from ..._base.interrupts import interruptible
-from ..._optim_core.fused_chain import FusedChain
 from ..._state.flat_buffer import FlatBuffer
 from ..._state.flat_group import FlatGroup, Leaf
 from ..._state.slots import HALF, WEIGHTS
 from ..reference import ReferenceUpdate
-from ..table import ScalarTable, TableLayout, UpdateArgs, write_table
+from ..table import Columns, ScalarTable, TableLayout, read_row
+from .scalar_kernel import ScalarKernel
 from .tables import KINDS, TILE
 from .update import TritonUpdate
 
 _GRADIENTS = [(dtype, start) for dtype in KINDS for start in (0, 1)]
 """Each gradient dtype, aligned and unaligned. Two more leaves follow: one without a gradient, and one masked out."""
 _SIZE = TILE + 131
-_HYPER = {"lr": 0.5, "eps": 0.25, "weight_decay": 0.3, "step": 3.0}
-"""Large enough that every term affects the result."""
+_MOST_DIFFERING = 0.002
+"""The share of a buffer that may differ. Rounding can flip a sign or a comparison, where a fault spoils a tile."""
 
 
 @functools.cache
-def failure(device: torch.device, half: torch.dtype | None = None, fused: FusedChain | None = None) -> str | None:
-    """Return why the kernel for `fused` (or the norm kernel, if `fused` is None) is unusable, or None if it works.
+def failure(device: torch.device, half: torch.dtype | None = None, columns: Columns | None = None) -> str | None:
+    """Return why the kernel for `columns` (or the norm kernel, if that is None) is unusable, or None if it works.
 
     This compiles the kernel and synchronizes with the device, once per process.
     """
+    return _failure(device, _agrees, device, half, columns)
+
+
+def scalar_failure(kernel: ScalarKernel, cases: Sequence[tuple[Any, Callable[[], Any]]]) -> str | None:
+    """The same for a kernel of scalar work. Each case has its inputs, and a function that gives its right results."""
+
+    def agrees(inputs: Any, expected: Callable[[], Any]) -> bool:
+        pairs = zip(tree.leaves(kernel(*tree.leaves(inputs))), tree.leaves(expected()), strict=True)
+        tensors = [(a.double(), b.double()) for a, b in pairs if isinstance(a, Tensor)]
+        return all(torch.allclose(a, b, 1e-6, 1e-12, equal_nan=True) for a, b in tensors)
+
+    return _failure(kernel.device, lambda: all(itertools.starmap(agrees, cases)))
+
+
+def _failure(device: torch.device, agrees: Callable[..., bool], *arguments: Any) -> str | None:
     try:
         with _sync_allowed(device):
-            is_right = interruptible(_agrees, device, half, fused)
+            is_right = interruptible(agrees, *arguments)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
@@ -54,12 +72,9 @@ def _sync_allowed(device: torch.device) -> Iterator[None]:
             torch.cuda.set_sync_debug_mode(mode)
 
 
-def _agrees(device: torch.device, half: torch.dtype | None, fused: FusedChain | None) -> bool:
+def _agrees(device: torch.device, half: torch.dtype | None, columns: Columns | None) -> bool:
     def wave(frequency: float, size: int = _SIZE) -> Tensor:
         return torch.arange(size, dtype=torch.float32, device=device).mul(frequency).sin()
-
-    def number(value: float) -> Tensor:
-        return torch.full((), value, dtype=torch.float64, device=device)
 
     grads = [wave(k + 1, _SIZE + start).to(dtype)[start:] for k, (dtype, start) in enumerate(_GRADIENTS)]
     given, count = [*grads, None, wave(0.1)], len(grads) + 2
@@ -70,28 +85,32 @@ def _agrees(device: torch.device, half: torch.dtype | None, fused: FusedChain | 
         TritonUpdate(group, given, False),
         TritonUpdate(group, given, True),
     )
-    if fused is None:
-        is_close = torch.allclose(pure.sum_squares(number(0.5)), reference.sum_squares(number(0.5)), rtol=1e-5)
+    if columns is None:
+        scale = torch.full((), 2.0, dtype=torch.float32, device=device)
+        is_close = torch.allclose(pure.sum_squares(scale).sum(), reference.sum_squares(scale), rtol=1e-5)
         grads[2][-1] = torch.inf
-        return is_close and not pure.sum_squares(number(0.5)).isfinite()
+        return is_close and not pure.sum_squares(scale).sum().isfinite()
 
-    keys = [WEIGHTS, *(("check", slot) for slot in fused.slot_names)]
+    layout = TableLayout(tuple(map(str, range(len(columns)))), columns)
     flat_buffers = {
-        key: FlatBuffer(group, [wave(k + j / 9).abs() for j in range(count)]).copy() for k, key in enumerate(keys)
+        key: FlatBuffer(group, [wave(k + j / 9).abs() for j in range(count)]).copy()
+        for k, key in enumerate(layout.keys)
     }
-    hyper = {name: number(value) for name, value in _HYPER.items()} | {"betas": (number(0.6), number(0.8))}
-    apply_mask = torch.arange(count, device=device) < count - 1
-    columns, values = write_table(
-        group, [UpdateArgs(fused, apply_mask, number(0.7), [fused.rules[0].coefficients(hyper)])]
-    )
-    table = ScalarTable(TableLayout(("check",), columns), values)
+    # Coefficients so large that every term counts. Some leaves get zeros, for the rules that choose by a coefficient.
+    width = sum(2 + sum(map(len, names)) for _, names in columns)
+    values = (0.55 + 0.3 * wave(1.3, count * width)).view(count, width)
+    values[0, ::2], values[1, 1::2] = 0, 0
+    for k, args in enumerate(read_row(columns, values.unbind(1))):
+        args.apply_mask.fill_(1)[-1] = 0
+        args.apply_mask[2 + k % 2] = k == 0
+    table = ScalarTable(layout, values)
     expected = reference.prepare(flat_buffers, table)()
     for update in (pure, donated):
-        found = {
-            key: torch.stack(flat_buffer.leaves) for key, flat_buffer in update.prepare(flat_buffers, table)().items()
-        }
-        if not all(torch.allclose(found[key], torch.stack(expected[key].leaves), 1e-5, 1e-5) for key in keys):
-            return False
-        if half and not torch.equal(found[HALF], found[WEIGHTS].to(half)):
+        found = {key: torch.stack(each.leaves) for key, each in update.prepare(flat_buffers, table)().items()}
+        for key in layout.keys:
+            are_close = torch.isclose(found[key], torch.stack(expected[key].leaves), 1e-4, 1e-5, equal_nan=True)
+            if (~are_close).float().mean() > _MOST_DIFFERING:
+                return False
+        if half and not torch.allclose(found[HALF], found[WEIGHTS].to(half), 0, 0, equal_nan=True):
             return False
     return True

@@ -1,4 +1,4 @@
-"""Triton kernels for the squared gradient norm and the Adam update. Only this module imports Triton.
+"""The kernel of the first pass, and the functions that generated kernels call. Import it only to launch one.
 
 Each Triton program handles one tile of one leaf, which it locates through three tables:
 
@@ -21,7 +21,7 @@ FP32, FP16, BF16 = (tl.constexpr(tables.KINDS[dtype]) for dtype in (torch.float3
 
 
 @triton.jit
-def _locate(tile_leaves, extents):
+def locate(tile_leaves, extents):
     """Return this tile's leaf, its start within the leaf, its offset in the flat buffers, and its element count."""
     tile = tl.program_id(0).to(tl.int64)
     leaf = tl.load(tile_leaves + tile).to(tl.int64)
@@ -43,7 +43,7 @@ def _read(address, count, dtype: tl.constexpr):
 
 
 @triton.jit
-def _gradient(sources, leaf, start, count):
+def gradient(sources, leaf, start, count):
     """A tile of a leaf's gradient in float32, or zeros if it has none."""
     address, kind = tl.load(sources + 2 * leaf), tl.load(sources + 2 * leaf + 1)
     if kind == FP16:
@@ -58,77 +58,79 @@ def _gradient(sources, leaf, start, count):
 
 
 @triton.jit
-def _to_bfloat16(value):
+def to_bfloat16(value):
     """Round to nearest, ties to even. Done in integers, because Triton's interpreter truncates where a GPU rounds."""
     bits = value.to(tl.uint32, bitcast=True)
     rounded = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
     return rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
 
 
-@triton.jit
-def squares(tile_leaves, extents, sources, unscale, sums):
-    """Write each tile's sum of squares to `sums[tile]`. With no atomics, the total is deterministic."""
-    leaf, start, _, count = _locate(tile_leaves, extents)
-    grad = _gradient(sources, leaf, start, count) * tl.load(unscale).to(tl.float32)
+@triton.jit(do_not_specialize_on_alignment=["scale"])
+def squares(tile_leaves, extents, sources, scale, sums):
+    """Write each tile's sum of unscaled squares to `sums[tile]`. With no atomics, the total is deterministic."""
+    leaf, start, _, count = locate(tile_leaves, extents)
+    grad = gradient(sources, leaf, start, count) * tl.div_rn(1.0, tl.load(scale))
     tl.store(sums + tl.program_id(0), tl.sum(grad * grad, 0).to(tl.float64))
 
 
-@triton.jit(do_not_specialize=["write_all"])
-def adam(
-    tile_leaves,
-    extents,
-    sources,
-    scalars,
-    weights,
-    means,
-    mean_squares,
-    new_weights,
-    new_means,
-    new_mean_squares,
-    halves,
-    write_all,
-    DECOUPLED: tl.constexpr,
-    MAXIMIZE: tl.constexpr,
-):
-    """`optim.adam.apply`, fused with the skip mask and the cast to half precision.
-
-    The new buffers may alias the old buffers, and `halves` may be None. `scalars` is the scalar table, with Adam's
-    `COEFFICIENTS`. Unless `write_all` is set, the new buffers already hold the old values, so a skipped leaf costs
-    nothing.
-    """
-    leaf, start, offset, count = _locate(tile_leaves, extents)
-    row = scalars + 9 * leaf
-    go = tl.load(row) > 0
-    if go | (write_all != 0):
-        gain, intake1, intake2, beta2 = tl.load(row + 1), tl.load(row + 2), tl.load(row + 3), tl.load(row + 4)
-        step_size, correction, eps, decay = tl.load(row + 5), tl.load(row + 6), tl.load(row + 7), tl.load(row + 8)
-
-        # The packed buffers are read in whole rows. Written as products, the compiler can see that they are aligned.
-        at = offset // BLOCK * BLOCK + tl.arange(0, TILE)
-        inside = tl.arange(0, TILE) < (count + BLOCK - 1) // BLOCK * BLOCK
-        weight = tl.load(weights + at, mask=inside, other=0)
-        mean = tl.load(means + at, mask=inside, other=0)
-        square = tl.load(mean_squares + at, mask=inside, other=0)
-
-        if go:
-            grad = _gradient(sources, leaf, start, count) * gain
-            if MAXIMIZE:
-                grad = -grad
-            if DECOUPLED:
-                weight = decay * weight
-            else:
-                grad = grad + decay * weight
-            mean = mean + intake1 * (grad - mean)
-            square = beta2 * square + intake2 * grad * grad
-            weight = weight - tl.div_rn(step_size * mean, tl.sqrt_rn(square) * correction + eps)
-
-        tl.store(new_weights + at, weight, mask=inside)
-        tl.store(new_means + at, mean, mask=inside)
-        tl.store(new_mean_squares + at, square, mask=inside)
-        if halves is not None:
-            half = _to_bfloat16(weight) if halves.dtype.element_ty == tl.bfloat16 else weight.to(tl.float16)
-            tl.store(halves + at, half, mask=inside)
+@triton.jit
+def total(values, COUNT: tl.constexpr):
+    """The sum of a float64 vector, in a fixed order."""
+    lanes, sums = tl.arange(0, TILE), tl.zeros((TILE,), tl.float64)
+    for start in range(0, COUNT, TILE):
+        sums += tl.load(values + start + lanes, mask=start + lanes < COUNT, other=0)
+    return tl.sum(sums, 0)
 
 
-INTERPRETED = not isinstance(adam, triton.JITFunction)
+@triton.jit
+def maximum(a, b):
+    """As in torch, a NaN wins."""
+    return tl.where((a > b) | (a != a), a, b)
+
+
+@triton.jit
+def minimum(a, b):
+    return tl.where((a < b) | (a != a), a, b)
+
+
+@triton.jit
+def lerp(a, b, weight):
+    """As in torch, it is exact at both ends."""
+    return tl.where(tl.abs(weight) < 0.5, a + weight * (b - a), b - (b - a) * (1 - weight))
+
+
+@triton.jit
+def round_to_even(x):
+    low = tl.floor(x)
+    is_odd = tl.floor(low / 2) * 2 != low
+    return tl.where((x - low > 0.5) | ((x - low == 0.5) & is_odd), low + 1, low)
+
+
+# Triton's interpreter has no libdevice. These take float64, in which the plain formulas are precise enough.
+
+
+@triton.jit
+def power(x, y):
+    size = tl.where((y == 0) | (x == 1), 1, tl.exp(y * tl.log(tl.abs(x))))
+    signed = tl.where(tl.floor(y / 2) * 2 == y, size, -size)
+    return tl.where(x < 0, tl.where(tl.floor(y) == y, signed, tl.sqrt(x)), size)
+
+
+@triton.jit
+def log1p(x):
+    return tl.where(tl.abs(x) < 1e-5, x - x * x / 2 + x * x * x / 3, tl.log(1 + x))
+
+
+@triton.jit
+def expm1(x):
+    return tl.where(tl.abs(x) < 1e-5, x + x * x / 2 + x * x * x / 6, tl.exp(x) - 1)
+
+
+@triton.jit
+def tanh(x):
+    change = expm1(-2 * tl.abs(x))
+    return tl.where(x < 0, change, -change) / (2 + change)
+
+
+INTERPRETED = not isinstance(squares, triton.JITFunction)
 """Whether `TRITON_INTERPRET` was set at import. The kernels then run on the host, and can read only its memory."""

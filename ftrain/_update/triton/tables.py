@@ -26,6 +26,8 @@ class Tiles(NamedTuple):
 
 
 _tiles: weakref.WeakKeyDictionary[FlatGroup, Tiles] = weakref.WeakKeyDictionary()
+_sources: weakref.WeakKeyDictionary[FlatGroup, tuple[list[int], Tensor]] = weakref.WeakKeyDictionary()
+"""Each group's last table of addresses. A caching allocator gives most steps the same ones."""
 
 
 def tiles_of(group: FlatGroup) -> Tiles:
@@ -50,7 +52,10 @@ class Sources:
         for grad in self.grads:
             address = 0 if grad is None else grad.data_ptr()  # autograd's lazy zeros have no memory either
             entries += (address, KINDS[grad.dtype]) if grad is not None and address else (0, 0)
-        self.table = to_device_async(torch.from_numpy(np.array(entries, dtype=np.int64)), group.device)
+        if (last := _sources.get(group)) is None or last[0] != entries:
+            table = to_device_async(torch.from_numpy(np.array(entries, dtype=np.int64)), group.device)
+            last = _sources[group] = entries, table
+        self.table = last[1]
 
 
 def are_plain(grads: Sequence[Tensor | None]) -> bool:
