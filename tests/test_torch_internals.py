@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import ftrain
-from ftrain._base import internals
+from ftrain._base import compiler_internals, internals
 
 from .cases import run_python
 
@@ -16,7 +16,7 @@ from .cases import run_python
 def test_no_other_file_uses_a_private_torch_api():
     private = re.compile(r"\btorch(\.\w+)*\._(?!_)|\w\._(parameters|modules|backward_hooks)\b")
     users = [path.name for path in Path(ftrain.__file__).parent.rglob("*.py") if private.search(path.read_text())]
-    assert users == ["internals.py"]
+    assert users == ["compiler_internals.py", "internals.py"]
 
 
 def test_module_tables():
@@ -79,9 +79,9 @@ def test_copy_on_write():
 
 def test_inductor_with_dynamic_rows():
     graphs = []
-    backend = lambda graph, inputs: graphs.append(graph) or internals.inductor(graph, inputs, {})
+    backend = lambda graph, inputs: graphs.append(graph) or compiler_internals.inductor(graph, inputs, {})
     double, example = torch.compile(lambda x: 2 * x, backend=backend, dynamic=False), torch.ones(3)
-    internals.mark_rows_dynamic(example)
+    compiler_internals.mark_rows_dynamic(example)
     assert (double(example).sum(), double(torch.ones(5)).sum(), len(graphs)) == (6, 10, 1)
 
 
@@ -160,8 +160,10 @@ def test_the_arguments_of_an_operator():
 
 def test_a_trace_runs_nothing_and_compiles_for_other_tensors():
     example = torch.ones(3)
-    graph = internals.trace(lambda x, y: [torch.distributions.Normal(x.mul_(2) + y, 1.0).mean], [example, example])
-    function, x = internals.compile_trace(graph, [example, example], {}), torch.arange(3.0)
+    graph = compiler_internals.trace(
+        lambda x, y: [torch.distributions.Normal(x.mul_(2) + y, 1.0).mean], [example, example]
+    )
+    function, x = compiler_internals.compile_trace(graph, [example, example], {}), torch.arange(3.0)
     assert function(x, example)[0].tolist() == [1, 3, 5]
     assert (x.tolist(), example.tolist()) == ([0, 2, 4], [1, 1, 1])
 
@@ -189,7 +191,7 @@ def test_writes_and_accumulation_hooks():
 
 def test_compiling_imports_the_compiler():
     torch.compile(torch.sin, backend="eager")
-    assert internals.has_imported_compiler()
+    assert compiler_internals.has_imported_compiler()
 
 
 def test_a_dicts_version_changes_with_it_and_is_its_own():
@@ -280,15 +282,15 @@ def test_what_a_module_adds_to_saving_and_loading():
 
 
 def test_never_compiled_and_is_dynamo_tracing():
-    @internals.never_compiled
+    @compiler_internals.never_compiled
     def double(x):
         return 2 * x
 
     def backend(graph, inputs):
-        seen.append(internals.is_dynamo_tracing())
+        seen.append(compiler_internals.is_dynamo_tracing())
         return graph
 
-    seen = [internals.is_dynamo_tracing()]
+    seen = [compiler_internals.is_dynamo_tracing()]
     for function in (double, lambda x: 2 * x):
         torch.compile(function, backend=backend)(torch.ones(1))
     assert seen == [False, True]
@@ -308,3 +310,17 @@ def test_is_any_autocast_enabled():
     with torch.autocast("cpu"):
         assert internals.is_any_autocast_enabled()
     assert not internals.is_any_autocast_enabled()
+
+
+def test_decomposition():
+    assert compiler_internals.decomposition(torch.ops.aten.hardtanh.default)(torch.tensor(3.0)) == 1
+    assert compiler_internals.decomposition(torch.ops.aten.mm.dtype) is None
+
+
+def test_compiled_call():
+    plain, in_place = nn.ReLU(), nn.ReLU()
+    in_place.compile(backend="eager")
+    assert compiler_internals.compiled_call(plain) is None
+    for module in (in_place, torch.compile(plain, backend="eager")):
+        vars(module)[compiler_internals.compiled_call(module)] = str
+        assert module(1) == "1"

@@ -1,8 +1,7 @@
 """Calls a function on modules that are bound and guarded as for a loss, and notes whether it changed anything."""
 
 import operator
-import types
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import compress
 from typing import Any
@@ -11,22 +10,20 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .. import tree
 from .._base import internals
-from .._base.containers import map_tensors, tensors_in
-from .._base.errors import describe
+from .._base.containers import tensors_in
 from .._base.interrupts import interruptible
 from .._base.modes import is_differentiating, step_modes
 from .._base.precision import Policy
 from .._base.tensors import address
 from .._modules.binding import Binding
-from .._modules.model import Model
 from .._modules.mutable_value import split_tensors
 from .._modules.saved import SavedContainers
 from .._state.packed import PackedState
 from .guard import ApplyGuard, unseen_write
 from .loaded import Loaded
 from .quick import QUIET_CALLS, may_be_quiet
+from .result import own_result
 
 _MOST_CALLS = 256
 """A function that makes more torch calls stays guarded. It takes long anyway, and has more ways to go."""
@@ -64,8 +61,7 @@ def guarded_call(
             raise guard.pending_error
         if (now := list(map(internals.writes, guard.weights))) != writes and not guard.saw_reshape_in_place:
             raise unseen_write(list(compress(model.index.paths, map(operator.ne, writes, now))))
-        _refuse_lazy_result(result, model)
-        own = map_tensors(lambda t: t.detach().clone() if address(t) in guard.addresses else t, result, objects=True)
+        own = own_result(result, model, guard.addresses)
         has_changed = replacements.versions() != versions or RemovableHandle.next_id != first_hook
         if key and own is result and not has_changed and not containers.changed():
             private = [*split_tensors(loaded.buffers)[0].values(), *binding.substitutes.values()]
@@ -91,13 +87,3 @@ def _refuse_derivative(packed: PackedState) -> None:
             "step.apply records no graph, so the derivative through this state's weights would be lost. Use "
             "`with ftrain.bind(state) as model`."
         )
-
-
-def _refuse_lazy_result(result: Any, model: Model) -> None:
-    modules = {id(site.module) for site in model.sites}
-    for leaf in tree.leaves(result):
-        if isinstance(leaf, Iterator | types.CoroutineType) or id(getattr(leaf, "__self__", leaf)) in modules:
-            raise TypeError(
-                f"The function returned {describe(leaf)}, which would run after the modules have their own weights "
-                "back. Return its results, such as a list, or use `with ftrain.bind(state) as model`."
-            )

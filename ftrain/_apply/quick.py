@@ -12,13 +12,15 @@ from torch import nn
 from .._base import internals
 from .._base.modes import NO_CONTEXT
 from .._base.precision import Policy
+from .._base.tensors import address
 from .._modules.buffers import OVERWRITTEN
 from .._modules.model import Model
-from .._modules.quick_binding import QuickBinding
+from .._modules.quick_binding import NOT_RUN, QuickBinding
 from .._state.packed import PackedState
 from .._state.slots import HALF, WEIGHTS
 from .guard import UnguardedParameter, unseen_write
 from .loaded import Loaded
+from .result import own_result
 
 QUIET_CALLS = 4
 """After this many guarded calls that changed nothing, a function takes this path."""
@@ -44,6 +46,7 @@ class QuickCall:
         self.leaf_ids = [i for i in range(len(loaded.weights)) if i not in followers]
         """One leaf for each version counter. The views of a flat buffer have one between them."""
         self.tensors = [*map(loaded.weights.__getitem__, self.leaf_ids), *loaded.buffers.values()]
+        self.addresses = set(map(address, self.tensors[: len(self.leaf_ids)])) - {0}
 
     @staticmethod
     def is_possible(packed: PackedState) -> bool:
@@ -72,7 +75,7 @@ class QuickCall:
             if written := list(compress(self.leaf_ids, map(operator.ne, before, after))):
                 groups = [group.leaf_ids for group in self.loaded.packed.flat_buffers if group.leaf_ids[0] in written]
                 raise unseen_write([self.model.index.paths[i] for i in sorted(set(written).union(*groups))])
-        return result
+        return result if result is NOT_RUN else own_result(result, self.model, self.addresses)
 
     def _run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         loaded, was_enabled = self.loaded, torch.is_grad_enabled()

@@ -24,6 +24,13 @@ def never_compiled(function: _Function) -> _Function:
     return function
 
 
+def compiled_call(module: torch.nn.Module) -> str | None:
+    """The name of the attribute through which a module calls its compiled code, if it has any."""
+    if vars(module).get("_compiled_call_impl"):
+        return "_compiled_call_impl"
+    return "forward" if "_orig_mod" in module._modules and "forward" in vars(module) else None
+
+
 def has_imported_compiler() -> bool:
     """Whether dynamo has been imported. If not, nothing has been compiled."""
     return "torch._dynamo" in sys.modules

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -44,6 +44,33 @@ def tracing() -> Iterator[None]:
         yield
     finally:
         _tracing.reset(token)
+
+
+class CallerModes(NamedTuple):
+    """The modes that are on at one moment."""
+
+    is_grad_enabled: bool
+    is_inference: bool
+    autocast: tuple[tuple[str, torch.dtype, bool], ...]
+    function_modes: list[Any]
+
+    @classmethod
+    def now(cls) -> "CallerModes":
+        autocast = tuple(
+            (t, torch.get_autocast_dtype(t), torch.is_autocast_enabled(t)) for t in _autocast_device_types()
+        )
+        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, internals.function_modes())
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Turn those of grad, inference and autocast on again."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(self.is_inference))
+            stack.enter_context(torch.set_grad_enabled(self.is_grad_enabled))
+            for device_type, dtype, is_enabled in self.autocast:
+                if is_enabled or torch.is_autocast_enabled(device_type):
+                    stack.enter_context(torch.autocast(device_type, dtype, is_enabled))
+            yield
 
 
 class step_modes(contextlib.ContextDecorator):

@@ -24,6 +24,7 @@ from .._optim_core.resolved import ResolvedSpec
 from .._state.flat_group import FlatGroup
 from .._state.layout import Layout
 from .._state.packed import PackedState
+from .._update.backend import total
 from .._update.update import Norms, Update
 from .collectives import Collectives, differs_across_ranks
 from .grads import DistributedExternalGrads, DistributedLossGrads
@@ -92,7 +93,7 @@ class DistributedStep(Comm):
             return replace(self, must_match={"the weights or slots": differs_across_ranks(process_groups, packed)})
 
     def reduce_norm(self, update: Update, norms: Norms) -> Norms:
-        plan, device = update.plan, update.unscale.device
+        plan, device = update.plan, update.scale.device
         must_match = {**self.must_match, "the loss scale": update.scale}
         must_match |= {f"active[{name}]": flag for name, flag in update.toggles.items() if flag is not None}
         for name, hyper in update.hyper_values().items():
@@ -102,7 +103,7 @@ class DistributedStep(Comm):
         is_finite = reduce(operator.and_, flags, constant(True, torch.bool, device))
         with phase("collectives"):
             sum_squares, is_finite = self.collectives.reduce_norm(
-                dict(zip(plan.groups, norms.sum_squares)), is_finite, must_match
+                dict(zip(plan.groups, map(total, norms.sum_squares))), is_finite, must_match
             )
         return norms._replace(sum_squares=list(sum_squares.values()), finite_flags=[is_finite])
 

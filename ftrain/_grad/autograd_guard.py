@@ -53,6 +53,10 @@ class AutogradGuard(Guard):
         """Set if the forward pass ran without this guard."""
         self.twins: dict[int, Tensor] = {}
         """By the id of a leaf, the shared pass's leaf for the same weight, if that is another tensor."""
+        self.casts: dict[int, Tensor] = {}
+        """By the id of a float32 copy of a shared result, the original, from which another result was computed."""
+        self.generators: dict[torch.Generator, Tensor] | None = None
+        """For a shared pass: the user's own generators that it has drawn from, each with its state before that."""
         self.on_inner_error: Callable[[Exception], BaseException | None] = lambda error: None
         """Given the error of an inner derivative, returns what must stop the pass, even if the loss would catch it."""
         self._arrays: list[tuple[Tensor, Tensor]] = []
@@ -67,6 +71,8 @@ class AutogradGuard(Guard):
             self._watch_functional_call()
         elif self.looks_at_all and name not in ("__get__", "__set__"):
             self._watch_recomputation(tensor_arguments(args, kwargs))
+        if self.generators is not None and (generator := kwargs.get("generator")):
+            self.generators.setdefault(generator, generator.get_state())
         if self.replaces_inference_tensors and torch.is_grad_enabled() and name not in ("__get__", "__set__"):
             args, kwargs = map_tensors(lambda t: alias(t) if t.is_inference() else t, (tuple(args), dict(kwargs)))
         if func is torch.autograd.grad and self.inputs.detached and not self.in_backward:
@@ -83,7 +89,7 @@ class AutogradGuard(Guard):
         if func is not torch.autograd.backward and func is not torch.autograd.grad:
             return super().call(func, name, args, kwargs)
         try:
-            if func is torch.autograd.grad and not self.twins.keys().isdisjoint(map(id, args[1])):
+            if func is torch.autograd.grad and not (self.twins | self.casts).keys().isdisjoint(map(id, args[1])):
                 return self._differentiate_with_twins(args[0], args[1], kwargs)
             return self._differentiate(func, args, kwargs)
         except (RuntimeError, ValueError) as error:
@@ -199,13 +205,15 @@ class AutogradGuard(Guard):
 
     def _differentiate_with_twins(self, outputs: Any, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         twins = {k: self.twins[id(x)] for k, x in enumerate(inputs) if id(x) in self.twins}
-        args = outputs, (*inputs, *twins.values())
+        args = outputs, (*(self.casts.get(id(x), x) for x in inputs), *twins.values())
         grads = list(self._differentiate(torch.autograd.grad, args, {**kwargs, "allow_unused": True}))
         for k, grad in zip(twins, grads[len(inputs) :]):
-            grads[k] = sum_of_grads(grads[k], None if grad is None else grad.to(inputs[k].dtype))
+            grads[k] = sum_of_grads(grads[k], grad)
         if not kwargs.get("allow_unused") and any(grad is None for grad in grads[: len(inputs)]):
             raise RuntimeError("An input of autograd.grad was not used in the graph. Pass allow_unused=True.")
-        return tuple(grads[: len(inputs)])
+        return tuple(
+            grad.to(x.dtype) if isinstance(x, Tensor) and grad is not None else grad for grad, x in zip(grads, inputs)
+        )
 
 
 def sum_of_grads(first: Tensor | None, second: Tensor | None) -> Tensor | None:

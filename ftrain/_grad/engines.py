@@ -111,7 +111,7 @@ def by_autograd(
         inputs = forward.bind(weights, leaves, for_autograd=True, cache=cache)
         guard = AutogradGuard(forward.protected, paths, inputs, forward.upcast, plan.meets_inference_tensors)
         is_guarded = plan.needs_guard is not False or not forward.is_eager or bool(inputs.borrowed or inputs.detached)
-        is_guarded |= bool(forward.kept or (shared and shared.twins))
+        is_guarded |= bool(forward.kept or (shared and (shared.twins or shared.casts)))
         if sink is None and len(leaves) < len(forward.packed.layout.partitions_of):
             guard.on_inner_error = partial(_track_all_after, plan)
         is_first = plan.needs_guard is None and forward.is_eager
@@ -159,6 +159,7 @@ def _through_shared_graph(forward: Forward, guard: AutogradGuard, leaves: dict[i
         return NO_CONTEXT
     guard.adopt(shared.graph.guard)
     guard.twins = {id(leaves[i]): twin for i, twin in shared.twins.items()}
+    guard.casts = shared.casts
     return shared.graph.entered_from(forward.binding, guard)
 
 

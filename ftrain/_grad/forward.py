@@ -102,6 +102,8 @@ class Forward:
     The engine makes the leaves to differentiate, and calls `bind`, `call` and, after the backward pass, `finish`.
     """
 
+    is_shared_pass = False
+
     def __init__(
         self,
         plan: ForwardPlan,
@@ -168,7 +170,6 @@ class Forward:
 
     def call(self, guard: Guard | None) -> tuple[Tensor | None, Any]:
         """Run the loss, in grad mode. Returns the loss, in float32 at least, and `aux`."""
-        self.guard = guard
         plan, second_order = self.plan, NO_CONTEXT if not self.keeps_graph else SecondOrder()
         precision = autocast(plan.compute, plan.device_types) if plan.is_half else NO_CONTEXT
         loss_fn, args = with_keywords(self.loss_fn, self._args)
@@ -176,14 +177,19 @@ class Forward:
         if guard and plan.follows_data and (self.model.sites or any(map(is_plain_record, self.args))):
             self._data_flow = DataFlow(self.weights, [*tensors_in(self._args), *tensors_in(shared, objects=True)])
         if self.kept:
-            self.kept.begin_pass(
-                self.weights, tensors_in(shared, objects=True), self.shared.reached if self.shared else ()
-            )
+            given, reached = tensors_in(shared, objects=True), self.shared.reached if self.shared else ()
+            self.kept.begin_pass(self.weights, self._buffers, self._args, given, reached, self.is_shared_pass)
         if guard and (self._data_flow or self.kept):
             guard.observers = list(filter(None, [self._data_flow, self.kept]))
             looked_at_all, guard.looks_at_all = guard.looks_at_all, True
         try:
-            with phase("forward"), precision, guard or NO_CONTEXT, second_order:
+            with (
+                phase("forward"),
+                self.kept.watching_compiled(self.binding) if self.kept else NO_CONTEXT,
+                precision,
+                guard or NO_CONTEXT,
+                second_order,
+            ):
                 result = interruptible(loss_fn, self._params, *shared, *args)
         except RuntimeError as error:
             _explain_threads(error, plan.is_half)
@@ -219,6 +225,8 @@ class Forward:
         for i in self.packed.layout.mutable:
             path = self.model.index.paths[i]
             self._buffers, buffers[path] = self._buffers | {path: self.weights[i]}, self._mutable_leaf(i)
+        if self.kept:
+            self.kept.end_pass(buffers)
         if self.plan.moves_buffers is None and self.is_eager:
             self.plan.moves_buffers = were_moved(self._buffers, buffers)
         if keeps_buffers:

@@ -80,7 +80,9 @@ class Guard(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if _NEEDS_LOOK[name] or self.looks_at_all or _saved_tensor_hooks() or not _is_grad_enabled():
             return self.checked_call(func, name, args, kwargs or {})
-        if kwargs and ("out" in kwargs or kwargs.get("inplace") or kwargs.get("max_norm") is not None):
+        if kwargs and (
+            "out" in kwargs or kwargs.get("inplace") or kwargs.get("max_norm") is not None or kwargs.get("generator")
+        ):
             return self.checked_call(func, name, args, kwargs)
         self.region = None
         if (upcast := self.upcast) and (

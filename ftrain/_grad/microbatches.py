@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -38,10 +39,10 @@ class Microbatches:
                 "Microbatches.split(batch, n)."
             )
         self._rows: tuple[int, ...] | None = None
-        self._parts = Parts(batches, _check_part)
+        self._parts = Parts(batches, _check_part, self, sys._getframe(1))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._parts, self._rows = Parts(state["_batches"], _check_part), state["_rows"]
+        self._parts, self._rows = Parts(state["_batches"], _check_part, self), state["_rows"]
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_batches": self._batches, "_rows": self._rows}
@@ -158,7 +159,7 @@ def _ambiguous(cause: str) -> ValueError:
 
 def _unflatten(children: dict[str, Any], rows: tuple[int, ...] | None) -> Microbatches:
     microbatches = object.__new__(Microbatches)
-    microbatches._parts, microbatches._rows = Parts(tuple(children["batches"]), lambda part: None), rows
+    microbatches._parts, microbatches._rows = Parts(tuple(children["batches"]), lambda part: None, microbatches), rows
     return microbatches
 
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from .._base import internals
 from .._base.containers import map_tensors, tensors_in
-from .._base.graph import leaves_beneath
-from .._base.tensors import HALF_DTYPES
+from .._base.graph import leaves_beneath, nodes_beneath
+from .._base.tensors import HALF_DTYPES, is_readable
 from .._modules.mutable_value import Buffers
 from .._state.flat_buffer import FlatBuffer
 from .._state.layout import LossKey
@@ -21,8 +23,8 @@ from .._state.slots import HALF, WEIGHTS
 from .._state.streams import Stream
 from .._update.buffers import choose_buffers
 from .accumulation import EvaluateMicrobatch
-from .autograd_guard import AutogradGuard
-from .forward import Forward, LossOutput
+from .errors import UnsupportedLossError
+from .forward import LossOutput
 from .kept_tensors import KeptTensors
 from .objective import SHARED, Objective, Running
 from .shared_input import SharedGraph, SharedInput
@@ -31,24 +33,14 @@ _MOST_KEPT = 1 << 26
 """In bytes. Beyond this, microbatches' results are recomputed, since splitting a batch is meant to save memory."""
 
 
-class SharedForward(Forward):
-    """A forward pass that has no loss. Its `aux` is a `SharedGraph`."""
-
-    def read_result(self, result: Any) -> tuple[Tensor | None, Any]:
-        return None, result
-
-    def read_aux(self, aux: Any) -> Any:
-        assert isinstance(self.guard, AutogradGuard)
-        leaves = {i: self.weights[i] for i in self.wrt}
-        return SharedGraph(aux, tensors_in(aux, objects=True), leaves, self.guard, self.plan.emulates)
-
-
 @dataclass
 class _Record:
     """What is kept of one microbatch's shared pass."""
 
     buffers: Buffers
     """Those that the pass began with."""
+    generators: Mapping[torch.Generator, Tensor]
+    """The user's own that it drew from, each with its state before that."""
     tracked: Collection[int]
     reached: set[int]
     graph: SharedGraph | None
@@ -144,13 +136,17 @@ class SharedResults:
 
         if graph is None or record.reached.isdisjoint(tracked):
             return SharedInput(map_tensors(lambda t: convert(t.clone()), record.detached, objects=True), record.reached)
-        with torch.enable_grad():
-            argument = map_tensors(convert, graph.result, objects=True) if is_recast else graph.result
+        argument, casts = graph.result, {}
+        if is_recast:
+            with torch.enable_grad():
+                copies = {id(tensor): convert(tensor) for tensor in graph.tensors}
+            argument = map_tensors(lambda tensor: copies[id(tensor)], graph.result, objects=True)
+            casts = {id(copies[id(t)]): t for t in _intermediates(graph.tensors) if copies[id(t)] is not t}
         same = self._unchanged_leaves(packed) | moved.keys()
         leaves = {i: graph.leaves[i] for i in tracked if i in record.reached}
         reused = {i: leaf for i, leaf in leaves.items() if i in same and leaf.dtype == weights[i].dtype}
         twins = {i: leaf for i, leaf in leaves.items() if i not in reused}
-        return SharedInput(argument, record.reached, graph, reused, twins, is_needed_later)
+        return SharedInput(argument, record.reached, graph, reused, twins, is_needed_later, casts)
 
     def end_loss(self, key: LossKey, applied: Tensor) -> None:
         """After a loss's last evaluation, and before its update is written."""
@@ -168,13 +164,23 @@ class SharedResults:
         self._tracked.update(tracked)
         if not record.reached.isdisjoint(moved):
             weights = [moved[i].to(w.dtype) if i in moved else w for i, w in enumerate(self._weights)]
-            return self._run(self._packed.with_masters(moved), weights, record.buffers, args, number)[0], moved
+            return self._run_again(record, self._packed.with_masters(moved), weights, args, number), moved
         has_graph = record.graph is not None or record.reached.isdisjoint(tracked)
         if not (record.has_result and has_graph and all(map(record.tracked.__contains__, tracked))):
-            record = self._run(self._packed, self._weights, record.buffers, args, number)[0]
+            first, record = record, self._run_again(record, self._packed, self._weights, args, number)
+            _check_same_values(first, record)
             if not self.is_split:
                 self._records[number] = record
         return record, {}
+
+    def _run_again(
+        self, first: _Record, packed: PackedState, weights: Sequence[Tensor], args: Sequence[Any], number: int
+    ) -> _Record:
+        with ExitStack() as stack:
+            for generator, state in first.generators.items():
+                stack.callback(generator.set_state, generator.get_state())
+                generator.set_state(state)
+            return self._run(packed, weights, first.buffers, args, number)[0]
 
     def _run(
         self, packed: PackedState, weights: Sequence[Tensor], buffers: Buffers, args: Sequence[Any], number: int
@@ -191,7 +197,9 @@ class SharedResults:
         reached = {i for i, leaf in graph.leaves.items() if id(leaf) in found}
         detached = map_tensors(Tensor.detach, graph.result, objects=True)
         writes = [(tensor, internals.writes(tensor)) for tensor in tensors_in(detached, objects=True)]
-        return _Record(buffers, set(tracked), reached, graph, detached, writes), output.buffers
+        return _Record(
+            buffers, graph.guard.generators or {}, set(tracked), reached, graph, detached, writes
+        ), output.buffers
 
     def _tracked_by(self, key: LossKey) -> Sequence[int]:
         return self.objectives[key].plan(self._packed).tracked(self.running.wrt[key])
@@ -200,3 +208,23 @@ class SharedResults:
         first = self._packed.flat_buffers
         groups = [group for group, by_key in packed.flat_buffers.items() if by_key[WEIGHTS] is first[group][WEIGHTS]]
         return {i for group in groups for i in group.leaf_ids}
+
+
+def _intermediates(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Those from which another was computed."""
+    nodes = [tensor.grad_fn for tensor in tensors if tensor.grad_fn] if len(tensors) > 1 else []
+    beneath = set(nodes_beneath(child for node in nodes for child, _ in node.next_functions))
+    return [tensor for tensor in tensors if tensor.requires_grad and get_gradient_edge(tensor).node in beneath]
+
+
+def _check_same_values(first: _Record, second: _Record) -> None:
+    """Where the host can read them without waiting."""
+    pairs = zip(first.writes or (), second.writes or ()) if first.has_result else ()
+    for (a, _), (b, _) in pairs:
+        can_compare = is_readable(a) and a.layout == torch.strided and not a.is_nested
+        if can_compare and (a.shape != b.shape or not torch.allclose(a, b, 1e-2, 1e-4, equal_nan=True)):
+            raise UnsupportedLossError(
+                "The shared function had to run again, as it does over Microbatches, and gave other values. It may "
+                "draw from a NumPy generator or an iterator of its own, or keep state outside the modules. Pass such "
+                "values to the step, or draw from a global generator, which the step seeds."
+            )

@@ -67,3 +67,5 @@ class SharedInput:
     """Its leaves for the loss's other weights. Such a weight's gradient is the sum of both leaves'."""
     keeps_graph: bool = False
     """Whether a later loss needs the graph."""
+    casts: dict[int, Tensor] = field(default_factory=dict)
+    """As in `AutogradGuard`."""

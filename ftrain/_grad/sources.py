@@ -60,11 +60,11 @@ class LossGrads:
         self._is_one_pass = len(running.wrt) == 1 and not running.repeats and SHARED not in self.objectives
         if len(running.wrt) + (SHARED in self.objectives) < 2 or is_transformed():
             return
+        is_split = any(map(isinstance, self.args, repeat(Microbatches)))
         running.calls += not is_tracing()
         if running.calls.bit_count() == 1 and not is_tracing():
-            self._kept = KeptTensors(running.wrt)
+            self._kept = KeptTensors(running.wrt, is_split and SHARED in self.objectives)
         if SHARED in self.objectives:
-            is_split = any(map(isinstance, self.args, repeat(Microbatches)))
             self._shared = SharedResults(self.objectives, running, self._kept, self.labels, is_split)
 
     def end_loss(self, key: LossKey, applied: Tensor) -> None:
@@ -233,7 +233,11 @@ class ExternalGrads:
     def _output(self, packed: PackedState, key: LossKey, grads: dict[int, Tensor]) -> LossOutput:
         if (output := self.outputs.get(key)) is None:
             return LossOutput(None, None, grads, packed.buffers)
-        return output._replace(grads=grads, buffers=packed.buffers if output.loss is None else output.buffers)
+        if output.loss is not None:
+            return output._replace(grads=grads)
+        flags = [to_device_async(grad.any(), packed.scalar_device) for grad in grads.values()]
+        happened = torch.stack(flags).any() if flags else None  # the dense zeros of a loss that sat out are no step
+        return LossOutput(None, output.aux, grads, packed.buffers, happened)
 
 
 Source: TypeAlias = LossGrads | ExternalGrads

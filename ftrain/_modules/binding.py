@@ -1,7 +1,7 @@
 """Makes modules hold a state's tensors for a while, and puts them back exactly as they were."""
 
 import threading
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from .._base.errors import listing, warn
 from .._base.paths import join
 from .attributes import ABSENT, Change, PassReport, changes_in, check_tables, sort_changes
 from .buffers import OVERWRITTEN, attributes_for, check_buffers_are_known, set_attribute, with_ties
+from .hooks import drop_new_hooks, new_hooks
 from .in_place import warn_of_edited_containers, warn_of_shared_memory
 from .marks import mark_attribute
 from .model import Model, Site, all_buffers
@@ -23,8 +24,6 @@ from .put_back import PutBack
 from .replacements import Replacements
 from .reservations import Reservation, active, check_this_thread_has, is_bound, lock
 from .watched_name import WatchedName
-
-_HOOK_TABLES = [name for name, table in vars(nn.Module()).items() if "hooks" in name and isinstance(table, dict)]
 
 
 def check_modules(model: Model, devices: Sequence[torch.device]) -> None:
@@ -138,16 +137,16 @@ class Binding(Reservation):
         return set() if self._versions is None else self.replacements.changed_since(self._versions) | self._earlier
 
     def swap_parameters(self, weights: Sequence[Tensor]) -> Callable[[], None]:
-        """Give the bound modules other weights, which doesn't count as a change. Returns the undo function."""
+        """Give the bound modules other weights. Returns the undo function."""
+        fill, held = self.replacements.fill_parameters, self.replacements.held_parameters()
+        self.unnoticed(fill, map(weights.__getitem__, self.replacements.leaf_ids))
+        return partial(self.unnoticed, fill, held)
 
-        def fill(values: Iterable[Tensor]) -> None:
-            self._earlier = self.changed()
-            self.replacements.fill_parameters(values)
-            self._versions = self.replacements.versions()
-
-        held = self.replacements.held_parameters()
-        fill(map(weights.__getitem__, self.replacements.leaf_ids))
-        return partial(fill, held)
+    def unnoticed(self, change: Callable[..., object], *args: Any) -> None:
+        """Make a change to the bound modules that is not the pass's. The caller undoes it before `finish`."""
+        self._earlier = self.changed()
+        change(*args)
+        self._versions = self.replacements.versions()
 
     def finish(self, mutable: Mutable, assignable: Container[int], report: PassReport) -> Buffers:
         """After a pass: return the buffers and mutable attributes that the modules hold, and warn of what is lost.
@@ -191,7 +190,7 @@ class Binding(Reservation):
 
     def _changes(self, changed: set[int], report: PassReport, held: Buffers) -> Iterator[tuple[Site, list[Change]]]:
         """By module. A flag that says that hooks were added is left out, since it must go when the hooks do."""
-        replacements, has_new_hooks = self.replacements, any(self._new_hooks())
+        replacements, has_new_hooks = self.replacements, any(new_hooks(self.modules, self._first_hook))
         copies = zip(replacements.containers, self._container_copies) if changed else ()
         old_items = {id(attribute.value): items for attribute, items in copies if items is not None}
         for k in sorted(changed | {k for k, _, _ in replacements.tensors}):
@@ -260,7 +259,7 @@ class Binding(Reservation):
             table[name] = None
         for k, name, tensor in replacements.tensors:
             replacements.dicts[k][name] = tensor
-        self._drop_new_hooks()
+        drop_new_hooks(self.modules, self._first_hook)
         for module, name in self._taken_on:
             mark_attribute(module, name)
 
@@ -278,7 +277,7 @@ class Binding(Reservation):
             else:
                 object.__setattr__(module, "__dict__", original)
         self.model.caches.pop("replacements", None)
-        self._drop_new_hooks()
+        drop_new_hooks(self.modules, self._first_hook)
         return True
 
     def _refill_containers(self, replaced_only: bool) -> None:
@@ -287,14 +286,3 @@ class Binding(Reservation):
             if items is not None and not (replaced_only and self.replacements.dicts[k].get(name) is container):
                 container.clear()
                 (container.extend if type(container) is list else container.update)(items)
-
-    def _new_hooks(self) -> Iterator[tuple[dict[Any, Any], int]]:
-        """Each hook that was added since `bind`, as its table and its key."""
-        for module in self.replacements.modules if RemovableHandle.next_id != self._first_hook else ():
-            for table in filter(None, map(vars(module).get, _HOOK_TABLES)):
-                yield from [(table, key) for key in table if isinstance(key, int) and key >= self._first_hook]
-
-    def _drop_new_hooks(self) -> None:
-        """A model that adds its hooks once and sets a flag would otherwise add them again at every step."""
-        for table, key in self._new_hooks() if RemovableHandle.next_id != self._first_hook else ():
-            del table[key]

@@ -7,19 +7,22 @@ from itertools import repeat
 from typing import Any
 
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from .._base import internals
 from .buffers import with_ties
+from .hooks import drop_new_hooks
 from .model import Model
 from .replacements import Replacements
 from .reservations import Reservation, active, lock
+from .saved import SavedContainers
 
 _PARAMETERS, _BUFFERS, _CHILDREN = internals.MODULE_TABLES[:3]
 NOT_RUN: Any = object()
 
 
 class QuickBinding(Reservation):
-    """Unlike a `Binding`, it undoes nothing. After a call that has set something on a module, it refuses to run again.
+    """After a call that has set something on a module, it refuses to run again.
 
     Make one only while the modules are unbound, and from `replacements` that are current.
     """
@@ -43,12 +46,14 @@ class QuickBinding(Reservation):
         for path, buffer in with_ties(model, buffers).items():
             owner, _, name = path.rpartition(".")
             self._dicts[model.positions[owner]][_BUFFERS][name] = buffer
+        self._containers = [attribute.value for attribute in replacements.containers]
         self._versions = list(map(internals.dict_version, self._watched))
 
     def call(self, function: Any, *args: Any) -> Any:
         """`function(*args)` with the modules bound. `NOT_RUN` if they have changed, or any modules are bound."""
         unbind = map(object.__setattr__, self.modules, repeat("__dict__"), self.originals)
         release, is_reserved = map(active.remove, (self,)), False
+        first_hook, containers = RemovableHandle.next_id, self._containers and SavedContainers(self._containers)
         try:
             with lock:
                 if active or list(map(internals.dict_version, self._watched)) != self._versions:
@@ -60,3 +65,6 @@ class QuickBinding(Reservation):
         finally:
             if is_reserved:
                 _ = [*unbind, *release]  # one expression with no call, so that no Ctrl-C comes between them
+                drop_new_hooks(self.modules, first_hook)
+                if containers:
+                    containers.restore()

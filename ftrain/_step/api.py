@@ -15,10 +15,10 @@ from .._base.modes import is_transformed, step_modes
 from .._base.precision import Policy, as_policy
 from .._base.selectors import Selector
 from .._distributed.initial_state import Shard
+from .._grad.callers import temporaries
 from .._grad.keywords import pack_arguments
 from .._grad.microbatches import Microbatches
 from .._grad.objective import Autodiff
-from .._grad.parts import temporaries
 from .._grad.per_example import ClipPerExample
 from .._modules.mutable import Mutable
 from .._optim_core.controls import Active, Controls, Overrides

@@ -14,7 +14,7 @@ from .._distributed.initial_state import Shard
 from .._grad.forward import Forward
 from .._grad.objective import SHARED, Autodiff, LossSpec, Objective
 from .._grad.per_example import ClipPerExample
-from .._grad.shared import SharedForward
+from .._grad.shared_forward import SharedForward
 from .._modules.mutable import Mutable
 from .._optim_core.resolved import ResolvedSpec
 from .._state.layout import LossKey

@@ -31,7 +31,7 @@ from .donation import Donation
 from .grad import of_batch
 from .ignored_edits import warn_of_ignored_edits
 from .layout import converted, leaves_for_selectors, refit
-from .losses import resting
+from .periods import PeriodWatch, resting
 from .plan import Mode, Planner
 from .run import run_step
 from .seeds import ReplayWatch
@@ -47,6 +47,7 @@ class Driver:
         self._objectives = config.objectives()
         self._has_warned_of_buffers = False
         self._watches = {loss.key: SkipWatch(str(loss)) for loss in config.losses}
+        self._periods = PeriodWatch(config.losses)
         self._replays = ReplayWatch(config)
         self._backend: PackedBackend | None = PackedBackend(
             "update" if config.jit is True else config.jit, config.donate
@@ -63,10 +64,10 @@ class Driver:
         if "hyper" in kwargs:
             raise TypeError(f"{call} takes no hyper=, since it runs no optimizer. Give that to step.update.")
         make_source = partial(self._loss_grads, pack_arguments(args, kwargs))
-        packed, source, controls, planner, _ = self._begin(call, state, make_source, active, None)
+        packed, source, controls, planner, comm = self._begin(call, state, make_source, active, None)
         assert isinstance(source, LossGrads)
-        running = planner.plan(packed, controls, "transformed" if is_transformed() else "eager").running
-        return packed, source, *of_batch(packed, source, running)
+        plan = planner.plan(packed, controls, "transformed" if is_transformed() else "eager")
+        return packed, source, *of_batch(plan, packed, source, controls, comm)
 
     def _step(
         self, call: str, state: TrainState, make_source: _MakeSource, active: Active, hyper: Overrides
@@ -88,6 +89,8 @@ class Driver:
                     (watch := self._watches[key]).observe(info)
                     if watch.nones >= 0 and len(infos) == 1 and controls.toggles and isinstance(source, LossGrads):
                         watch.observe_none(info.loss is None)
+                if self._config.has_periods and isinstance(packed.calls, int):
+                    self._periods.observe(packed.calls, controls)
                 new, planner.run.has_stepped = donation.finish(), True
                 comm.finish(donation.packed)
                 return new, infos.get(None, infos)

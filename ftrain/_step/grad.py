@@ -9,36 +9,41 @@ from torch import Tensor
 from .._base.errors import listing
 from .._base.tensors import as_bytes, constant, is_readable, to_device_async
 from .._base.zero import Zero
+from .._distributed.comm import Comm
 from .._grad.examples import Chunk, Examples
 from .._grad.forward import LossOutput
-from .._grad.objective import Running
 from .._grad.rows import ExampleBatch, check_chunk_size
 from .._grad.sources import LossGrads, warn_of_no_gradient
 from .._modules.mutable_value import split_tensors
+from .._optim_core.controls import Controls
 from .._state.layout import Layout, LossKey
 from .._state.packed import PackedState
 from .._update.buffers import choose_buffers, stayed_finite
+from .._update.update import Update
 from .config import StepConfig
+from .plan import StepPlan
 
 
 def of_batch(
-    packed: PackedState, source: LossGrads, running: Running
+    plan: StepPlan, packed: PackedState, source: LossGrads, controls: Controls, comm: Comm
 ) -> tuple[dict[LossKey, LossOutput], dict[int, Tensor]]:
     """Each loss's output, and the unscaled gradients by leaf id. All losses are taken at the state's weights.
 
     A loss gets the buffers that the one before left, unless a step would have skipped that one.
     """
-    layout, packed = packed.layout, packed.with_leaves_as_buffers()
+    layout, packed, running = packed.layout, packed.with_leaves_as_buffers(), plan.running
     _check_one_loss_per_leaf(layout, running.wrt)
     outputs, grads = dict.fromkeys(layout.losses, LossOutput(None, None, {}, packed.buffers)), dict[int, Tensor]()
     source.begin(running)
-    for k, (key, wrt) in enumerate(running.wrt.items(), 1):
+    for k, (key, wrt, update_plan) in enumerate((loss for loss in plan.losses if loss.wrt), 1):
         output = source.evaluate_at(packed, key, wrt, source.objectives[key].weights(packed), source.args)
         scale, outputs[key] = source.scale(packed, key), output._replace(grads={})
         for i, grad in output.grads.items():
             grads[i] = layout.as_dtensor(i, grad.to(layout.leaves[i].dtype) / to_device_async(scale, grad.device))
         if output.grads and output.buffers and k < len(running.wrt):
-            source.end_loss(key, applies := _would_apply(packed, output))
+            update = Update.of(update_plan, packed, key, scale, controls).only_if(output.happened)
+            norms = update.norms(output.grads, output.loss, stayed_finite(packed.buffers, output.buffers, scale.device))
+            source.end_loss(key, applies := update.scalars(comm.reduce_norm(update, norms)).check.applied)
             packed = packed.replace(buffers=choose_buffers(applies, packed.buffers, output.buffers))
         else:
             source.end_loss(key, constant(False, torch.bool, packed.scalar_device))
@@ -72,13 +77,6 @@ def moved_buffers(packed: PackedState, source: LossGrads, outputs: Mapping[LossK
         ):
             return True
     return False
-
-
-def _would_apply(packed: PackedState, output: LossOutput) -> Tensor:
-    assert output.loss is not None
-    flags = [tensor.isfinite().all() for tensor in (output.loss, *output.grads.values())]
-    flags += stayed_finite(packed.buffers, output.buffers, packed.scalar_device)
-    return torch.stack([to_device_async(flag, packed.scalar_device) for flag in flags]).all()
 
 
 def of_examples(config: StepConfig, packed: PackedState, source: LossGrads, chunk_size: int | None) -> Any:

@@ -5,14 +5,12 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .._base.errors import describe, listing, unknown
 from .._base.numbers import check_count
 from .._base.precision import Policy, as_policy
 from .._grad.objective import LossSpec
 from .._optim_core.resolved import ResolvedSpec
-from .._state.layout import LossKey
 from .._state.loss_scale import as_loss_scale
 
 
@@ -74,18 +72,6 @@ def read_losses(loss_fn: Any, resolved: ResolvedSpec, policy: Policy, loss_scale
             "or make it optim.frozen()."
         )
     return tuple(losses)
-
-
-def resting(losses: tuple[LossSpec, ...], calls: int | Tensor) -> tuple[LossKey, ...]:
-    """The keys of the losses whose period makes them sit out at the step with this number."""
-    numbers = [calls] if isinstance(calls, int) else torch.func.debug_unwrap(calls).flatten().tolist()
-    found = {tuple(loss.key for loss in losses if number % loss.every) for number in numbers}
-    if len(found) > 1:
-        raise ValueError(
-            f"The members of this stack are at the steps {sorted(set(numbers))}, so a Loss with every= would run for "
-            "only some of them. Stack states that have taken the same number of steps."
-        )
-    return found.pop()
 
 
 def check_callable(function: Any, what: str) -> None:

@@ -21,7 +21,7 @@ from .._state.packed import PackedState
 from .._update.backend import Backend
 from .._update.packed import PackedBackend
 from .._update.plan import UpdatePlan
-from .._update.polyak import polyak_sources
+from .._update.polyak import check_counts, polyak_sources
 from .._update.reference import ReferenceUpdate
 from .._update.traced import TracedUpdate
 from .config import StepConfig
@@ -55,6 +55,10 @@ class Planner:
         self.leaf_factors = resolve_leaf_factors(config.resolved, layout.model.index, leaves, layout.members)
         self.polyak_sources = polyak_sources(config.resolved, layout.model.index, leaves, layout.members)
         self._followed = {i: layout.partitions_of.get(source, ()) for i, source in self.polyak_sources.items()}
+        for name in (name for name, partition in config.resolved.kept.items() if partition.polyak_source):
+            sources = {self._followed[i] for i in layout.members[name]}
+            keys = [tuple(loss.key for loss in config.losses if set(loss.partitions) & set(each)) for each in sources]
+            check_counts(config.resolved, name, keys)
         self._averaged_modules = averaged_modules(config.resolved, layout)
         has_choice = config.mutable.selector is not None or config.mutable.has_mesh
         self.attributes = set(config.mutable.first_values(layout.model)) if has_choice else None
@@ -114,16 +118,13 @@ class Planner:
     ) -> LossPlan:
         groups = list(packed.flat_buffers)
         backend: Backend = TracedUpdate if mode == "traced" else ReferenceUpdate
-        target_backend = backend
         if is_packed := mode == "eager" and self.backend is not None:
             backend = self.backend.for_size(BLOCK * sum(group.shape[0] for group in groups))
-            target_backend = PackedBackend(False, self.backend.donate).for_size(0)
         update = UpdatePlan(
             resolved=self.config.resolved,
             loss_scale=self.config.scale_of(loss),
             backend=backend,
-            target_backend=target_backend,
-            lowers_scalars=is_packed,
+            packed_backend=self.backend if is_packed else None,
             steps_unreached=self.config.unused == "zero",
             leaf_factors=self.leaf_factors,
             polyak_sources=self.polyak_sources,

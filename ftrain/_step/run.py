@@ -16,7 +16,6 @@ from .._grad.sources import LossGrads, Source
 from .._optim_core.controls import Controls
 from .._optim_core.leafwise import Leaves
 from .._state.layout import LossKey
-from .._state.loss_scale import ScaleState
 from .._state.packed import Commit, PackedState
 from .._update.buffers import choose_buffers, stayed_finite
 from .._update.closure import LateSkip
@@ -78,7 +77,7 @@ def run_loss(
             return _skipped_late(update, out, scalars, skip, leaf_norms)
         buffers = choose_buffers(scalars.check.applied, packed.buffers, out.buffers)
         write = update.prepare(norms, scalars, buffers, unfused)  # second pass, once it is called
-    return _info(update, out, scalars.check, scalars.scale_state, scalars.lr, leaf_norms), write
+    return _info(update, out, scalars.check, scalars.reported, scalars.lr, leaf_norms), write
 
 
 def _run_with_mutable_leaves(
@@ -99,12 +98,12 @@ def _info(
     update: Update,
     out: LossOutput,
     check: GradCheck,
-    scale_state: ScaleState,
+    reported: tuple[Tensor, Tensor],
     lr: dict[str, Any],
     leaf_norms: LeafNorms,
 ) -> Info:
     rates = lr if update.plan.resolved.partitioned else next(iter(lr.values()))
-    scale, skips = update.scale.clone(), scale_state.skipped_in_a_row.clone()
+    scale, skips = reported
     return Info(out.loss, check.applied, check.found_inf, scale, check.grad_norm, skips, rates, out.aux, leaf_norms)
 
 
@@ -113,8 +112,8 @@ def _sat_out(update: Update, out: LossOutput) -> Info:
     found_inf = applied.clone() if out.loss is None else ~out.loss.isfinite()
     check = GradCheck(update.scale.new_zeros(()), applied, found_inf, applied)
     rates, leaf_norms = learning_rates(update.plan, update.hyper_values()), dict[str, Tensor]()
-    state = update.packed.scales[update.key]
-    return _info(update, out, check, state, rates, leaf_norms if update.plan.reports_leaf_norms else None)
+    reported = update.scale.clone(), update.packed.scales[update.key].skipped_in_a_row.clone()
+    return _info(update, out, check, reported, rates, leaf_norms if update.plan.reports_leaf_norms else None)
 
 
 def _skipped_late(
@@ -124,5 +123,7 @@ def _skipped_late(
     packed, applied = update.packed, scalars.check.applied
     check = GradCheck(scalars.check.grad_norm, applied & False, applied | True, skip.overflow)
     scale_state = next_scale(update.plan.loss_scale, packed.scales[update.key], check)
-    info = _info(update, out, check, scale_state, scalars.lr, leaf_norms)
+    info = _info(
+        update, out, check, (scalars.reported[0], scale_state.skipped_in_a_row.clone()), scalars.lr, leaf_norms
+    )
     return info, lambda: packed.replace(scales=packed.scales | {update.key: scale_state})

@@ -105,7 +105,7 @@ def test_every_pass_draws_the_steps_random_numbers(checkpointed, parts):
 
 def test_a_compiled_step_draws_one_stream_for_its_losses_and_microbatches(monkeypatch):
     monkeypatch.setattr(
-        ftrain._base.internals, "compile_trace", lambda graph, examples, options: graph
+        ftrain._base.compiler_internals, "compile_trace", lambda graph, examples, options: graph
     )  # that takes seconds
 
     def noisy(name):

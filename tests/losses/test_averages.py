@@ -69,3 +69,22 @@ def test_a_source_that_takes_nothing_is_refused():
     step = make_train_step(sum, optim.partition({"a": ("a", optim.sgd()), "b": ("b", optim.polyak("c.*"))}))
     with pytest.raises(ValueError, match=r"c\.\*"):
         step.init(ones("a", "b"))
+
+
+@pytest.mark.parametrize("names", [("critic_target", "actor_target"), ("second", "first")], ids=["by name", "by list"])
+def test_several_networks_pair_up_by_their_names_or_the_order_of_the_lists(names):
+    params = {name: {"w": torch.tensor(float(k))} for k, name in enumerate(("actor", "critic", *names))}
+    targets = "*_target.*" if "_" in names[0] else ["first.*", "second.*"]
+    spec = optim.partition(
+        {"t": (targets, optim.polyak(["actor.*", "critic.*"], 1.0)), "online": (..., optim.sgd(0.0))}
+    )
+    step = make_train_step(lambda p: p["actor"]["w"] * 1, spec)
+    state, _ = step(step.init(params))
+    assert [state.params[name]["w"] for name in names] == [1, 0]
+
+
+def test_a_schedule_for_a_target_of_several_losses_is_refused():
+    parts = {name: (f"online.{name}", optim.sgd()) for name in "ab"}
+    spec = optim.partition(parts | {"target": ("target.*", optim.polyak("online.*", lambda count: count % 2))})
+    with pytest.raises(ValueError, match="Give each source a target partition"):
+        make_train_step(dict.fromkeys("ab", len), spec).init({"online": ones("a", "b"), "target": ones("a", "b")})

@@ -132,3 +132,24 @@ def test_two_losses_of_one_partition_have_no_single_gradient_while_both_run():
         step.update(state, ones("a"))
     state, _ = step(state)
     assert_identical(step.update(state, step.grad(state))[0], step(state)[0])
+
+
+def test_the_dense_zeros_of_a_loss_that_sat_out_are_no_step():
+    step = make_train_step(lambda p: None, optim.adamw(0.1))
+    state = step.init(ones("a"))
+    value, grads = step.value_and_grad(state, dense=True)
+    assert not step.update(state, tree.map(torch.neg, grads), value=value)[1].applied
+    assert step.update(state, ones("a"), value=value)[1].applied
+
+
+@pytest.mark.parametrize("cause", ["spike", "toggle"])
+def test_a_later_loss_does_not_get_the_buffers_of_a_skipped_one(cause):
+    parts = {
+        "disc": optim.chain(optim.skip_large_gradients(1e-9 if cause == "spike" else 1e9), optim.sgd()),
+        "gen": optim.sgd(),
+    }
+    step = make_train_step(LOSSES, optim.partition({k: (f"{k}.*", v) for k, v in parts.items()}), shared=generate)
+    state, real, active = step.init(gan()), torch.randn(8, 4), {"disc": torch.tensor(cause == "spike"), ...: True}
+    values, grads = step.value_and_grad(state, real, active=active)
+    found = step.update(state, grads, value=values, active=active)
+    assert_close(tree.leaves(found), tree.leaves(step(state, real, active=active)))

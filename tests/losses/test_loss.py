@@ -138,3 +138,16 @@ def test_one_by_a_frozen_leaf_is_torchs_error():
     step = make_train_step(dict.fromkeys("ab", lambda p: torch.autograd.grad(total(p), p["c"])[0].sum()), spec)
     with pytest.raises(RuntimeError, match="does not require grad"):
         step(step.init(ones("a", "b", "c")))
+
+
+def test_a_period_that_always_passes_over_its_partitions_turn_is_warned_of():
+    step = make_train_step({"a": total, "b": Loss(total, every=2)}, sgds("a", "b"))
+
+    def run(turns):
+        state = step.init(ones("a", "b"))
+        for active in turns * 8:
+            state, _ = step(state, active=active)
+
+    run("ba")
+    with pytest.warns(UserWarning, match="The loss 'b' has sat out its last 7 turns"):
+        run("ab")

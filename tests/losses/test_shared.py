@@ -293,3 +293,85 @@ def test_a_kept_constant_is_no_fault(cut):
     kept = {}
     step = make_train_step({"disc": first, "gen": lambda p: p["gen"] * kept["constant"] * kept["own"]}, SPEC)
     assert step(step.init({"disc": torch.ones(()), "gen": torch.ones(())}))[1]["gen"].grad_norm == 1
+
+
+class Balanced(nn.Linear):
+    aux = None
+
+    def forward(self, x):
+        self.aux = (y := super().forward(x)).square().mean()
+        return y
+
+
+def test_a_tensor_kept_in_a_mutable_attribute_is_refused_too():
+    losses = {"disc": disc_loss, "gen": lambda nets, fake, real: fake.sum() + nets["gen"].aux}
+    step = make_train_step(losses, SPEC, shared=generate, mutable="gen.aux")
+    with pytest.raises(RuntimeError, match="a mutable attribute"):
+        step(step.init(nn.ModuleDict({"gen": Balanced(3, 4), "disc": nn.Linear(4, 1)})), torch.randn(8, 4))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_so_is_one_from_a_compiled_module(in_place):
+    def first(nets, real):
+        kept["fake"] = generate(nets, real)
+        return nets["disc"](real).sum()
+
+    kept, nets = {}, nn.ModuleDict({"gen": nn.Linear(3, 4), "disc": nn.Linear(4, 1)})
+    nets["gen"] = (
+        nets["gen"].compile(backend="eager") or nets["gen"] if in_place else torch.compile(nets["gen"], backend="eager")
+    )
+    step = make_train_step({"disc": first, "gen": lambda nets, real: kept["fake"].sum()}, SPEC)
+    with pytest.raises(RuntimeError, match="shared="):
+        step(step.init(nets), torch.randn(8, 4))
+
+
+def test_over_microbatches_a_constant_that_the_pass_keeps_is_refused():
+    kept = {}
+    shared = lambda w, x: kept.update(features=2 * x)
+    step = make_train_step(lambda w, _, x: (w * kept["features"]).mean(), optim.sgd(1.0), shared=shared)
+    state, x = step.init(torch.zeros(())), torch.arange(4.0)
+    assert step(state, x)[0].params == -3
+    with pytest.raises(RuntimeError, match="may be another microbatch's"):
+        step(state, Microbatches.split(x, 2))
+
+
+def test_the_pass_is_recomputed_from_its_own_torch_generator_and_refused_with_another_kind():
+    losses, parts = {key: lambda p, y, x: (p["disc"] * y.sum(), y) for key in LOSSES}, Microbatches([0, 0])
+    generator, twin, params = torch.Generator(), torch.Generator(), {"disc": torch.ones(()), "gen": torch.ones(())}
+    step = make_train_step(losses, SPEC, shared=lambda p, x: p["gen"] * torch.randn(2, generator=generator))
+    _, info = step(step.init(params), parts)
+    assert_identical(info["gen"].aux, [torch.randn(2, generator=twin) for _ in range(2)])
+    assert torch.equal(generator.get_state(), twin.get_state())
+    numbers = iter(range(9))
+    step = make_train_step(losses, SPEC, shared=lambda p, x: p["gen"] * next(numbers))
+    with pytest.raises(RuntimeError, match="gave other values"):
+        step(step.init(params), parts)
+
+
+@pytest.mark.parametrize("edit", [lambda batch: batch["x"].div_(2), lambda batch: batch.update(x=batch["x"] / 2)])
+def test_an_edit_of_the_batch_that_no_loss_will_see_is_warned_of(edit):
+    def run(result):
+        step = make_train_step(
+            lambda w, *_: w * 1, optim.sgd(), shared=lambda w, batch: [edit(batch), result(batch)][1]
+        )
+        step(step.init(torch.ones(())), {"x": torch.ones(2)})
+
+    run(lambda batch: batch)
+    with pytest.warns(UserWarning, match="changed its arguments"):
+        run(len)
+
+
+def test_a_float32_loss_takes_a_derivative_between_two_half_results():
+    def shared(nets, real):
+        style = nets["gen"][0](real[:, :3])
+        return style, nets["gen"][1:](style)
+
+    def path_length(nets, out, real):
+        total = out[1].square().sum() + out[0].sum()
+        return torch.autograd.grad(total, out[0], create_graph=True)[0].square().mean()
+
+    losses = {"disc": lambda nets, out, real: disc_loss(nets, out[1], real), "gen": Loss(path_length, precision="fp32")}
+    half, full = (make_train_step(losses, SPEC, p, loss_scale=8.0, shared=shared) for p in ("fp16", "fp32"))
+    state, real = full.init(gan()), torch.randn(8, 4)
+    found, expected = (step(state, real)[1]["gen"] for step in (half, full))
+    assert_close([found.loss, found.grad_norm], [expected.loss, expected.grad_norm], rtol=0.02, atol=0)

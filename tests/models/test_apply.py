@@ -275,3 +275,23 @@ def test_a_language_model_generates():
     state, _ = step(step.init(transformers.GPT2LMHeadModel(config)), input_ids=tokens, labels=tokens)
     generate = lambda model: model.generate(tokens, max_new_tokens=4, pad_token_id=0)
     assert_identical(step.apply(state, generate), bound(state, generate))
+
+
+def test_hooks_lists_and_results_are_looked_after_on_the_quick_path_too():
+    def fn(model, i):
+        if i < MANY:
+            return X
+        model.register_forward_hook(lambda *args: 0)
+        model.log.append(i)
+        return model[0].weight[0] if i == MANY else (x for x in X)
+
+    (model := batchnorm_net()).log = []
+    step, state = started(model)
+    before = snapshot(state.replace())
+    for i in range(MANY):
+        step.apply(state, fn, i)
+    step.apply(state, fn, MANY).zero_()
+    assert (state._applied != {}, model.log, model(X).shape) == (True, [], (8, 2))
+    with pytest.raises(TypeError, match="would run after"):
+        step.apply(state, fn, MANY + 1)
+    assert_identical(state, before)

@@ -1,5 +1,6 @@
 """`Microbatches` from an iterator: each part is drawn when it is needed, and the result is a list's."""
 
+import contextlib
 import itertools
 import pickle
 import weakref
@@ -91,7 +92,8 @@ def test_a_used_part_is_freed_unless_the_caller_could_use_it_again():
 def test_several_objects_take_their_parts_from_one_iterator_in_order():
     numbers = iter(range(8))
     Microbatches(itertools.islice(numbers, 2))
-    first, second = (Microbatches(itertools.islice(numbers, 3)) for _ in range(2))
+    first = Microbatches(itertools.islice(numbers, 3))
+    second = Microbatches(itertools.islice(numbers, 3))
     assert "to be drawn" in repr(second)
     assert (list(pickle.loads(pickle.dumps(second))), list(first), len(second)) == ([5, 6, 7], [2, 3, 4], 3)
 
@@ -104,3 +106,50 @@ def test_after_an_error_in_the_source_the_parts_so_far_are_no_batch():
     with pytest.raises(RuntimeError, match="an iterator that has failed"):
         step(state, parts)
     assert step(state, torch.ones(1))[1].applied
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_sources_modes_stay_in_it_and_it_runs_in_the_callers(mode):
+    def modes():
+        return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu")
+
+    def parts(inner):
+        yield seen.append(modes()) or torch.ones(1)
+        with inner():
+            yield from (seen.append(modes()) or torch.ones(1) for _ in range(2))
+
+    step, plain = make_train_step(lambda w, x: (mean(w, x), modes()), optim.sgd()), modes()
+    state = step.init(torch.ones(()))
+    with mode():
+        seen, inside = [], modes()
+        step(state, Microbatches(parts(contextlib.nullcontext)))
+    assert seen == [inside] * 3
+    seen.clear()
+    assert (step(state, Microbatches(parts(mode)))[1].aux, seen, modes()) == (
+        [plain] * 3,
+        [plain, inside, inside],
+        plain,
+    )
+
+
+def test_objects_that_are_made_ahead_draw_at_once_or_are_warned_of():
+    made = [Microbatches(i + j for j in range(3)) for i in (0, 3)]
+    assert list(map(list, made)) == [[0, 1, 2], [3, 4, 5]]
+
+    def append():
+        for _, group in itertools.groupby(range(6), lambda k: k // 3):
+            made.append(Microbatches(group))
+
+    with pytest.warns(UserWarning, match="Give each a list"):
+        append()
+
+
+def test_a_source_that_refills_one_tensor_is_refused_where_all_parts_are_needed():
+    def parts(staging):
+        return (staging.fill_(k) for k in range(3))
+
+    step = make_train_step(mean, optim.sgd(1.0))
+    new, _ = step(step.init(torch.zeros(())), Microbatches(parts(torch.ones(2))))
+    assert new.params == -1
+    with pytest.raises(RuntimeError, match="overwrites each part with the next"):
+        len(Microbatches(parts(torch.ones(2))))
