@@ -1,5 +1,7 @@
 """The core cases, on any device: the guard runs them on the meta device, and the `cuda` tests on a GPU."""
 
+import warnings
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -105,3 +107,17 @@ def batches(device, count=4):
     values = torch.randn(count, 16, 8, generator=torch.Generator().manual_seed(1))
     values[:, 0, 0] = (-1.0) ** torch.arange(count)
     return list(values.to(device))
+
+
+@contextmanager
+def never_waiting(device):
+    def debug(mode):
+        with warnings.catch_warnings(action="ignore"):  # that the feature is a prototype
+            if device.type == "cuda":
+                torch.cuda.set_sync_debug_mode(mode)
+
+    try:
+        debug("error")
+        yield
+    finally:
+        debug("default")

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,28 +13,9 @@ from ftrain._base.generators import TorchGenerators, fork_rng
 from ftrain._state import streams
 
 from ..cases import assert_identical, linear, on_reference, snapshot
-from .cases import CASES, batches
+from .cases import CASES, batches, never_waiting
 
 TOLERANCES = {"fp32": 1e-4, "fp16": 3e-3, "bf16": 3e-2}
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def device(request):
-    return torch.empty(0, device=request.param).device
-
-
-@contextmanager
-def never_waiting(device):
-    def debug(mode):
-        with warnings.catch_warnings(action="ignore"):  # that the feature is a prototype
-            if device.type == "cuda":
-                torch.cuda.set_sync_debug_mode(mode)
-
-    try:
-        debug("error")
-        yield
-    finally:
-        debug("default")
 
 
 def captured(function, device):
