@@ -324,3 +324,9 @@ def test_compiled_call():
     for module in (in_place, torch.compile(plain, backend="eager")):
         vars(module)[compiler_internals.compiled_call(module)] = str
         assert module(1) == "1"
+
+
+def test_set_multithreading_enabled():
+    with torch.autograd.set_multithreading_enabled(True):
+        internals.set_multithreading_enabled(False)
+        assert not torch.autograd.is_multithreading_enabled()

@@ -208,6 +208,9 @@ make_parameter: Callable[[Tensor, bool], nn.Parameter] = partial(Tensor._make_su
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
 """`torch.set_grad_enabled`, without the context object."""
 
+set_multithreading_enabled: Callable[[bool], None] = torch._C._set_multithreading_enabled
+"""`torch.autograd.set_multithreading_enabled`, without the context object."""
+
 current_level: Callable[[], int | None] = torch._C._functorch.maybe_current_level
 """`transform_level`, with None for 0."""
 
@@ -273,6 +276,17 @@ def copy_on_write(tensor: Tensor) -> Tensor:
         return tensor.clone() if current_level() else torch._lazy_clone(tensor)  # vmap has no rule for it
     except RuntimeError:
         return tensor.clone()
+
+
+def cudnn_layer_weights(weights: Sequence[Tensor], mode: int, directions: int, batch_first: bool) -> list[Tensor]:
+    """Differentiable copies of one recurrent layer's weights, in the single block of memory that cuDNN asks for."""
+    copies = [weight.clone() for weight in weights]
+    (rows, inputs), outputs = copies[0].shape, copies[1].shape[1]
+    hidden = rows // (1, 1, 4, 3)[mode]
+    sizes = len(copies) // directions, inputs, mode, hidden, 0 if outputs == hidden else outputs
+    with torch.no_grad():
+        torch._cudnn_rnn_flatten_weight(copies, *sizes, 1, batch_first, directions == 2)
+    return copies
 
 
 def named_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

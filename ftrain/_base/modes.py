@@ -74,7 +74,11 @@ class CallerModes(NamedTuple):
 
 
 class step_modes(contextlib.ContextDecorator):
-    """Leave the caller's inference mode and autocast, and record no graph unless an outer derivative needs one."""
+    """Leave the caller's inference mode and autocast, and record no graph unless an outer derivative needs one.
+
+    Backward passes stay on this thread. A GPU's own thread would have no context variables and no `sys.setprofile`, and
+    would find the modules reserved.
+    """
 
     def _recreate_cm(self) -> "step_modes":
         return step_modes()
@@ -83,10 +87,12 @@ class step_modes(contextlib.ContextDecorator):
         has_modes = torch.is_inference_mode_enabled() or any(map(torch.is_autocast_enabled, _autocast_device_types()))
         self.outer = _without_callers_modes() if has_modes else NO_CONTEXT
         self.outer.__enter__()
-        self.was_enabled = torch.is_grad_enabled()
+        self.was_enabled, self.had_threads = torch.is_grad_enabled(), torch.autograd.is_multithreading_enabled()
         internals.set_grad_enabled(is_differentiating())
+        internals.set_multithreading_enabled(False)
 
     def __exit__(self, *exception: Any) -> None:
+        internals.set_multithreading_enabled(self.had_threads)
         internals.set_grad_enabled(self.was_enabled)
         self.outer.__exit__(None, None, None)
 
@@ -119,14 +125,3 @@ def check_not_capturing() -> None:
             "seeds the generators on the host, so each replay would start from the same counts. For CUDA graphs, give "
             "make_train_step jit=True."
         )
-
-
-@contextmanager
-def without_onednn() -> Iterator[None]:
-    """For an LSTM beneath `no_grad`, where oneDNN's kernel would not keep what its backward pass needs."""
-    backend: Any = torch.backends.mkldnn
-    was_enabled, backend.enabled = backend.enabled, False
-    try:
-        yield
-    finally:
-        backend.enabled = was_enabled

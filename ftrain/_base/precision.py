@@ -77,6 +77,6 @@ def autocast(dtype: torch.dtype, device_types: Iterable[str]) -> Iterator[None]:
     with ExitStack() as stack:
         for device_type in device_types if dtype in HALF_DTYPES else ():
             if torch.amp.is_autocast_available(device_type):
-                # The cache of cast weights would outlive the step inside a caller's own autocast block.
+                # `CastCache` takes the place of autocast's cache.
                 stack.enter_context(torch.autocast(device_type, dtype, cache_enabled=False))
         yield

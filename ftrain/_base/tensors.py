@@ -10,6 +10,8 @@ from .modes import in_autograd_loss, is_tracing, is_transformed
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 CPU = torch.device("cpu")
+METAL = {"mps"}
+"""The types of device that have no float64, and whose storages are handles that can't be sliced."""
 
 
 def alias(tensor: Tensor) -> Tensor:
@@ -44,7 +46,7 @@ def is_readable(tensor: Tensor) -> bool:
 
 def widest(device: torch.device) -> torch.dtype:
     """The dtype for hyperparameter arithmetic: float64 except on MPS. `1 - 0.9999` is off by 1.7e-4 in float32."""
-    return torch.float64 if device == CPU or device.type != "mps" else torch.float32
+    return torch.float64 if device == CPU or device.type not in METAL else torch.float32
 
 
 def constant(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -17,14 +17,17 @@ from .masters import ARITHMETIC, MASTER
 
 
 def _functions(names: str) -> set[Any]:
-    spaces = (torch, Tensor, nn.functional, torch.linalg, operator)
+    spaces = (torch, Tensor, nn.functional, torch.linalg, torch.fft, operator)
     return {getattr(space, name) for space in spaces for name in names.split() if hasattr(space, name)}
 
 
+FFTS = [f"{kind}fft{dims}" for kind in ("", "i", "r", "ir", "h", "ih") for dims in ("", "2", "n")]
+_IN_FLOAT32 = _functions(" ".join(FFTS)) | _functions("polar stft")
 _EMBEDDINGS = {nn.functional.embedding, nn.functional.embedding_bag}
 _INDEXING = _functions("__getitem__")
 _LOOK_UPS = _functions("gather take take_along_dim index_select repeat_interleave") | _INDEXING
 _PENALTIES = _functions("square pow __pow__ abs __abs__ exp sum mean var std norm vector_norm matrix_norm matrix_exp")
+_PENALTIES |= _functions("trace")
 _PRODUCTS = _functions("mul __mul__")
 _CONTRACTIONS = _functions("linear matmul __matmul__ mm bmm addmm baddbmm einsum conv1d conv2d conv3d")
 """These need one dtype, and get it from autocast where that is on."""
@@ -33,14 +36,20 @@ _ASSIGNMENTS = _functions("__setitem__ index_put_ scatter_ scatter_add_ index_ad
 _ARITHMETIC = _functions(" ".join(name for name in ARITHMETIC if not edits_first_argument(name, {}))) | _PENALTIES
 _ARITHMETIC |= _functions("float double")
 _ALL = _ARITHMETIC | _EMBEDDINGS | _LOOK_UPS | _PENALTIES | _PRODUCTS | _CONTRACTIONS | _BLENDS | _ASSIGNMENTS
+_ALL |= _IN_FLOAT32
 
 
 def call_compiled(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if func is nn.functional.binary_cross_entropy:
+        with torch.autocast(args[0].device.type, enabled=False):
+            return func(*_cast(args, torch.promote_types(args[0].dtype, torch.float32)), **kwargs)
     if func not in _ALL or not args or "out" in kwargs or "dtype" in kwargs:
         return func(*args, **kwargs)
     halves = [x for x in args if isinstance(x, Tensor) and x.dtype in HALF_DTYPES]
     if not halves:
         return func(*args, **kwargs)
+    if func in _IN_FLOAT32:
+        return func(*_cast([_widened(x) for x in args], torch.float32), **kwargs)
     if func in _ARITHMETIC and any(hasattr(x, MASTER) for x in halves):
         return func(*[_widened(x) for x in args], **kwargs)
     weights = [x for x in halves if isinstance(x, nn.Parameter) and x.requires_grad]

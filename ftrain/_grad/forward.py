@@ -195,6 +195,8 @@ class Forward:
             _explain_threads(error, plan.is_half)
             raise
         plan.follows_data &= not guard
+        if self.upcast:
+            self.upcast.casts.clear()
         if guard and guard.observers:
             guard.observers, guard.looks_at_all = (), looked_at_all
         if not torch.is_grad_enabled():  # the loss left it off. The engine puts the caller's mode back

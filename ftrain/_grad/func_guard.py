@@ -9,7 +9,6 @@ from torch import Tensor
 from .. import tree
 from .._base import internals
 from .._base.containers import map_tensors
-from .._base.modes import NO_CONTEXT, without_onednn
 from .errors import NeedsAutograd
 from .guard import Guard, tensor_arguments
 from .inputs import Inputs
@@ -66,8 +65,7 @@ class FuncGuard(Guard):
             return super().checked_call(func, name, args, kwargs)
         if torch.is_grad_enabled() and any(map(self.untracked.is_suspect, tensor_arguments(args, kwargs))):
             args, kwargs = map_tensors(self.checked_tensor, (tuple(args), dict(kwargs)))
-        with without_onednn() if func is torch.lstm else NO_CONTEXT:
-            result = super().checked_call(func, name, args, kwargs)
+        result = super().checked_call(func, name, args, kwargs)
         self.untracked.mark(args[0] if name == "__setitem__" else result, self.level)
         return result
 

@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import torch
@@ -18,9 +18,11 @@ from .data_flow import Tags
 from .errors import weight_was_edited
 from .in_place import HIDDEN_WRITES, RESHAPES, edits_first_argument, hidden_writes
 from .inputs import Inputs
+from .recurrent import RECURRENT, call_recurrent, is_flattening
 from .upcast import ON_WEIGHTS, UPCAST_NAMES, Upcast
 
-_NAMES = frozenset({"__set__", "numpy", "__array__", "to", "float", "grad", "backward", *RESHAPES, *HIDDEN_WRITES})
+_NAMES = {"__set__", "numpy", "__array__", "to", "float", "grad", "backward", "data_ptr"}
+_NAMES |= {*RESHAPES, *HIDDEN_WRITES, *RECURRENT}
 """The functions that a guard looks at, beside those that work in place."""
 
 
@@ -88,6 +90,7 @@ class Guard(TorchFunctionMode):
         if (upcast := self.upcast) and (
             name in UPCAST_NAMES
             or (name in ON_WEIGHTS and (kwargs or not upcast.masters.ids.isdisjoint(map(id, args))))
+            or (name == "linear" and len(args) > 1 and args[1].dtype is torch.float32)
         ):
             return upcast.call(func, name, args, kwargs or {})
         try:
@@ -121,6 +124,10 @@ class Guard(TorchFunctionMode):
         elif name in RESHAPES:
             self.saw_reshape_in_place = True
             self.inputs.note_write(args[0])
+        elif name in RECURRENT:
+            func = partial(call_recurrent, func)
+        elif name == "data_ptr" and is_flattening():
+            return 0
         result = self.call(func, name, args, kwargs)
         for observer in self.observers:
             what = getattr(func.__self__, "__name__", name) if name == "__get__" else name

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,43 +12,49 @@ from torch import Tensor
 
 from .. import tree
 from .._base import internals
-from .._base.containers import map_tensors
+from .._base.containers import map_tensors, tensors_in
 from .._base.graph import nodes_beneath
 from .._base.tensors import HALF_DTYPES, address
+from .cast_cache import CASTING, CastCache
+from .compiled_upcast import FFTS
 from .in_place import edits_first_argument
 from .masters import ARITHMETIC, ON_LISTS, VIEWS, Masters
+from .probabilities import CROSS_ENTROPY, SIGMOIDS, Probabilities
 
 _EMBEDDINGS = ("embedding", "embedding_bag")
 _SAVING_TABLE = ("gather", "take", "take_along_dim")
 """These keep the table for the backward pass, so a checkpoint's recomputation must treat it as the first pass did."""
 _LOOK_UPS = {*_EMBEDDINGS, *_SAVING_TABLE, "index_select", "repeat_interleave", "__getitem__"}
 _PENALTIES = {"square", "pow", "__pow__", "abs", "__abs__", "exp", "sum", "mean", "var", "std", "norm", "complex"}
-_PENALTIES |= {"linalg_norm", "linalg_vector_norm", "linalg_matrix_norm", "view_as_complex"}
+_PENALTIES |= {"linalg_norm", "linalg_vector_norm", "linalg_matrix_norm", "view_as_complex", "trace"}
 """Autocast leaves these to the weight's dtype, and fp16 is too narrow for a sum of squares, or for complex kernels."""
-_SILENTLY_NAN = ("matrix_exp", "linalg_matrix_exp")
+_IN_FLOAT32 = {"matrix_exp", "linalg_matrix_exp", "polar", "stft", *(f"fft_{name}" for name in FFTS)}
+"""In half precision the first two give NaN. On CUDA the others give complex32, which few kernels take."""
 _FLOATS = (*HALF_DTYPES, torch.float32, torch.float64)
 _SHALLOW = 16
 """A tensor whose whole graph has no more nodes is taken for a table made from weights, as by `cat` or `normalize`."""
 
-UPCAST_NAMES = frozenset({*_LOOK_UPS, *_PENALTIES, *_SILENTLY_NAN, *ON_LISTS, "mul", "__mul__", "group_norm"})
+UPCAST_NAMES = frozenset({*_LOOK_UPS, *_PENALTIES, *_IN_FLOAT32, *ON_LISTS, "mul", "__mul__", "group_norm"})
+UPCAST_NAMES |= {*SIGMOIDS, CROSS_ENTROPY, *CASTING - {"linear"}}
 """The functions that `Upcast.call` must see. Any other needs only `Upcast.retry`, if it fails."""
 ON_WEIGHTS = ARITHMETIC | VIEWS
 """Those that it must see if an argument is among `Masters.ids`."""
-_ON_MASTERS = ARITHMETIC | ON_LISTS | _PENALTIES | set(_SILENTLY_NAN)
+_ON_MASTERS = ARITHMETIC | ON_LISTS | _PENALTIES | _IN_FLOAT32
 
 
 class Upcast:
-    """Runs four kinds of call in a wider dtype. The guard applies it.
+    """Runs five kinds of call in a wider dtype. The guard applies it.
 
     - A look-up in a table. A much-used row's gradient would be summed in half precision, and stall: at 256 in bf16.
     - A power or a sum of a weight itself, as in a penalty, which would overflow.
     - Other arithmetic on a weight. Like all of these, it sees the master's value.
+    - A Fourier transform, `polar` or `BCELoss`, which the CPU's autocast widens and CUDA's doesn't.
     - A call that fails on a mix of floating dtypes, where autocast is off or doesn't know the function, or that has no
       half-precision form, like `slogdet` and `numpy`.
     """
 
     def __init__(self, weights: Sequence[Tensor], masters: Masters) -> None:
-        self.weights, self.masters = weights, masters
+        self.weights, self.masters, self.casts = weights, masters, CastCache(weights)
 
     def call(self, func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         masters = self.masters
@@ -64,14 +70,18 @@ class Upcast:
         may_have_weights = kwargs or name in ON_LISTS or not masters.ids.isdisjoint(map(id, args))
         if may_have_weights and name in _ON_MASTERS and kwargs.get("out") is None:
             args, kwargs = masters.substitute(name, args), {key: masters.widened(v) for key, v in kwargs.items()}
-        if name in _SILENTLY_NAN and args and args[0].dtype in HALF_DTYPES:
+        if name in _IN_FLOAT32 and any(t.dtype in HALF_DTYPES for t in tensors_in((args, dict(kwargs)))):
             return _call_in(torch.float32, func, args, kwargs)
+        if name in SIGMOIDS and args and not kwargs:
+            return self._probabilities.note(args[0], func(*args))
+        if name == CROSS_ENTROPY:
+            func = partial(self._probabilities.cross_entropy, func)
         if (name in _PENALTIES or name in ("mul", "__mul__")) and self._is_on_weights(name, args, kwargs):
             return _call_in(torch.float32, func, args, kwargs)
         if name == "group_norm" and internals.transform_level() > 1 and args[0].is_cpu and args[0].dtype in HALF_DTYPES:
             return _call_in(torch.float32, func, args, kwargs).to(args[0].dtype)  # vmap's backward can't mix dtypes
         try:
-            return func(*args, **kwargs)
+            return func(*map(self.casts.cast, args) if name in CASTING else args, **kwargs)
         except (RuntimeError, TypeError) as error:
             return self.retry(error, func, name, args, kwargs)
 
@@ -81,7 +91,7 @@ class Upcast:
         """Repeat a call that raised `error` with its floating tensors in one wider dtype, or raise `error` again."""
         dtypes = {t.dtype for t in tree.leaves((args, dict(kwargs))) if isinstance(t, Tensor)} & set(_FLOATS)
         widest = torch.float64 if torch.float64 in dtypes else torch.float32
-        may_help = len(dtypes) > 1 or (dtypes - {widest} and re.search("Half|BFloat16", str(error)))
+        may_help = len(dtypes) > 1 or (dtypes - {widest} and re.search("half|bfloat16", str(error), re.IGNORECASE))
         try:
             if may_help and not isinstance(error, torch.OutOfMemoryError) and kwargs.get("out") is None:
                 dtype = args[0].dtype if edits_first_argument(name, kwargs) else widest
@@ -90,6 +100,10 @@ class Upcast:
             raise error
         finally:
             del error  # its traceback holds this frame
+
+    @cached_property
+    def _probabilities(self) -> Probabilities:
+        return Probabilities()
 
     @cached_property
     def _addresses(self) -> set[int]:

@@ -11,8 +11,9 @@ from torch.overrides import TorchFunctionMode
 from .. import tree
 from .._base import compiler_internals, internals
 from .._base.errors import first_line
-from .._base.modes import tracing, without_onednn
+from .._base.modes import tracing
 from .._grad.errors import NeedsAutograd, UnsupportedLossError
+from .barrier import held_back
 from .reads import is_installed, is_user_or_model_code
 from .replay import is_recordable
 from .signature import is_plain
@@ -40,7 +41,7 @@ class Graph:
 
     def __init__(self, function: Callable[[Sequence[Tensor]], list[Tensor]], examples: Sequence[Tensor]) -> None:
         def traced(*tensors: Tensor) -> list[Tensor]:
-            with tracing(), _ForbidValueReads(), _DisableOneDNNForLSTM(), _ForbidHiddenReadsAndWrites():
+            with tracing(), _ForbidValueReads(), _ForbidHiddenReadsAndWrites():
                 return function(tensors)
 
         try:
@@ -59,15 +60,24 @@ class Graph:
         self._lift_outside_tensors()
         self.is_recordable = is_recordable(self._graph)
 
-    def write(self, output: int, *, over: int | None, like: Tensor) -> None:
-        """Copy an output into input number `over` instead of returning it. None appends an input shaped as `like`."""
-        target = self._add_input(like) if over is None else self._inputs[over]
+    def overwrite(self, inputs: Sequence[int]) -> None:
+        """Copy the first outputs into the inputs with these numbers, once the other outputs have been computed."""
+        if count := len(inputs):
+            with self._graph.inserting_before(self._graph.output_node()):
+                self._outputs[:count] = held_back(self._graph, self._outputs[:count], self._outputs[count:])
+            self._write([self._inputs[k] for k in inputs])
+
+    def write_to_new_inputs(self, examples: Sequence[Tensor]) -> None:
+        """Copy the first outputs into further inputs, shaped as `examples`."""
+        self._write(list(map(self._add_input, examples)))
+
+    def _write(self, targets: Sequence[torch.fx.Node]) -> None:
         with self._graph.inserting_before(self._graph.output_node()):
-            self._graph.call_function(torch.ops.aten.copy_.default, (target, self._outputs[output]))
-        self._outputs[output] = None
+            for target in targets:
+                self._graph.call_function(torch.ops.aten.copy_.default, (target, self._outputs.pop(0)))
 
     def compile(self) -> Callable[..., Sequence[Tensor]]:
-        self._graph.output_node().args = ([node for node in self._outputs if node is not None],)
+        self._graph.output_node().args = (self._outputs,)
         self._module.recompile()
         is_cpu = all(example.is_cpu for example in self._examples)
         return compiler_internals.compile_trace(
@@ -113,18 +123,6 @@ class _ForbidValueReads(TorchFunctionMode):
         ):
             raise _value_read_error(name)
         return func(*args, **(kwargs or {}))
-
-
-class _DisableOneDNNForLSTM(TorchFunctionMode):
-    """Runs LSTMs without oneDNN, whose kernel saves what backward needs only in grad mode, which a trace is outside."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        if func is not torch.lstm:
-            return func(*args, **(kwargs or {}))
-        with without_onednn():
-            return func(*args, **(kwargs or {}))
 
 
 class _ForbidHiddenReadsAndWrites(internals.DispatchMode):

@@ -68,6 +68,12 @@ class Guards:
         pending += [
             self._watch_global(name, namespace) for (_, name), namespace in reads.globals.items() if name in namespace
         ]
+        pending += [
+            self._watch_global(name, namespace)
+            for namespace in reads.searched.values()
+            for name, value in namespace.items()
+            if _may_be_computed(name, value) and (id(namespace), name) not in reads.globals
+        ]
         flags = [
             (name, namespace)
             for (_, name), namespace in reads.flags.items()
@@ -226,8 +232,7 @@ class Guards:
         self, path: str, namespace: Mapping[str, Any], exclude: Collection[str] = ()
     ) -> Iterator[tuple[str, Any]]:
         def may_be_read(name: str, value: Any) -> bool:
-            is_setting = isinstance(value, (*_PLAIN, Tensor, tuple, enum.Enum)) and not name.startswith("_")
-            return name in self._reads.names or (self._reads.computes_names and is_setting)
+            return name in self._reads.names or (self._reads.computes_names and _may_be_computed(name, value))
 
         named = {name: value for name, value in namespace.items() if may_be_read(name, value) and name not in exclude}
         self.guarded_values[path] = self.guarded_values[path], *named
@@ -248,6 +253,10 @@ class Guards:
     def _is_users(self, owner: type | types.ModuleType) -> bool:
         module = sys.modules.get(owner.__module__) if isinstance(owner, type) else owner
         return self._reads.is_users(getattr(module, "__dict__", {}))
+
+
+def _may_be_computed(name: str, value: Any) -> bool:
+    return not name.startswith("_") and not isinstance(value, (*GENERATORS, Iterator))
 
 
 def _cell_value(cell: types.CellType) -> Any:

@@ -1,15 +1,15 @@
 """Records the names used by the code that runs in the warm-up run. Only values under those names need guards."""
 
+import builtins
 import dis
 import gc
 import importlib.util
 import os
 import random
-import re
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,7 +25,7 @@ _TORCH_MODEL_DIRS = tuple(package.__path__[0] for package in (torch.nn, torch.di
 """The torch packages whose objects a loss may close over."""
 _NEW_GENERATOR_CODE = {method.__code__ for method in (random.Random.__init__, random.SystemRandom.getrandbits)}
 """The code that runs when a random generator is created. NumPy seeds its generators through `getrandbits`."""
-_DYNAMIC_LOOKUPS = {"vars", "asdict", "astuple", "attrgetter", "globals", "eval"}
+_DYNAMIC_LOOKUPS = {"vars", "asdict", "astuple", "attrgetter", "methodcaller", "getmembers"}
 
 
 class UsedNames:
@@ -38,7 +38,11 @@ class UsedNames:
         self.flags: dict[tuple[int, str], dict[str, Any]] = {}
         """The same for a model library's code, whose globals are guarded only if they are plain values."""
         self.computes_names = False
-        """Whether the user's code looks attributes up dynamically, as with `vars` or `getattr(obj, name)`."""
+        """Whether the user's code looks attributes up by names that can't be recorded, as with `vars`."""
+        self.searched: dict[int, dict[str, Any]] = {}
+        """By id, the namespaces in which it looks globals up so, with `globals` or `eval`."""
+        self._shadowed: dict[tuple[int, str], dict[str, Any]] = {}
+        """The namespaces in which a built-in is shadowed, during the recording, by one that notes its names."""
         self.generators: list[str] = []
         """The `file:line` of each call with which the user's code created a random generator."""
         self._packages: set[str] = set()
@@ -59,6 +63,8 @@ class UsedNames:
             yield
         finally:
             sys.setprofile(old_profiler)
+            for (_, name), namespace in self._shadowed.items():
+                del namespace[name]
             if gc_was_enabled:
                 gc.enable()
 
@@ -104,17 +110,29 @@ class UsedNames:
         for k, (operation, name) in enumerate((op.opname, op.argval) for op in instructions):
             if operation in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"):
                 (self.globals if is_users else self.flags)[id(namespace), name] = namespace
-                if is_users and (
-                    name in _DYNAMIC_LOOKUPS or (name == "getattr" and not _is_literal(instructions[k + 1 :]))
-                ):
-                    self.computes_names = True
-            elif is_users and operation == "LOAD_ATTR" and name in ("__dict__", *_DYNAMIC_LOOKUPS - {"eval"}):
+                if name in ("getattr", "hasattr") and name not in namespace:
+                    namespace[name], self._shadowed[id(namespace), name] = self._noting(name), namespace
+                elif name in ("getattr", "hasattr"):
+                    self.computes_names |= is_users and (id(namespace), name) not in self._shadowed
+                elif is_users and name in ("globals", "eval") and name not in namespace:
+                    self.computes_names, self.searched[id(namespace)] = True, namespace
+                self.computes_names |= is_users and name in _DYNAMIC_LOOKUPS
+            elif is_users and operation == "LOAD_ATTR" and name in ("__dict__", *_DYNAMIC_LOOKUPS):
                 self.computes_names = True
             elif is_users and operation == "IMPORT_NAME":
                 level, package = instructions[k - 2].argval, namespace.get("__package__")
                 if package and isinstance(level, int):
                     name = importlib.util.resolve_name("." * level + name, package)
                 self.globals[id(sys.modules), name] = sys.modules
+
+    def _noting(self, built_in: str) -> Callable[..., Any]:
+        """`getattr` or `hasattr`, noting its names. They may be computed, and a profile hook sees no arguments."""
+
+        def look_up(owner: Any, name: str, *default: Any) -> Any:
+            self.names.add(name)
+            return vars(builtins)[built_in](owner, name, *default)
+
+        return look_up
 
 
 def is_user_or_model_code(file: str) -> bool:
@@ -137,11 +155,3 @@ def _strings(constants: Any) -> Iterator[str]:
             yield value
         elif isinstance(value, tuple | frozenset):
             yield from _strings(value)
-
-
-def _is_literal(rest: list[dis.Instruction]) -> bool:
-    """Whether the bytecode after a `getattr` passes a literal name, as in `getattr(config.model, "name", None)`."""
-    operations = " ".join(op.opname for op in rest[:12])
-    return bool(
-        re.match(r"LOAD_(FAST|FAST_BORROW|DEREF|GLOBAL)( LOAD_ATTR)* LOAD_CONST( LOAD_\w+)* (PRE)?CALL", operations)
-    )

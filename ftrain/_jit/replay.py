@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from functools import partial
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -10,80 +11,78 @@ from torch import Tensor
 from .. import tree
 from .._base import internals
 from .._base.errors import first_line, warn
+from .barrier import writes
+from .capture import Recorder, Recording, watch_for_waits
 
 Function: TypeAlias = Callable[..., Sequence[Tensor]]
 
 MAX_GRAPHS = 4
-"""How many sets of input addresses get a CUDA graph. A donated state has one set, and pure steps cycle among a few."""
-_SYNCING_OPS = re.compile(
+"""How many sets of input addresses have a CUDA graph. A donated state has one set, and pure steps cycle among a few."""
+MAX_CAPTURES = 32
+"""After this many, the addresses are taken never to settle."""
+_WAITING_UNSEEN = re.compile(
     r"_?(linalg_(?!vector_norm|cross)|cholesky|lu_|triangular_solve|geqrf|ormqr|ctc_|cudnn_ctc|hist)"
 )
-"""The operators that check their results on the host, or copy from the host."""
-
-
-class _Recording(NamedTuple):
-    launch: Callable[[], None]
-    outputs: Sequence[Tensor]
+"""The operators that may wait inside another library, out of sight of torch's sync debugging."""
 
 
 class CudaGraphRunner:
-    """Calls `function` through CUDA graphs where possible.
+    """Calls `function` through CUDA graphs, once a call has shown that it never waits for the device.
 
     A CUDA graph is tied to its tensors' addresses, and each replay overwrites the last one's outputs. So small inputs
     are copied into static buffers, and outputs are copied out. The inputs listed in `in_place` (the flat buffers and
-    the frozen weights) are too large to copy. Each set of their addresses gets a graph, which is captured the second
-    time that the set occurs. Other calls run `function` directly.
+    the frozen weights) are too large to copy, and each set of their addresses gets a graph.
+
+    The first graph is captured when a set comes up again. From then on every call is a replay, or else the graphs are
+    dropped, since a direct call would allocate its activations beside those that the graphs hold.
     """
 
-    def __init__(self, function: Function, in_place: Sequence[int], device: torch.device) -> None:
-        self.function, self.in_place, self.device = function, set(in_place), device
+    def __init__(self, function: Function, in_place: Sequence[int], device: torch.device, recorder: Recorder) -> None:
+        self.function, self.in_place, self.device, self.recorder = function, set(in_place), device, recorder
         self._static_inputs: dict[int, Tensor] = {}
         self._seen: list[tuple[int, ...]] = []
-        self._recordings: dict[tuple[int, ...], _Recording] = {}
-        self._captures_left = MAX_GRAPHS
-        self._stream_and_pool: Any = None
+        self._recordings: dict[tuple[int, ...], Recording] = {}
+        self._captures_left, self._was_watched = MAX_CAPTURES, False
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         addresses = tuple(inputs[k].data_ptr() for k in self.in_place)
-        if addresses not in self._recordings and addresses in self._seen and self._captures_left:
-            self._static_inputs = self._static_inputs or {
-                k: _empty_like_strided(t) for k, t in enumerate(inputs) if k not in self.in_place
-            }
-            try:
-                self._recordings[addresses] = self._record(
-                    [self._static_inputs.get(k, t) for k, t in enumerate(inputs)]
-                )
-                self._captures_left -= 1
-            except Exception as error:
-                self._captures_left = 0
-                warn(f"The step could not be recorded as a CUDA graph ({first_line(error)}), so it runs without one.")
-        if (recording := self._recordings.get(addresses)) is None:
-            self._seen = [*self._seen[-2 * MAX_GRAPHS :], addresses]
-            return self.function(*inputs)
+        if (recording := self._recordings.get(addresses) or self._record(addresses, inputs)) is None:
+            return self._call_directly(addresses, inputs)
         _copy(list(self._static_inputs.values()), [inputs[k] for k in self._static_inputs])
-        recording.launch()
         results = [torch.empty_like(output) for output in recording.outputs]
+        writes.have_begun = True
+        recording.launch()
         _copy(results, recording.outputs)
         return results
 
-    def _record(self, inputs: Sequence[Tensor]) -> _Recording:
-        """Capture a CUDA graph, which runs no kernels. Replays never overlap, so all the graphs share a memory pool.
+    def _call_directly(self, addresses: tuple[int, ...], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The second call is watched. The first loads and tunes kernels, and so waits in any case."""
+        if self._was_watched or not self._seen:
+            results = self.function(*inputs)
+        else:
+            results, has_waited = watch_for_waits(partial(self.function, *inputs))
+            self._captures_left, self._was_watched = 0 if has_waited else self._captures_left, True
+        self._seen = [*self._seen[-2 * MAX_GRAPHS :], addresses]
+        return results
 
-        `torch.cuda.graph` would also synchronize and empty the allocator's cache, which changes the addresses of later
-        states.
-        """
-        with torch.cuda.device(self.device):
-            self._stream_and_pool = self._stream_and_pool or (torch.cuda.Stream(), torch.cuda.graph_pool_handle())
-            graph, (stream, pool) = torch.cuda.CUDAGraph(), self._stream_and_pool
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
-                    outputs = self.function(*inputs)
-                finally:
-                    graph.capture_end()
-            torch.cuda.current_stream().wait_stream(stream)
-        return _Recording(graph.replay, outputs)
+    def _record(self, addresses: tuple[int, ...], inputs: Sequence[Tensor]) -> Recording | None:
+        is_due = 0 < len(self._recordings) < MAX_GRAPHS or (not self._recordings and addresses in self._seen)
+        if is_due and self._was_watched and self._captures_left:
+            self._captures_left -= 1
+            self._static_inputs = self._static_inputs or {
+                k: _empty_like_strided(t) for k, t in enumerate(inputs) if k not in self.in_place
+            }
+            placed = [self._static_inputs.get(k, t) for k, t in enumerate(inputs)]
+            try:
+                self._recordings[addresses] = self.recorder.record(partial(self.function, *placed), self.device)
+                return self._recordings[addresses]
+            except Exception as error:
+                self._captures_left, self._recordings, self._static_inputs = 0, {}, {}
+                warn(f"The step could not be recorded as a CUDA graph ({first_line(error)}), so it runs without one.")
+            finally:
+                writes.have_begun = False  # a capture runs no kernel
+        self._recordings = {}
+        return None
 
 
 def can_replay(inputs: Sequence[Tensor]) -> bool:
@@ -93,14 +92,16 @@ def can_replay(inputs: Sequence[Tensor]) -> bool:
 
 
 def is_recordable(graph: torch.fx.Graph) -> bool:
-    """Whether `graph` can be captured as a CUDA graph: it runs on one device, with no host sync.
+    """Whether `graph` may become a CUDA graph: it runs on one device, and any wait in it could be seen.
 
-    A replay repeats only the GPU's kernels, so a number drawn or computed on the CPU would keep its captured value.
+    A replay repeats only the GPU's kernels, so a number drawn or computed on the CPU would keep its captured value. So
+    would whatever a custom operator does on the host.
     """
     devices = set()
     for node in graph.nodes:
         name, tags = getattr(node.target, "__name__", ""), getattr(node.target, "tags", ())
-        if _SYNCING_OPS.match(name) or torch.Tag.cudagraph_unsafe in tags:
+        is_custom = getattr(node.target, "namespace", "aten") not in ("aten", "prims", "profiler", "higher_order")
+        if is_custom or _WAITING_UNSEEN.match(name) or torch.Tag.cudagraph_unsafe in tags:
             return False
         is_literal = node.op == "get_attr" or name.startswith("lift_fresh")
         values = [value for value in tree.leaves(node.meta.get("val")) if isinstance(value, Tensor)]

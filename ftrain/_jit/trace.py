@@ -10,7 +10,6 @@ from torch import Tensor
 
 from .. import tree
 from .._base.containers import map_tensors
-from .._base.generators import TorchGenerators, fork_rng
 from .._base.interrupts import interruptible
 from .._base.modes import NO_CONTEXT
 from .._modules.mutable_value import split_tensors
@@ -19,6 +18,7 @@ from .._state.flat_group import FlatGroup
 from .._state.packed import PackedState, half_copy
 from .._state.slots import HALF, WEIGHTS, Key
 from .._update.operands import allocate
+from .capture import Recorder
 from .graph import Graph
 from .randomness import RandomOpRecorder, forbid_host_rng
 from .replay import CudaGraphRunner, Function, can_replay
@@ -35,7 +35,7 @@ class TraceInputs:
     """The tensors of one call, in order: the packed buffers, the state's others, the arguments'."""
 
     def __init__(self, packed: PackedState, arguments: Any, donate: bool) -> None:
-        self.packed, self.arguments, self.signature = packed, arguments, Signature(arguments)
+        self.packed, self.arguments, self.donate, self.signature = packed, arguments, donate, Signature(arguments)
         self.flat_buffers = {
             (group, key): _ready(by_key, key, donate)
             for group, by_key in packed.flat_buffers.items()
@@ -47,9 +47,7 @@ class TraceInputs:
             self.others[start:] = [tensor.contiguous() for tensor in self.others[start:]]
         self.tensors: list[Any] = [flat_buffer.flat for flat_buffer in self.flat_buffers.values()]
         self.tensors += self.others + self.signature.tensors
-        buffers = tuple(
-            map(_buffer_key, split_tensors(packed.buffers)[0].values())
-        )  # all else follows from the layout and the groups
+        buffers = tuple(map(_buffer_key, split_tensors(packed.buffers)[0].values()))  # the layout fixes all else
         strides = tuple(map(Tensor.stride, packed.frozen.values()))
         self.key = self.structure, self.signature.key, buffers, strides, torch.get_default_dtype()
 
@@ -67,8 +65,8 @@ class TraceInputs:
 class Trace:
     """Holds no tensor of any state. `captured` are the tensors that the loss reads from elsewhere."""
 
-    def __init__(self, run_step: Traced, inputs: TraceInputs, draws: RandomOpRecorder, donate: bool) -> None:
-        self.donate = donate
+    def __init__(self, run_step: Traced, inputs: TraceInputs, draws: RandomOpRecorder) -> None:
+        self.donate = inputs.donate
 
         def function(tensors: Sequence[Tensor]) -> list[Tensor]:
             old, arguments = inputs.rebuilt(tensors)
@@ -96,12 +94,12 @@ class Trace:
         self._graph = interruptible(Graph, function, inputs.tensors)
         self.captured, self.draws = self._graph.captured, bool(draws.drawn)
         self.captured_key = list(map(of_tensor, self.captured))
-        positions = list(inputs.flat_buffers)
-        for k, position in enumerate(self._written):
-            like: Any = inputs.flat_buffers[position].flat
-            self._graph.write(k, over=positions.index(position) if donate else None, like=like)
+        if self.donate:
+            self._graph.overwrite(list(map(list(inputs.flat_buffers).index, self._written)))
+        else:
+            self._graph.write_to_new_inputs([inputs.flat_buffers[position].flat for position in self._written])
 
-    def compile(self, inputs: TraceInputs) -> None:
+    def compile(self, inputs: TraceInputs, recorder: Recorder) -> None:
         self._function: Function = interruptible(self._graph.compile)
         is_recordable = self._graph.is_recordable
         del self._graph
@@ -110,10 +108,13 @@ class Trace:
             frozen, mutable = enumerate(inputs.packed.frozen, len(inputs.flat_buffers)), inputs.packed.layout.mutable
             lasting = [k for k, i in frozen if i not in mutable]
             in_place = [*range(len(inputs.flat_buffers)), *lasting, *range(len(inputs.tensors), last)]
-            self._function = CudaGraphRunner(self._function, in_place, tensors[0].device)
+            self._function = CudaGraphRunner(self._function, in_place, tensors[0].device, recorder)
         self.captured = []
 
-    def run(self, inputs: TraceInputs, captured: list[Tensor], seed: Callable[[], int]) -> tuple[PackedState, Any, Any]:
+    def run(
+        self, inputs: TraceInputs, captured: list[Tensor], seeded: Callable[[], Any]
+    ) -> tuple[PackedState, Any, Any]:
+        """`seeded` gives the context in which the trace draws its random numbers."""
         packed = inputs.packed
         flat_buffers = {group: dict(by_key) for group, by_key in packed.flat_buffers.items()}
         targets = []
@@ -123,7 +124,7 @@ class Trace:
                 flat_buffer = allocate(group, key, len(flat_buffers[group]))
                 targets.append(flat_buffer.flat)
             flat_buffers[group][key] = flat_buffer.overwritten()
-        with fork_rng(seed(), TorchGenerators(packed.devices)) if self.draws else NO_CONTEXT:
+        with seeded() if self.draws else NO_CONTEXT:
             results = self._function(*inputs.tensors, *captured, *targets)
         leaves = map([*inputs.tensors, *results].__getitem__, self._positions)
         moved, (scalars, unpacked_slots, counts, buffers, averages, scales), report = self._structure.unflatten(leaves)
@@ -131,7 +132,7 @@ class Trace:
         if self._in_aux:
             found = dict(zip(map(id, self._in_aux), results[self._count :]))
             aux = map_tensors(lambda tensor: found[id(tensor)], aux, objects=True)
-        aux = _fresh_containers(aux) if aux else aux
+        aux = _fresh_containers(aux)
         new = packed.replace(
             flat_buffers=flat_buffers,
             frozen=packed.frozen | moved if moved else packed.frozen,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._base import internals
 from .._base.modes import is_transformed
+from .._base.tensors import METAL
 from .flat_group import FlatGroup
 
 
@@ -78,6 +79,8 @@ class FlatBuffer:
 
 
 def _with_own_storage(view: Tensor) -> Tensor:
+    if view.device.type in METAL:
+        return view.data
     start = view.storage_offset() * view.element_size()
     storage = view.untyped_storage()[start : start + view.nbytes]
     return torch.empty(0, dtype=view.dtype, device=view.device).set_(storage, 0, view.shape, view.stride())

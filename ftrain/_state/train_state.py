@@ -14,7 +14,7 @@ from .._base.errors import describe, listing
 from .._base.modes import is_transformed, step_modes
 from .._base.paths import register_node
 from .._base.precision import check_weight
-from .._base.tensors import alias
+from .._base.tensors import alias, widest
 from .._display.short_repr import or_apology
 from .._display.tables import Table
 from .._modules.mutable_value import MutableValue, attributes_among
@@ -113,7 +113,12 @@ class TrainState:
         """A new state on `device`. The modules stay where they are."""
         if not isinstance(device, torch.device | str | int):
             raise TypeError(f"state.to takes a device, not {device!r}. The precision is an argument of the step.")
-        return self._copied(lambda tensor, copy: tensor.to(device, copy=copy))
+
+        def move(tensor: Tensor, copy: bool) -> Tensor:
+            is_wide_scalar = tensor.dtype == torch.float64 and not tensor.ndim
+            return tensor.to(device, widest(torch.device(device)) if is_wide_scalar else tensor.dtype, copy=copy)
+
+        return self._copied(move)
 
     def __deepcopy__(self, memo: Any) -> "TrainState":
         """Copy the tensors but share the modules, so that `write_back` of a saved best state updates the model."""

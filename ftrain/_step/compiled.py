@@ -1,12 +1,13 @@
 """`jit=True`: hands `run_step` to the compiler, and makes `Info`s of what the compiled step returns."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from .._distributed.comm import LOCAL
 from .._grad.sources import LossGrads
-from .._jit.step import CompiledStep
+from .._jit.microbatches import CompiledMicrobatches
+from .._jit.step import run_whole_step
+from .._jit.traces import Traces
 from .._optim_core.controls import Controls
 from .._state.layout import LossKey
 from .._state.packed import Commit, PackedState
@@ -16,15 +17,21 @@ from .run import run_step
 
 
 def run_compiled(
-    compiled: CompiledStep,
+    traces: Traces,
     planner: Planner,
     packed: PackedState,
-    args: Sequence[Any],
+    source: LossGrads,
     controls: Controls,
     commit: Commit,
 ) -> dict[LossKey, Info] | None:
     """None, with nothing written, if there is no compiler."""
-    if (results := compiled.run(partial(_run_traced, planner), packed, args, controls, commit)) is None:
+    if traces.failure:
+        return None
+    if CompiledMicrobatches.serves(source):
+        source = CompiledMicrobatches(traces, source.args, packed, controls)
+        return run_step(planner.plan(packed, controls, "eager"), packed, source, controls, LOCAL, commit)[1]
+    traced, donate = partial(_run_traced, planner), planner.config.donate
+    if (results := run_whole_step(traces, traced, packed, source.args, controls, commit, donate)) is None:
         return None
     fields, aux = results
     return {key: Info(**values, aux=aux.get(key)) for key, values in fields.items()}

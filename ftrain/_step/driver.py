@@ -17,7 +17,7 @@ from .._distributed.comm import Comm, propagate_errors
 from .._grad.forward import LossOutput
 from .._grad.keywords import pack_arguments
 from .._grad.sources import ExternalGrads, LossGrads, Source
-from .._jit.step import CompiledStep
+from .._jit.traces import Traces
 from .._modules.binding import check_modules
 from .._optim_core.controls import Active, Controls, Overrides, read_active, read_hyper
 from .._state.layout import Layout, LossKey
@@ -53,7 +53,7 @@ class Driver:
             "update" if config.jit is True else config.jit, config.donate
         )
         """Tests set None here, for the reference backend."""
-        self._compiled = CompiledStep(config.resolved, self._objectives, config.donate) if config.jit is True else None
+        self._compiled = Traces(config.resolved, self._objectives) if config.jit is True else None
         self._planners: weakref.WeakKeyDictionary[Layout, Planner] = weakref.WeakKeyDictionary()
         self._conversions: weakref.WeakKeyDictionary[Layout, Layout] = weakref.WeakKeyDictionary()
         """For a layout from a step with another precision, the layout that this step converts its states to."""
@@ -80,7 +80,7 @@ class Driver:
                 donation.begin(packed)
                 infos = None
                 if self._compiled and mode == "eager" and isinstance(source, LossGrads):
-                    infos = run_compiled(self._compiled, planner, packed, source.args, controls, donation.commit)
+                    infos = run_compiled(self._compiled, planner, packed, source, controls, donation.commit)
                 if infos is None:
                     _, infos = run_step(
                         planner.plan(packed, controls, mode), packed, source, controls, comm, donation.commit

@@ -9,7 +9,7 @@ from .._base.errors import listing
 from .._display.short_repr import short_repr, some
 from .._display.tables import Table, number
 from .._grad.objective import LossSpec, Objective
-from .._jit.step import CompiledStep
+from .._jit.traces import Traces
 from .._state.layout import LossKey
 from .._state.loss_scale import DynamicScale
 from .._update.packed import PackedBackend
@@ -27,7 +27,7 @@ class Summary:
     config: StepConfig
     objectives: Mapping[LossKey, Objective]
     backend: PackedBackend | None
-    compiled: CompiledStep | None
+    compiled: Traces | None
 
     def __str__(self) -> str:
         return str(Table(self._title(), notes=[f"{label}: {fact}" for label, fact in self._facts()]))

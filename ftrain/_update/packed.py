@@ -77,6 +77,7 @@ class PackedBackend:
         self.last_compiled = compiles = is_large if self.jit == "auto" else bool(self.jit)
         compiles = compiles and self.failure is None
         if not compiles and eager.SmallUpdate.serves(group) and (self.jit is False or not serves(group)):
+            self.by_triton[group.partitions[0], group.dtype, group.half, group.is_complex] = False
             return eager.SmallUpdate(group, grads, self.donate)
         return PackedUpdate(self, group, grads, compiles)
 
@@ -156,7 +157,7 @@ class PackedUpdate:
 
     def prepare(self, flat_buffers: FlatBuffers, table: ScalarTable) -> Callable[[], FlatBuffers]:
         backend, group, layout, in_place = self.backend, self.group, table.layout, self.backend.donate
-        kind = (*group.partitions, group.dtype, group.half, group.is_complex)
+        kind = (group.partitions[0], group.dtype, group.half, group.is_complex)
         if self.triton and backend.fuses(group, layout):
             backend.by_triton[kind] = True
             return self.triton.prepare(flat_buffers, table)

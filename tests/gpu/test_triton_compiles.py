@@ -97,9 +97,8 @@ def test_so_does_every_rule(binaries, tmp_path):
     for case in ELEMENTWISE[(75, 80, 90).index(binaries.architecture) :: 3]:
         if not case.needs_loss:
             step = make_train_step(linear, case.spec, "fp16")
-            state, _ = step.update(
-                step.init({"w": torch.ones(2, 2), "bias": torch.ones(2, 2)}), {"w": torch.ones(2, 2), "bias": None}
-            )
+            params = {name: torch.ones(2, 2) for name in ("w", "wide", "bias")}
+            state, _ = step.update(step.init(params), params | {"bias": None})
             (flat_buffers,) = state._packed.flat_buffers.values()
             assert_wide_and_without_spills(
                 binaries.update[-1], tmp_path, 4 * len(flat_buffers) - 4, 4 * len(flat_buffers) - 2

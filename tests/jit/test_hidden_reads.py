@@ -9,6 +9,7 @@ import functools
 import gc
 import importlib
 import itertools
+import operator
 import random
 import sys
 import types
@@ -17,6 +18,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from ftrain import make_train_step, optim
 from ftrain._jit import reads
@@ -47,6 +49,40 @@ def test_an_attribute_does_not_stand_for_the_global_of_its_name(monkeypatch):
 def test_a_computed_name(read):
     weights = types.SimpleNamespace(of_style=1.0)
     assert_sees(lambda m: m() * read(weights, "style"), lambda: setattr(weights, "of_style", 2.0), 2)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda own, term: getattr(own, f"of_{term}"),
+        lambda own, term: own.__dict__[f"of_{term}"],
+        lambda own, term: operator.attrgetter("of_" + term)(own),
+        lambda own, term: next(map(getattr, [own], [f"of_{term}"])),
+    ],
+)
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_an_object_behind_a_computed_name(read, is_replaced):
+    trainer = types.SimpleNamespace(of_style=nn.LeakyReLU(1.0), batches=iter(range(3)))
+    owner, name, new = (
+        (trainer, "of_style", nn.LeakyReLU(2.0)) if is_replaced else (trainer.of_style, "negative_slope", 2.0)
+    )
+    assert_sees(lambda m: -read(trainer, "style")(-m()), lambda: setattr(owner, name, new), 2)
+    assert "getattr" not in globals()
+
+
+def test_a_global_behind_a_computed_name():
+    script = {"__name__": "script", "of_style": lambda x: x}
+    exec("def loss(m, term='style'): return globals()['of_' + term](m())", script)
+    assert_sees(script["loss"], lambda: script.update(of_style=lambda x: 2 * x), 2)
+
+
+def test_getattr_guards_only_the_names_that_it_was_given():
+    trainer, name = types.SimpleNamespace(_gain=1.0, iteration=0), "".join(["_ga", "in"])
+    step = make_train_step(lambda w: w * getattr(trainer, name), optim.sgd(0.1), jit=True)
+    state = step.init(torch.ones(()))
+    for trainer.iteration, trainer._gain in enumerate([1.0, 1.0, 3.0]):
+        assert step(state)[1].loss == trainer._gain
+    assert "in 2 traces" in repr(step)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def test_everything_at_once(options):
 
 
 def test_two_losses_and_microbatches():
-    assert "in 1 trace" in repr(scenes.with_two_losses_and_microbatches())
+    assert "in 4 traces" in repr(scenes.with_two_losses_and_microbatches())  # two sizes for each loss
 
 
 def test_reentrant_checkpointing_with_dropout():

@@ -1,0 +1,100 @@
+"""Runs recurrent layers and cells by kernels that a step can use. The guard sends their calls here.
+
+The fused kernels of cuDNN, CUDA and oneDNN can't be traced or transformed. And cuDNN keeps a random state of its own,
+which it rebuilds after each seeding while the host waits.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from .._base import compiler_internals, internals
+from .._base.modes import is_tracing
+
+_LAYERS = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
+"""Each with cuDNN's number for it."""
+RECURRENT = frozenset({*_LAYERS, "lstm_cell", "gru_cell"})
+
+
+def has_fused_kernels(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def call_recurrent(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`func` is one of `RECURRENT`."""
+    name, is_fused = func.__name__, not kwargs and has_fused_kernels(args[0])
+    if is_tracing() or internals.transform_level():
+        with _without_onednn():
+            return (_unfused(name, args) if is_fused else func)(*args, **kwargs)
+    if is_fused and name in _LAYERS:
+        layers, dropout, train = args[4 + _is_packed(args) :][:3]
+        if layers > 1 and dropout and train:
+            return _layer_by_layer(func, args)
+    return func(*args, **kwargs)
+
+
+def is_flattening() -> bool:
+    """For a call of `data_ptr`: whether `flatten_parameters` makes it in a trace or a transform, which have no memory.
+
+    That method does nothing if it gets one address for all the weights.
+    """
+    frame = inspect.currentframe() if is_tracing() or internals.transform_level() else None
+    while frame and frame.f_code.co_name != "flatten_parameters":
+        frame = frame.f_back
+    return frame is not None
+
+
+def _is_packed(args: Sequence[Any]) -> bool:
+    """A `PackedSequence` adds its batch sizes as the second argument, and takes `batch_first` from the end."""
+    return not isinstance(args[3], bool)
+
+
+def _unfused(name: str, args: Sequence[Any]) -> Any:
+    if name not in _LAYERS:
+        return _lstm_cell if name == "lstm_cell" else _gru_cell
+    overloads = getattr(torch.ops.aten, name)
+    return compiler_internals.decomposition(overloads.data if _is_packed(args) else overloads.input)
+
+
+def _lstm_cell(x: Tensor, state: Sequence[Tensor], w_x: Tensor, w_h: Tensor, b_x: Any = None, b_h: Any = None) -> Any:
+    enter, keep, candidate, emit = (linear(x, w_x, b_x) + linear(state[0], w_h, b_h)).chunk(4, -1)
+    cell = keep.sigmoid() * state[1] + enter.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * cell.tanh(), cell
+
+
+def _gru_cell(x: Tensor, hidden: Tensor, w_x: Tensor, w_h: Tensor, b_x: Any = None, b_h: Any = None) -> Tensor:
+    of_x, of_h = linear(x, w_x, b_x).chunk(3, -1), linear(hidden, w_h, b_h).chunk(3, -1)
+    reset, keep = (of_x[0] + of_h[0]).sigmoid(), (of_x[1] + of_h[1]).sigmoid()
+    candidate = (of_x[2] + reset * of_h[2]).tanh()
+    return candidate + keep * (hidden - candidate)
+
+
+def _layer_by_layer(func: Callable[..., Any], args: Sequence[Any]) -> tuple[Tensor, ...]:
+    """Call cuDNN once for each layer, with torch's own dropout between the layers."""
+    start = 1 + _is_packed(args)
+    x, sizes, (state, weights, has_biases, layers, dropout, _, *order) = args[0], args[1:start], args[start:]
+    directions, count, finals = 1 + order[0], len(weights) // layers, []
+    for k in range(layers):
+        rows, own = slice(k * directions, (k + 1) * directions), list(weights[k * count : (k + 1) * count])
+        if x.is_cuda and torch.backends.cudnn.is_acceptable(x) and not torch.is_autocast_enabled("cuda"):
+            own = internals.cudnn_layer_weights(own, _LAYERS[func.__name__], directions, any(order[1:]))
+        first = state[rows] if isinstance(state, Tensor) else [each[rows] for each in state]
+        x, *final = func(torch.dropout(x, dropout, k > 0), *sizes, first, own, has_biases, 1, 0.0, True, *order)
+        finals.append(final)
+    return x, *map(torch.cat, zip(*finals))
+
+
+@contextmanager
+def _without_onednn() -> Iterator[None]:
+    """oneDNN's LSTM keeps what its backward pass needs only in grad mode, which a trace or a transform runs beneath."""
+    backend: Any = torch.backends.mkldnn
+    was_enabled, backend.enabled = backend.enabled, False
+    try:
+        yield
+    finally:
+        backend.enabled = was_enabled

@@ -1,0 +1,172 @@
+"""The traces of one step: finds the one that holds for a call, or makes and compiles a new one."""
+
+from __future__ import annotations
+
+import copy
+import operator
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .._base.errors import first_line, listing, warn
+from .._grad.objective import SHARED, Objective
+from .._optim_core.resolved import ResolvedSpec
+from .._state.layout import Layout, LossKey
+from .._state.packed import Commit, PackedState
+from .capture import Recorder
+from .graph import with_autograd_fallback
+from .guards import Guards
+from .randomness import RandomOpRecorder
+from .reads import UsedNames
+from .signature import of_tensor
+from .trace import Trace, TraceInputs
+
+MANY = 8
+"""From this many traces on, something is probably changing at every step."""
+KEPT = 64
+
+Traceable: TypeAlias = Callable[[PackedState, Any, Mapping[LossKey, Objective], Commit], tuple[PackedState, Any, Any]]
+"""Takes a state and arguments. Returns the next state, a pytree of tensors, and anything else that may hold tensors."""
+
+
+@dataclass
+class _Entry:
+    """A trace, with the guards that say whether it still holds."""
+
+    trace: Trace
+    guards: Guards
+    sources: list[str | Tensor]
+    """For each tensor that the trace captured, its path among the guards, or the tensor itself if it has none."""
+    has_hidden: bool
+    """Whether a captured tensor of the user's has no path. Any object that is replaced may then have held it."""
+
+    def captured(self) -> list[Tensor] | None:
+        """The captured tensors as they are now, or None if the trace is stale."""
+        if not self.guards.is_current():
+            if (now := self.guards.resnapshot()).guarded_values != self.guards.guarded_values:
+                return None
+            if self.has_hidden and set(self.guards.replaced_objects(now)).difference(self.sources):
+                return None
+            self.guards = now
+        found = [self.guards.tensors[source] if isinstance(source, str) else source for source in self.sources]
+        return found if list(map(of_tensor, found)) == self.trace.captured_key else None
+
+
+class Traces:
+    def __init__(self, resolved: ResolvedSpec, objectives: Mapping[LossKey, Objective]) -> None:
+        self.resolved, self.objectives, self.failure = resolved, objectives, ""
+        self._counts = Counter[Hashable]()
+        self._entries: weakref.WeakKeyDictionary[Layout, dict[Hashable, list[_Entry]]] = weakref.WeakKeyDictionary()
+        self._recorder = Recorder()
+
+    def __str__(self) -> str:
+        if self.failure:
+            return f"not compiled ({self.failure})"
+        count = self._counts.total()
+        return f"compiled, in {count} trace{'s' * (count > 1)}" if count else "compiled when called"
+
+    def find(self, name: Hashable, function: Traceable, inputs: TraceInputs) -> tuple[Trace, list[Tensor]] | None:
+        """A trace of `function`, which `name` stands for, and its captured tensors. None if there is no compiler."""
+        entries = self._entries.setdefault(inputs.packed.layout, {}).setdefault((name, inputs.key), [])
+        for entry in entries:
+            if (captured := entry.captured()) is not None:
+                return entry.trace, captured
+        self._count(name, entries)
+        if (made := self._make(function, inputs)) is None:
+            return None
+        entries[:] = [made, *entries[:KEPT]]
+        captured = made.captured()
+        assert captured is not None
+        return made.trace, captured
+
+    def _make(self, function: Traceable, inputs: TraceInputs) -> _Entry | None:
+        """Trace and compile. An eager warm-up run comes first, to raise any error and to show what the loss reads."""
+        groups = inputs.packed.flat_buffers
+        tables = {id(table) for group in groups for table in group.row_leaves}  # made now, as a trace caches nothing
+        reads = UsedNames()
+        draws = RandomOpRecorder(same_weights=not any(partition.sam for partition in self.resolved.partitions))
+        with torch.compiler.set_stance("force_eager"), reads.recording():
+            function(inputs.packed, inputs.arguments, self.objectives, lambda write: inputs.packed)
+        before = self._guards(inputs, reads)
+        watched = {key: copy.copy(objective) for key, objective in self.objectives.items()}
+        for objective in watched.values():
+            loss_fn = draws.forbid_reseeding(objective.loss_fn)
+            objective.loss_fn = with_autograd_fallback(loss_fn) if objective.autodiff == "auto" else loss_fn
+        try:
+            trace = Trace(lambda packed, given: function(packed, given, watched, operator.call), inputs, draws)
+        finally:
+            after = before.resnapshot()
+            if replaced := before.replaced_tensors(after):  # by fake tensors
+                before.restore()
+        carried = [at for at in replaced if any(before.tensors.get(at) is tensor for tensor in trace.captured)]
+        guards = before.resnapshot(
+            _side_effects(before.changed_paths(after) + [at for at in replaced if at in before.tensors], carried)
+        )
+        paths = {id(tensor): path for path, tensor in guards.tensors.items()}
+        has_hidden = any(id(tensor) not in paths and id(tensor) not in tables for tensor in trace.captured)
+        entry = _Entry(trace, guards, [paths.get(id(tensor), tensor) for tensor in trace.captured], has_hidden)
+        try:
+            trace.compile(inputs, self._recorder)
+        except Exception as error:
+            self.failure = first_line(error)
+            for objective in self.objectives.values():
+                objective.is_traced = False
+            warn(
+                f"The step could not be compiled ({self.failure}). It runs eagerly instead. Compiling needs a C++ "
+                'compiler (on a GPU, Triton). jit="auto" silences this.'
+            )
+            return None
+        return entry
+
+    def _guards(self, inputs: TraceInputs, reads: UsedNames) -> Guards:
+        model, resolved = inputs.packed.layout.model, self.resolved
+        roots: dict[str, Any] = {path or "model": entry for path, entry in zip(model.entry_paths, model.entries)}
+        for key, objective in self.objectives.items():
+            roots[{None: "loss_fn", SHARED: "shared"}.get(key, f"loss_fn[{key!r}]")] = objective.spec.function
+        roots |= {
+            "batch_weight": next(iter(self.objectives.values())).batch_weight,
+            "arguments": inputs.signature.objects,
+        }
+        stages = [*resolved.clips, *(stage for partition in resolved.partitions for stage in partition.stages)]
+        values = [declared.value for stage in stages for declared in stage._hyperparameters.values()]
+        roots |= {"rules": list(map(type, stages)), "hyperparameters": values}
+        found = Guards(roots, reads, {id(site.module) for site in model.sites})
+        if streams := found.streams + [f"the generator made at {line}" for line in reads.generators[:1]]:
+            raise RuntimeError(
+                f"The loss takes values from {listing(streams)}, and with jit=True those of one call would serve "
+                'every step. Pass them to the step as tensors, or use jit="auto".'
+            )
+        return found
+
+    def _count(self, name: Hashable, stale: list[_Entry]) -> None:
+        self._counts[name] = count = self._counts[name] + 1
+        if count >= MANY and count.bit_count() == 1:
+            old = stale[0].guards if stale else None
+            cause = "the shapes or the Python values of its arguments"
+            if old:
+                now = old.resnapshot()
+                cause = listing(old.changed_paths(now) or old.replaced_objects(now))
+            warn(
+                f"jit=True is compiling this step for the {count}th time, now because {cause} changed. Pad "
+                'batches to a few shapes, pass changing numbers as tensors, or use jit="auto".'
+            )
+
+
+def _side_effects(changed: list[str], carried: list[str]) -> list[str]:
+    """Warn of the paths that the loss changes. Refuse it if it also reads the tensors at the paths in `carried`."""
+    if carried:
+        raise RuntimeError(
+            f"The loss reads the tensor {listing(carried)} and replaces it. With jit=True its Python code runs only "
+            'while it is traced, so the value would not carry over. Keep it in a buffer, or use jit="auto".'
+        )
+    if changed := list(dict.fromkeys(changed)):
+        warn(
+            f"The loss changes {listing(changed)}. With jit=True its Python code runs only while it is traced, so "
+            "that will not happen at later steps. Keep running values in buffers, and return what you log as aux."
+        )
+    return changed
