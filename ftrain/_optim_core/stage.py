@@ -33,6 +33,9 @@ class Stage(ABC):
     """`"elementwise"` if each output element depends only on the same element of the inputs, which allows fusion.
     `"leaf"` if the rule needs whole leaves, for a norm or a shape. `"global"` is for `GlobalRule`, and `"external"` for
     `from_torch`."""
+    _takes_batches: ClassVar[Literal["vmap", "broadcast"] | None] = None
+    """How a `"leaf"` rule may run on several leaves of one shape at once: under `torch.vmap`, or directly on tensors
+    with a leading dimension, against which its coefficients broadcast. It is not inherited: see `_batching`."""
     _only_watches: ClassVar[bool] = False
     """Whether this `"weights"` rule only reads the weights, as an EMA does. It then runs after the rules that write."""
     _reads_leaf: ClassVar[bool] = False
@@ -81,6 +84,10 @@ class Stage(ABC):
 
     def _check_amendment(self, name: str) -> None:  # noqa: B027
         """Raise an error if `name`, a later rule or an overlapping partition, must not modify these weights."""
+
+    def _batching(self) -> Literal["vmap", "broadcast"] | None:
+        """None if the rule must see one leaf at a time. A user's subclass must, since it may read a value or draw."""
+        return "broadcast" if self.scope == "elementwise" else vars(type(self)).get("_takes_batches")
 
     def _kind(self) -> str:
         """The rule's name in error messages and in `Storage`."""

@@ -18,6 +18,7 @@ from .._state.buffer_averages import buffer_ema, next_buffer_averages
 from .._state.flat_group import FlatGroup
 from .._state.layout import LossKey
 from .._state.packed import PackedState
+from .._state.slots import HALF
 from .backend import FlatBuffers, GroupUpdate
 from .fused_scalars import run_scalars
 from .plan import UpdatePlan, any_on
@@ -157,7 +158,7 @@ class Update(NamedTuple):
         def write() -> PackedState:
             flat_buffers = packed.flat_buffers | {group: writer() for group, writer in writers.items()}
             for group, done in whole_leaves.flat_buffers.items() if whole_leaves else ():
-                flat_buffers[group] = repacked(done)
+                flat_buffers[group] = repacked(done) | {key: done[key] for key in done.keys() & {HALF}}
             new = packed.replace(
                 flat_buffers=flat_buffers,
                 unpacked_slots=whole_leaves.unpacked_slots if whole_leaves else packed.unpacked_slots,
@@ -184,6 +185,7 @@ class WholeLeaves(NamedTuple):
     """The result of the partitions whose rules need whole leaves, which `whole_leaves.py` computes out of place."""
 
     flat_buffers: dict[FlatGroup, FlatBuffers]
+    """A group has a half copy here only if that is up to date."""
     unpacked_slots: dict[str, dict[str, Any]]
 
 

@@ -3,8 +3,9 @@
 from .._base.generators import TorchGenerators
 from .._optim_core.leafwise import LeafwiseUpdate
 from .._state.flat_buffer import FlatBuffer
-from .._state.slots import WEIGHTS
+from .._state.slots import HALF, WEIGHTS
 from .._state.streams import Stream
+from .batched import BatchedUpdate
 from .closure import LateSkip, make_closure, scaled_grads
 from .reference import ReferenceUpdate
 from .scalars import Scalars
@@ -30,16 +31,21 @@ def update_whole_leaves(
                     done[group] = by_leaf.prepare(done[group], scalars.tables[group, (name,)])()
                 continue
             apply_mask, grad_scale = scalars.unfused[name]
+            arguments = hyper[name], packed.layout.paths, unpacked_slots[name], packed.counts[name], apply_mask
+            if name in plan.batched:
+                batched = BatchedUpdate(*arguments, grad_scale, plan.steps_unreached)
+                done |= {group: batched.run(group, done[group], norms.grads) for group in groups}
+                unpacked_slots[name] = batched.state
+                continue
             found = {i: leaf for group in groups for i, leaf in zip(group.leaf_ids, done[group][WEIGHTS].leaves)}
             params = {i: found[i] for i in packed.layout.members[name]}
             closure = evaluate and make_closure(update, norms.loss, evaluate, reduce_norm, name)
-            leafwise = LeafwiseUpdate(
-                hyper[name], packed.layout.paths, unpacked_slots[name], packed.counts[name], apply_mask
-            )
+            leafwise = LeafwiseUpdate(*arguments)
             new, _ = leafwise.run(params, scaled_grads(update, norms.grads, params, grad_scale), closure)
             unpacked_slots[name] = leafwise.state
             for group in groups:
                 done[group] = done[group] | {WEIGHTS: FlatBuffer(group, [new[i] for i in group.leaf_ids])}
+                done[group].pop(HALF, None)
 
     optimizers = [hyper[name].partition.optimizer for name in plan.unfused]
     weights = (leaf for flat_buffers in done.values() for leaf in flat_buffers[WEIGHTS].leaves)

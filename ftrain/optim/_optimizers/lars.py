@@ -28,6 +28,7 @@ class lars(Rule):
     """
 
     scope = "leaf"
+    _takes_batches = "vmap"
     lr: Hyper = hyperparameter()
     momentum: Hyper = hyperparameter(0.9, high=1)
     weight_decay: Hyper = hyperparameter(0.0)

@@ -38,6 +38,7 @@ class muon(Rule):
     """
 
     scope = "leaf"
+    _takes_batches = "broadcast"  # vmap would split `addmm` in three, and round each part to bfloat16
     lr: Hyper = hyperparameter(1e-3)
     weight_decay: Hyper = hyperparameter(0.1)
     momentum: Hyper = hyperparameter(0.95, high=1, with_high=True)
@@ -81,9 +82,9 @@ class muon(Rule):
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
         buffer = slots["momentum_buffer"].lerp(grad, c["intake"])
         direction = grad.lerp(buffer, c["momentum"]) if self.nesterov else buffer
-        rows, columns = param.shape
+        rows, columns = param.shape[-2:]
         if rows > columns:  # transpose, so that the Gram matrix is the smaller of the two
-            direction = self._orthogonalized(direction.T, c["eps"]).T
+            direction = self._orthogonalized(direction.mT, c["eps"]).mT
         else:
             direction = self._orthogonalized(direction, c["eps"])
         if self.adjust_lr_fn == "match_rms_adamw":
@@ -95,8 +96,9 @@ class muon(Rule):
     def _orthogonalized(self, matrix: Tensor, eps: Tensor) -> Tensor:
         linear, cubic, quintic = self.ns_coefficients
         x = matrix.to(self.ns_dtype)
-        x = x / torch.linalg.vector_norm(x).clamp(min=eps.to(x.dtype))
+        x = x / torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True).clamp(min=eps.to(x.dtype))
+        addmm = torch.addmm if x.ndim == 2 else torch.baddbmm
         for _ in range(self.ns_steps):
-            gram = x @ x.T
-            x = x.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
+            gram = x @ x.mT
+            x = addmm(x, addmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
         return x
