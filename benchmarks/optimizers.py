@@ -1,4 +1,7 @@
-"""The donated fp16 update of each elementwise optimizer, beside a memory copy, torch.optim and HeavyBall."""
+"""The donated fp16 update of each optimizer, beside a memory copy, torch.optim and HeavyBall.
+
+Those that need whole leaves have a table of their own, beside torch.optim or pytorch_optimizer.
+"""
 
 import argparse
 import gc
@@ -6,9 +9,10 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from torch import Tensor
 
 from ftrain import optim
 
@@ -60,6 +64,37 @@ ROWS = {
 PEERS = ("torch foreach", "torch fused", "HeavyBall")
 
 
+Build: TypeAlias = Callable[[list[Tensor]], torch.optim.Optimizer]
+
+
+class WholeLeafRow(NamedTuple):
+    spec: optim.Spec
+    peers: dict[str, Build]
+    matrices_only: bool = False
+    """Whether to take only the matrices of the blocks, as Muon does. The other leaves would go to AdamW."""
+
+
+def published(name: str, **options: Any) -> dict[str, Build]:
+    def build(params: list[Tensor], foreach: bool) -> torch.optim.Optimizer:
+        import pytorch_optimizer
+
+        return getattr(pytorch_optimizer, name)(params, LR, foreach=foreach, **options)
+
+    return both_ways("pytorch_optimizer", build)
+
+
+def both_ways(label: str, build: Callable[..., torch.optim.Optimizer]) -> dict[str, Build]:
+    return {f"{label}, loop": partial(build, foreach=False), f"{label}, foreach": partial(build, foreach=True)}
+
+
+WHOLE_LEAF_ROWS = {
+    "lamb": WholeLeafRow(optim.lamb(LR), published("Lamb", weight_decay=0.01, weight_decouple=False)),
+    "lars": WholeLeafRow(optim.lars(LR, weight_decay=1e-4), published("LARS", weight_decay=1e-4)),
+    "adafactor": WholeLeafRow(optim.adafactor(LR), both_ways("torch", partial(torch.optim.Adafactor, lr=LR))),
+    "muon": WholeLeafRow(optim.muon(LR), {"torch": partial(torch.optim.Muon, lr=LR)}, matrices_only=True),
+}
+
+
 def bytes_a_value(spec: optim.Spec) -> int:
     """The half gradient is read twice and the half copy written. The weights and each slot are read and written."""
     slots = spec.init({"w": torch.ones(2)})["default"].values()
@@ -96,20 +131,39 @@ def compare(row: Row, shapes: Shapes, with_heavyball: bool) -> list[object]:
     return [moved, f"{1e3 * times['ftrain']:.2f}", f"{times['ftrain'] / times['copy']:.2f}x", *speeds]
 
 
+def compare_whole_leaves(row: WholeLeafRow, shapes: Shapes) -> list[object]:
+    if row.matrices_only:
+        shapes = {name: shape for name, shape in shapes.items() if len(shape) == 2 and name.startswith("h")}
+    runners = {name: updaters.torch_pipeline(shapes, build) for name, build in row.peers.items()}
+    runners["ftrain"] = updaters.ftrain_update(shapes, row.spec, jit="update", donate=True)
+    times = race(runners, rounds=3, calls=1 if row.matrices_only else 3)
+    peer = min(row.peers, key=times.__getitem__)
+    ours, theirs = times["ftrain"], times[peer]
+    return [len(shapes), f"{1e3 * ours:.2f}", peer, f"{1e3 * theirs:.2f}", f"{theirs / ours:.2f}x"]
+
+
 if __name__ == "__main__":
+    known = [*ROWS, *WHOLE_LEAF_ROWS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"rows to run, by default all of: {', '.join(ROWS)}")
+    parser.add_argument("names", nargs="*", help=f"rows to run, by default all of: {', '.join(known)}")
     parser.add_argument("--heavyball", action="store_true", help="add HeavyBall, which compiles for minutes a row")
     parser.add_argument("--tiny", action="store_true", help="only check that it runs")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - ROWS.keys():
+    if unknown := set(arguments.names) - set(known):
         parser.error(f"no such row: {', '.join(sorted(unknown))}")
-    shapes = gpt_shapes(8, 0, 16, 4) if arguments.tiny else gpt_shapes()
+    shapes = gpt_shapes(8, 1, 16, 4) if arguments.tiny else gpt_shapes()
     show_machine()
-    results = []
-    for name in arguments.names or ROWS:
-        results.append([name, *compare(ROWS[name], shapes, arguments.heavyball)])
+    fused, whole = [], []
+    for name in arguments.names or known:
+        if name in ROWS:
+            fused.append([name, *compare(ROWS[name], shapes, arguments.heavyball)])
+        else:
+            whole.append([name, *compare_whole_leaves(WHOLE_LEAF_ROWS[name], shapes)])
         gc.collect()
     values = sum(torch.Size(shape).numel() for shape in shapes.values())
-    header = ["optimizer", "bytes a value", "ms", "time against a copy", *(f"speed against {peer}" for peer in PEERS)]
-    show(f"GPT-shaped: {len(shapes)} leaves, {values / 1e6:.2f}M values", header, results)
+    title = f"GPT-shaped: {len(shapes)} leaves, {values / 1e6:.2f}M values"
+    if fused:
+        speeds = [f"speed against {peer}" for peer in PEERS]
+        show(title, ["optimizer", "bytes a value", "ms", "time against a copy", *speeds], fused)
+    if whole:
+        show(f"{title}, whole leaves", ["optimizer", "leaves", "ms", "fastest peer", "its ms", "speed"], whole)
