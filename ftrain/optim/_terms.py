@@ -43,7 +43,14 @@ def moments(grad: Tensor, slots: Slots, c: Slots) -> dict[str, Tensor]:
 
 def norm(tensor: Tensor) -> Tensor:
     """The L2 norm over all elements. Its derivative at 0 is 0, not NaN."""
+    if not torch.is_grad_enabled() and _has_short_rows(tensor):  # this needs no temporary of the tensor's size
+        tensor = torch.linalg.vector_norm(tensor.flatten(1), dim=1)
     return safe_sqrt(tensor.square().sum())
+
+
+def _has_short_rows(tensor: Tensor) -> bool:
+    """On a CPU, `vector_norm` is slow on strided or tiny rows, and unlike `sum` it loses digits on long ones."""
+    return tensor.ndim > 1 and 32 <= tensor.shape[1:].numel() <= 1 << 14 and tensor.is_contiguous()
 
 
 def trust_ratio(weight_norm: Tensor, update_norm: Tensor, coefficient: Tensor, eps: Tensor | float = 0.0) -> Tensor:

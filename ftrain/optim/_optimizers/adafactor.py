@@ -14,7 +14,7 @@ from ..._optim_core.hyper import Hyper, hyperparameter
 from ..._optim_core.stage import Result, Slots
 from .._arguments import check_length, check_real, fixed_number
 from .._rule import Rule
-from .._terms import decay_coefficient, decayed
+from .._terms import decay_coefficient, decayed, norm
 
 
 @dataclass(frozen=True)
@@ -74,17 +74,17 @@ class adafactor(Rule):
         grad, param = decayed(grad, param, c["decay"], self.maximize, decoupled=True)
         square = grad * grad
         if "variance" in slots:
-            variance = slots["variance"].lerp(square, c["intake"])
-            new = {"variance": variance}
+            new = {"variance": slots["variance"].lerp(square, c["intake"])}
+            deviation = safe_sqrt(new["variance"])
         else:
             rows = slots["row_var"].lerp(square.mean(-1, keepdim=True), c["intake"])
             columns = slots["col_var"].lerp(square.mean(-2, keepdim=True), c["intake"])
-            variance = rows / rows.mean(-2, keepdim=True).clamp(min=tiny) * columns
+            deviation = safe_sqrt(rows / rows.mean(-2, keepdim=True).clamp(min=tiny)) * safe_sqrt(columns)
             new = {"row_var": rows, "col_var": columns}
         # Clamp after the square root: eps[0] is often 1e-30, whose square would underflow.
-        update = grad / safe_sqrt(variance).clamp(min=tiny)
-        return param - step_size / (_rms(update) / c["d"]).clamp(min=1) * update, new
+        update = grad / deviation.clamp(min=tiny)
+        return torch.addcmul(param, -step_size / (_rms(update) / c["d"]).clamp(min=1), update), new
 
 
 def _rms(tensor: Tensor) -> Tensor:
-    return safe_sqrt(tensor.square().mean())
+    return norm(tensor) / math.sqrt(tensor.numel())

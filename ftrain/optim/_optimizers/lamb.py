@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._base.selectors import Selector
@@ -44,15 +45,17 @@ class lamb(Rule):
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         (beta1, beta2), step = h["betas"], h["step"]
+        root = (1 - beta2**step).sqrt()
         return {
             **moment_coefficients(beta1, beta2),
-            **{name: h[name] for name in ("lr", "eps", "weight_decay", "trust_coefficient")},
-            "correction1": 1 / (1 - beta1**step),
-            "correction2": (1 - beta2**step).rsqrt(),
+            **{name: h[name] for name in ("lr", "weight_decay", "trust_coefficient")},
+            "correction": root / (1 - beta1**step),
+            "eps": root * h["eps"],
         }
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
         new = moments(grad, slots, c)
-        direction = c["correction1"] * new["exp_avg"] / (safe_sqrt(new["exp_avg_sq"]) * c["correction2"] + c["eps"])
-        direction = direction + c["weight_decay"] * param
-        return param - c["lr"] * trust_ratio(norm(param), norm(direction), c["trust_coefficient"]) * direction, new
+        direction = new["exp_avg"] / (safe_sqrt(new["exp_avg_sq"]) + c["eps"])
+        direction = torch.addcmul(c["weight_decay"] * param, c["correction"], direction)
+        step_size = c["lr"] * trust_ratio(norm(param), norm(direction), c["trust_coefficient"])
+        return torch.addcmul(param, -step_size, direction), new

@@ -2,6 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 
+import torch
 from torch import Tensor
 
 from ..._base.selectors import Selector
@@ -43,7 +44,9 @@ class lars(Rule):
         return zeros(param, "velocity")
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
-        grad = grad + c["weight_decay"] * param
-        update = c["lr"] * trust_ratio(norm(param), norm(grad), c["trust_coefficient"], c["eps"]) * grad
-        velocity = c["momentum"] * slots["velocity"] + update
-        return param - (update + c["momentum"] * velocity if self.nesterov else velocity), {"velocity": velocity}
+        grad = torch.addcmul(grad, c["weight_decay"], param)
+        step_size = c["lr"] * trust_ratio(norm(param), norm(grad), c["trust_coefficient"], c["eps"])
+        update = step_size * grad
+        velocity = torch.addcmul(update, c["momentum"], slots["velocity"])
+        update = torch.addcmul(update, c["momentum"], velocity) if self.nesterov else velocity
+        return param - update, {"velocity": velocity}

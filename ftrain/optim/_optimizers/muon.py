@@ -91,7 +91,8 @@ class muon(Rule):
             factor = 0.2 * math.sqrt(max(rows, columns))
         else:
             factor = math.sqrt(max(1, rows / max(columns, 1)))
-        return c["decay"] * param - c["lr"] * factor * direction.to(param.dtype), {"momentum_buffer": buffer}
+        moved = torch.addcmul(c["decay"] * param, -factor * c["lr"], direction.to(param.dtype))
+        return moved, {"momentum_buffer": buffer}
 
     def _orthogonalized(self, matrix: Tensor, eps: Tensor) -> Tensor:
         linear, cubic, quintic = self.ns_coefficients
