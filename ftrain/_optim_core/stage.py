@@ -36,6 +36,8 @@ class Stage(ABC):
     _takes_batches: ClassVar[Literal["vmap", "broadcast"] | None] = None
     """How a `"leaf"` rule may run on several leaves of one shape at once: under `torch.vmap`, or directly on tensors
     with a leading dimension, against which its coefficients broadcast. It is not inherited: see `_batching`."""
+    _ignores_shape: ClassVar[bool] = False
+    """Whether a rule that takes batches is elementwise but for norms of the whole leaf, which may then be reshaped."""
     _only_watches: ClassVar[bool] = False
     """Whether this `"weights"` rule only reads the weights, as an EMA does. It then runs after the rules that write."""
     _reads_leaf: ClassVar[bool] = False

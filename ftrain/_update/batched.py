@@ -5,7 +5,7 @@ state by slot and path.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,17 +18,8 @@ from .._state.flat_group import FlatGroup
 from .._state.slots import HALF, WEIGHTS
 from .backend import FlatBuffers
 from .leaf_batches import LeafBatch, batches_of
+from .leaf_kernel import Compile, CompiledLeaves, RuleArgs
 from .operands import allocate
-
-
-class RuleArgs(NamedTuple):
-    """What one rule needs for one group, beside the weights and the gradients."""
-
-    rule: Stage
-    slots: Mapping[str, str]
-    """From the name that the rule uses for each slot to its name in the state."""
-    coefficients: Slots
-    """Each is 0-d, or has a number for each leaf of the group."""
 
 
 class BatchedUpdate:
@@ -58,18 +49,23 @@ class BatchedUpdate:
         self.apply_mask, self.grad_scale = apply_mask, grad_scale
         self.old, self.state = state, {name: dict(slot) for name, slot in state.items()}
 
-    def run(self, group: FlatGroup, flat_buffers: FlatBuffers, grads: Mapping[int, Tensor]) -> FlatBuffers:
-        """Update one of the partition's groups, and return its flat buffers, with a new half copy if it has one."""
-        given, has_after = list(map(grads.get, group.leaf_ids)), bool(self.values.partition.after)
+    def run(
+        self, group: FlatGroup, flat_buffers: FlatBuffers, grads: Mapping[int, Tensor], compile: Compile | None
+    ) -> FlatBuffers:
+        """Update one of the partition's groups, and return its flat buffers, with a new half copy if it has one.
+
+        `compile` is None if the backend doesn't compile for this group.
+        """
+        partition, given = self.values.partition, list(map(grads.get, group.leaf_ids))
         reached = tuple([self.steps_unreached or grad is not None for grad in given])
-        if (is_readable(self.apply_mask) and not self.apply_mask) or not (has_after or any(reached)):
+        if (is_readable(self.apply_mask) and not self.apply_mask) or not (partition.after or any(reached)):
             return flat_buffers
         leaf_mask = self.apply_mask
         if not all(reached):
             leaf_mask = leaf_mask & constants(reached, torch.bool, leaf_mask.device)
         paths = [self.paths[i] for i in group.leaf_ids]
         rules = self._advance_scalars(group, paths, leaf_mask)
-        leading, after = rules[: (split := len(self.values.partition.rules))], rules[split:]
+        leading, after = rules[: len(partition.rules)], rules[len(partition.rules) :]
 
         # Where the host could read that the update applies, only a leaf without a gradient needs a mask.
         mask = None if is_readable(self.apply_mask) else to_device_async(self.apply_mask, group.device)
@@ -78,9 +74,14 @@ class BatchedUpdate:
         zero = constant(0.0, group.dtype, group.device)
         old: Any = flat_buffers[WEIGHTS].packed().flat
         new = {key: allocate(group, key, 0) for key in [WEIGHTS, *[HALF] * bool(group.half)]}
-        weights, *halves = [flat_buffer.flat for flat_buffer in new.values() if flat_buffer.flat is not None]
+        flats: list[Any] = [flat_buffer.flat for flat_buffer in new.values()]
+        compiled = None
+        if compile and mask is None and group.device_type == "cpu" and CompiledLeaves.serves(partition):
+            compiled = CompiledLeaves(compile, partition, rules, grad_scale, len(paths))
 
         for batch in batches_of(group):
+            if compiled and self._run_compiled(compiled, batch, paths, given, old, flats):
+                continue
             param, own_paths, own_reached = batch.view(old), paths[batch.positions], reached[batch.positions]
             if any(own_reached):
                 batch_mask = mask if all(own_reached) else batch.select(leaf_mask)
@@ -88,11 +89,7 @@ class BatchedUpdate:
                 param = self._run_rules(leading, batch, own_paths, grad, param, batch_mask)
             if after:
                 param = self._run_rules(after, batch, own_paths, zero.expand_as(param), param, mask)
-            if batch.is_padded:
-                weights[batch.rows].zero_()
-            batch.view(weights).copy_(param)
-            for half in halves:
-                half[batch.rows].copy_(weights[batch.rows])
+            _write(batch, param, *flats)
         return flat_buffers | new
 
     def _advance_scalars(self, group: FlatGroup, paths: Sequence[str], leaf_mask: Tensor) -> list[RuleArgs]:
@@ -111,6 +108,24 @@ class BatchedUpdate:
         for name, vector in new.items():
             self.state[name].update(zip(paths, vector.unbind()))
         return found
+
+    def _run_compiled(
+        self,
+        compiled: CompiledLeaves,
+        batch: LeafBatch,
+        paths: Sequence[str],
+        grads: Sequence[Tensor | None],
+        old: Tensor,
+        new: Sequence[Tensor],
+    ) -> bool:
+        """Whether the kernel took the batch. If so, its weights are written and its slots stored."""
+        path, grad = paths[batch.positions.start], grads[batch.positions.start]
+        if grad is None or not compiled.takes(batch):
+            return False
+        slots = compiled.run(batch, real(grad), old, new, self.old, path)
+        for name, slot in (slots or {}).items():
+            self.state[name][path] = slot
+        return slots is not None
 
     def _run_rules(
         self,
@@ -148,8 +163,8 @@ class BatchedUpdate:
 def _apply(rule: Stage, batch: LeafBatch, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
     if batch.size == 1 or rule._batching() == "broadcast":
         return rule.apply(grad, param, slots, {name: batch.broadcast(value, param) for name, value in c.items()})
-    by_leaf = {name: value for name, value in c.items() if value.ndim}
-    return torch.vmap(lambda *args: rule.apply(*args[:3], {**c, **args[3]}))(grad, param, slots, by_leaf)
+    dims = {name: 0 if value.ndim else None for name, value in c.items()}
+    return torch.vmap(rule.apply, in_dims=(0, 0, 0, dims))(grad, param, slots, c)
 
 
 def _scaled(batch: LeafBatch, grads: Sequence[Tensor | None], zero: Tensor, grad_scale: Tensor) -> Tensor:
@@ -157,6 +172,15 @@ def _scaled(batch: LeafBatch, grads: Sequence[Tensor | None], zero: Tensor, grad
     stacked = batch.stack([zero.expand(batch.leaf_shape) if grad is None else real(grad) for grad in grads])
     wide = stacked.to(zero.dtype)
     return wide.mul_(grad_scale) if batch.size > 1 or wide is not stacked else wide * grad_scale
+
+
+def _write(batch: LeafBatch, param: Tensor, weights: Tensor, half: Tensor | None = None) -> None:
+    """Fill the batch's rows of uninitialized flat buffers."""
+    if batch.is_padded:
+        weights[batch.rows].zero_()
+    batch.view(weights).copy_(param)
+    if half is not None:
+        half[batch.rows].copy_(weights[batch.rows])
 
 
 def _collapsed(coefficient: Tensor) -> Tensor:

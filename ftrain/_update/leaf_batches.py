@@ -28,6 +28,7 @@ class LeafBatch:
         if group.is_complex:
             self.leaf_shape, strides = (*leaf.shape, 2), (*(2 * stride for stride in strides), 1)
             self._order = leaf.order and (*leaf.order, len(leaf.shape))
+        self.leaf_values, self._strides = leaf.size, strides
         self._geometry = (self.leaf_shape, strides, start)
         if self.size > 1:
             self._geometry = ((self.size, *self.leaf_shape), ((end - start) // self.size, *strides), start)
@@ -47,6 +48,13 @@ class LeafBatch:
 
     def unstack(self, tensor: Tensor) -> Sequence[Tensor]:
         return tensor.unbind() if self.size > 1 else (tensor,)
+
+    def as_rows(self, tensor: Tensor) -> Tensor:
+        """A tensor shaped like a leaf without padding, laid out as that leaf is in a flat buffer."""
+        return (tensor.permute(self._order) if self._order else tensor).resolve_neg().contiguous().view(-1, BLOCK)
+
+    def from_rows(self, rows: Tensor) -> Tensor:
+        return rows.as_strided(self.leaf_shape, self._strides)
 
     def select(self, vector: Tensor) -> Tensor:
         """The batch's part of a vector with a number for each leaf of the group. A 0-d tensor holds for them all."""

@@ -5,8 +5,11 @@ from .._optim_core.leafwise import LeafwiseUpdate
 from .._state.flat_buffer import FlatBuffer
 from .._state.slots import HALF, WEIGHTS
 from .._state.streams import Stream
+from .backend import GroupUpdate
 from .batched import BatchedUpdate
 from .closure import LateSkip, make_closure, scaled_grads
+from .leaf_kernel import Compile
+from .packed import PackedUpdate
 from .reference import ReferenceUpdate
 from .scalars import Scalars
 from .update import Evaluate, Norms, ReduceNorm, Update, WholeLeaves
@@ -21,7 +24,7 @@ def update_whole_leaves(
     """
     plan, packed, hyper = update.plan, update.packed, update.hyper_values()
     done = {group: packed.flat_buffers[group] for group in plan.groups if group not in plan.fused_tables}
-    unpacked_slots = dict(packed.unpacked_slots)
+    unpacked_slots, passes = dict(packed.unpacked_slots), dict(zip(plan.groups, norms.passes))
     with Stream.of(packed, update.key, "update").forked(TorchGenerators(packed.devices)):  # a rule may draw
         for name in plan.active:
             groups = [group for group in done if name in group.partitions]
@@ -34,7 +37,8 @@ def update_whole_leaves(
             arguments = hyper[name], packed.layout.paths, unpacked_slots[name], packed.counts[name], apply_mask
             if name in plan.batched:
                 batched = BatchedUpdate(*arguments, grad_scale, plan.steps_unreached)
-                done |= {group: batched.run(group, done[group], norms.grads) for group in groups}
+                for group in groups:
+                    done[group] = batched.run(group, done[group], norms.grads, _compiler(passes[group]))
                 unpacked_slots[name] = batched.state
                 continue
             found = {i: leaf for group in groups for i, leaf in zip(group.leaf_ids, done[group][WEIGHTS].leaves)}
@@ -53,3 +57,8 @@ def update_whole_leaves(
     if is_external and not all(weight.isfinite().all() for weight in weights):  # a line search may overshoot
         raise LateSkip(scalars.check.overflow)
     return WholeLeaves(done, unpacked_slots)
+
+
+def _compiler(first_pass: GroupUpdate) -> Compile | None:
+    """The second pass over a group is compiled only if the first was."""
+    return first_pass.backend.compile if isinstance(first_pass, PackedUpdate) and first_pass.compiles else None

@@ -53,7 +53,13 @@ def _has_short_rows(tensor: Tensor) -> bool:
     return tensor.ndim > 1 and 32 <= tensor.shape[1:].numel() <= 1 << 14 and tensor.is_contiguous()
 
 
-def trust_ratio(weight_norm: Tensor, update_norm: Tensor, coefficient: Tensor, eps: Tensor | float = 0.0) -> Tensor:
+def beside(tensor: Tensor, number: float) -> Tensor:
+    """`number` on the device of `tensor`, for arithmetic with a norm. vmap would make it a tensor on the CPU."""
+    return torch.full((), number, dtype=tensor.dtype, device=tensor.device)
+
+
+def trust_ratio(weight_norm: Tensor, update_norm: Tensor, coefficient: Tensor, eps: Tensor | None = None) -> Tensor:
     """The trust ratio of LARS and LAMB, or 1 if either norm or `coefficient` is 0."""
     adapts = (weight_norm > 0) & (update_norm > 0) & (coefficient > 0)
-    return torch.where(adapts, coefficient * weight_norm / torch.where(adapts, update_norm + eps, 1.0), 1.0)
+    divisor = torch.where(adapts, update_norm if eps is None else update_norm + eps, 1.0)
+    return torch.where(adapts, coefficient * weight_norm / divisor, 1.0)

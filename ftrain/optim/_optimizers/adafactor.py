@@ -14,7 +14,7 @@ from ..._optim_core.hyper import Hyper, hyperparameter
 from ..._optim_core.stage import Result, Slots
 from .._arguments import check_length, check_real, fixed_number
 from .._rule import Rule
-from .._terms import decay_coefficient, decayed, norm
+from .._terms import beside, decay_coefficient, decayed, norm
 
 
 @dataclass(frozen=True)
@@ -87,4 +87,4 @@ class adafactor(Rule):
 
 
 def _rms(tensor: Tensor) -> Tensor:
-    return norm(tensor) / math.sqrt(tensor.numel())
+    return norm(tensor) / beside(tensor, math.sqrt(tensor.numel()))

@@ -30,7 +30,7 @@ class lamb(Rule):
     """
 
     scope = "leaf"
-    _takes_batches = "vmap"
+    _takes_batches, _ignores_shape = "vmap", True
     lr: Hyper = hyperparameter(1e-3)
     betas: tuple[Hyper, Hyper] = hyperparameter((0.9, 0.999), high=1)
     eps: Hyper = hyperparameter(1e-6)
@@ -45,17 +45,16 @@ class lamb(Rule):
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         (beta1, beta2), step = h["betas"], h["step"]
-        root = (1 - beta2**step).sqrt()
         return {
             **moment_coefficients(beta1, beta2),
-            **{name: h[name] for name in ("lr", "weight_decay", "trust_coefficient")},
-            "correction": root / (1 - beta1**step),
-            "eps": root * h["eps"],
+            **{name: h[name] for name in ("lr", "eps", "weight_decay", "trust_coefficient")},
+            "correction1": 1 / (1 - beta1**step),
+            "correction2": (1 - beta2**step).rsqrt(),
         }
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
         new = moments(grad, slots, c)
-        direction = new["exp_avg"] / (safe_sqrt(new["exp_avg_sq"]) + c["eps"])
-        direction = torch.addcmul(c["weight_decay"] * param, c["correction"], direction)
+        direction = new["exp_avg"] / (safe_sqrt(new["exp_avg_sq"]) + c["eps"] / c["correction2"])
+        direction = torch.addcmul(c["weight_decay"] * param, c["correction1"] / c["correction2"], direction)
         step_size = c["lr"] * trust_ratio(norm(param), norm(direction), c["trust_coefficient"])
         return torch.addcmul(param, -step_size, direction), new

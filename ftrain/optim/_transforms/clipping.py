@@ -10,7 +10,7 @@ from ..._optim_core.hyper import Hyper, hyperparameter
 from ..._optim_core.stage import Result, Slots
 from .._arguments import check_real
 from .._rule import Rule
-from .._terms import norm
+from .._terms import beside, norm
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,11 @@ class clip_by_leaf_norm(Rule):
 
     role = "gradient"
     scope = "leaf"
-    _takes_batches = "vmap"
+    _takes_batches, _ignores_shape = "vmap", True
     max_norm: Hyper = hyperparameter(with_high=True)
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
-        grad_norm = norm(grad) + 1e-6
+        grad_norm = norm(grad) + beside(grad, 1e-6)
         return grad * (torch.minimum(c["max_norm"], grad_norm) / grad_norm), {}
 
 
