@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from ftrain import make_train_step, optim, tree
 from ftrain._base.generators import TorchGenerators, fork_rng
 from ftrain._state import streams
+from ftrain._update.triton import runtime
 
 from ..cases import assert_identical, linear, on_reference, snapshot
 from .cases import CASES, batches, never_waiting
@@ -139,9 +140,11 @@ def test_leaves_on_several_devices_share_one_norm_and_one_skip(device):
 
 
 @pytest.mark.cuda
+@pytest.mark.inductor
 @pytest.mark.parametrize("donate", [False, True])
-def test_the_compiled_update_equals_the_eager_one_on_a_gpu(donate):
+def test_the_compiled_update_equals_the_eager_one_on_a_gpu(donate, monkeypatch):
     """Its kernels are called without their guards: on one row, on windows that start anywhere, and in float64."""
+    monkeypatch.setattr(runtime, "is_available", lambda device: False)  # or the Triton kernel would take float32
     params = [torch.randn(shape, device="cuda") for shape in [(5,), (3, 129), (4097, 4097), (4096, 4096)]]
     for own in (params, params[:1], [params[1].double()]):
         results = []
@@ -150,10 +153,12 @@ def test_the_compiled_update_equals_the_eager_one_on_a_gpu(donate):
             state, _ = step.update(step.init(own), own)
             with never_waiting(own[0].device):
                 results.append(step.update(state, own))
+            assert repr(step).endswith(f"update: {'compiled' if jit else 'eager'}, as asked")
         assert_close(*map(tree.leaves, results), rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.cuda
+@pytest.mark.inductor
 @pytest.mark.parametrize("device_type", ["cuda"])  # it runs on "cpu" too, but compiling there is slow
 @pytest.mark.parametrize("name", ["fp16", "dropout", "two losses", "microbatches", "overflow"])
 def test_the_compiled_step_replays_its_graphs_and_equals_the_eager_step(name, device_type, monkeypatch):

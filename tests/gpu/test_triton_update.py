@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -127,8 +127,9 @@ def play(run, precision, make_step):
     return repr(step), (history, snapshot(state))
 
 
+# On a GPU each example compiles a kernel of the scalars, so shrinking a failure would take minutes.
 @pytest.mark.parametrize(("precision", "donate"), [("fp16", False), ("fp16", True), ("bf16", False), ("fp32", True)])
-@settings(max_examples=3 if INTERPRETED else 50)
+@settings(max_examples=3 if INTERPRETED else 8, phases=Phase if INTERPRETED else [Phase.explicit, Phase.generate])
 @given(runs())
 @example(EVERYTHING)
 def test_triton_equals_the_reference(precision, donate, run):
