@@ -107,7 +107,7 @@ def by_autograd(
     with phase("bind"):
         if shared:
             forward.leaves.reused = shared.reused
-        leaves = forward.leaves.for_autograd(weights, plan.tracked(wrt))
+        leaves = forward.leaves.for_autograd(weights, wrt if sink else plan.tracked(wrt))
         inputs = forward.bind(weights, leaves, for_autograd=True, cache=cache)
         guard = AutogradGuard(forward.protected, paths, inputs, forward.upcast, plan.meets_inference_tensors)
         is_guarded = plan.needs_guard is not False or not forward.is_eager or bool(inputs.borrowed or inputs.detached)
@@ -115,10 +115,10 @@ def by_autograd(
         if sink is None and len(leaves) < len(forward.packed.layout.partitions_of):
             guard.on_inner_error = partial(_track_all_after, plan)
         is_first = plan.needs_guard is None and forward.is_eager
-        may_be_compiled = forward.is_eager and (is_first or plan.has_custom_backward)  # and so write unseen
+        may_be_compiled = forward.is_eager and (is_first or plan.has_custom_backward or plan.has_compiled_code)
         if may_be_compiled and forward.upcast:
             forward.upcast.masters.attach(forward.weights)
-        has_snapshot = not is_guarded or (may_be_compiled and plan.snapshot_cost < math.inf)
+        has_snapshot = not is_guarded or (may_be_compiled and plan.snapshot_cost < math.inf)  # such code writes unseen
         check = WeightCheck(
             paths,
             forward.protected,
@@ -135,12 +135,13 @@ def by_autograd(
                 if not is_guarded:
                     guard.were_modules_changed, guard.looks_at_all = forward.binding.changed, True
                 with phase("backward"):
-                    leaves = {i: leaves[i] for i in wrt} if plan.tracks_all else leaves
+                    leaves = {i: leaves[i] for i in wrt} if len(leaves) > len(wrt) else leaves
                     twins = {~i: twin for i, twin in shared.twins.items() if i in leaves} if shared else {}
                     grads, plan.has_custom_backward = _backward(forward, guard, loss, scale, leaves | twins, sink)
                     for i in twins.keys() & grads.keys():
                         grads[~i] = sum_of_grads(grads.get(~i), grads.pop(i))  # type: ignore[assignment]
-                if plan.has_custom_backward or guard.calls > forward_calls:  # Python code ran in the backward pass
+                ran_python = plan.has_custom_backward or guard.calls > forward_calls  # in the backward pass
+                if ran_python or plan.has_compiled_code:
                     plan.needs_guard = True
                 elif is_first:
                     plan.needs_guard = plan.snapshot_cost > forward_calls
@@ -205,6 +206,7 @@ def _backward(
     others = map(found.__getitem__, found.keys() - map(id, leaves.values()))
     # A reentrant checkpoint calls backward() itself. So may a hook on another leaf, which autograd.grad wouldn't run.
     may_hide_leaves = not custom_nodes <= {internals.COMPILED_NODE} or any(map(internals.gradient_hooks, others))
+    forward.plan.has_compiled_code |= internals.COMPILED_NODE in custom_nodes
     if forward.plan.has_node_hooks is None and forward.is_eager:
         forward.plan.has_node_hooks = forward.find_node_hooks(leaves)
     may_hide_leaves |= bool(forward.plan.has_node_hooks)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from .._base import internals
+from .._base import compiler_internals, internals
 from .._base.containers import is_plain_record, map_arguments, map_tensors, tensors_in
 from .._base.errors import describe, listing, warn
 from .._base.generators import TorchGenerators
@@ -61,7 +61,13 @@ class ForwardPlan:
     """What one loss's forward passes have in common, for states of one layout on one set of devices."""
 
     def __init__(
-        self, packed: PackedState, key: LossKey, policy: Policy, mutable: Mutable, has_own_precision: bool
+        self,
+        packed: PackedState,
+        key: LossKey,
+        partitions: Collection[str],
+        policy: Policy,
+        mutable: Mutable,
+        has_own_precision: bool,
     ) -> None:
         self.key, self.mutable = key, mutable
         self.compute, self.is_half = policy.compute, policy.compute in HALF_DTYPES
@@ -89,11 +95,16 @@ class ForwardPlan:
         """Whether the first pass wrote to a buffer or replaced one. None until then."""
         self.tracks_all = False
         """Whether every trained leaf requires grad, since the loss takes an inner derivative by another loss's."""
-        self._trained = list(packed.layout.partitions_of)
+        self.has_compiled_code = any(
+            compiler_internals.compiled_call(site.module) for site in packed.layout.model.sites
+        )
+        """Whether part of the loss is `torch.compile`d. Other function modes, or other leaves that require grad, would
+        compile it again. So every pass has the guard, and tracks the leaves of the loss's inactive partitions too."""
+        self._trained, self._own = list(packed.layout.partitions_of), packed.layout.union(partitions)
 
     def tracked(self, wrt: Sequence[int]) -> Sequence[int]:
         """The ids of the leaves that require grad in a pass that is differentiated for `wrt`."""
-        return self._trained if self.tracks_all else wrt
+        return self._trained if self.tracks_all else self._own if self.has_compiled_code and self._own else wrt
 
 
 class Forward:

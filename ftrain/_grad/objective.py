@@ -115,7 +115,7 @@ class Objective:
         group = next(iter(packed.flat_buffers))
         if (plan := self._plans.get(group)) is None:
             plan = self._plans[group] = ForwardPlan(
-                packed, self.spec.key, self.policy, self.mutable, bool(self.spec.policy)
+                packed, self.spec.key, self.spec.partitions, self.policy, self.mutable, bool(self.spec.policy)
             )
         return plan
 

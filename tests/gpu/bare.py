@@ -15,7 +15,7 @@ RUNTIME = ("torch", "triton", "numpy", "optree")
 
 
 def run_with_only(packages, code, **environment):
-    """Run `code` in a new process that can import the standard library, this checkout, and `packages` with their needs."""
+    """Run `code` in a new process that can import only the standard library, ftrain, `packages` and their needs."""
     allowed = _with_requirements({"ftrain", *packages})
     modules = metadata.packages_distributions()
     blocked = {name for name, owners in modules.items() if allowed.isdisjoint(map(canonicalize_name, owners))}
