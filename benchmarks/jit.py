@@ -1,12 +1,13 @@
-"""`jit=True` beside torch and JAX. `mlp` or `transformer` selects one table."""
+"""`jit=True` beside torch and JAX. `mlp`, `transformer` or `microbatches` selects one table."""
 
 import sys
+import time
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ftrain import optim
+from ftrain import Microbatches, optim
 
 from .loops import CLIPPED_ADAMW, Runner, ftrain_loop, torch_loop
 from .measure import race, show, show_machine
@@ -68,8 +69,26 @@ def transformer() -> None:
     show("A 6-layer transformer, 16 sequences of 128 tokens", ("step", "ms", "speed"), rows)
 
 
+def microbatches() -> None:
+    """For the times to compile, point `TORCHINDUCTOR_CACHE_DIR` at an empty folder."""
+    rows = []
+    for count, length in ((4, 32), (4, 48), (16, 64)):
+        batch = Microbatches(list(torch.randint(1024, (count, 4, length + 1))))
+        loops = {
+            str(jit): ftrain_loop(next_token_loss, CLIPPED_ADAMW, Transformer(layers=2), batch, jit=jit, donate=True)
+            for jit in (True, "auto")
+        }
+        start = time.perf_counter()
+        loops["True"]()
+        first = time.perf_counter() - start
+        compiled, eager = race(loops, rounds=6, calls=2).values()
+        rows.append((count, length, f"{first:.0f}", f"{1e3 * compiled:.0f}", f"{eager / compiled:.2f}x"))
+    header = "microbatches", "tokens", "first call, s", "step, ms", "speed against the default step"
+    show("A 2-layer transformer, in microbatches of 4 sequences", header, rows)
+
+
 if __name__ == "__main__":
     show_machine()
-    for name, table in {"mlp": small_mlp, "transformer": transformer}.items():
+    for name, table in {"mlp": small_mlp, "transformer": transformer, "microbatches": microbatches}.items():
         if name in sys.argv[1:] or not sys.argv[1:]:
             table()

@@ -123,8 +123,20 @@ def test_a_cell_in_a_loop_saves_no_more_than_under_autocast(kind, device):
     state, results = step.init(model), []
     plain = saved_bytes(lambda: results.append(torch.autocast(device.type, torch.bfloat16)(loss)(model, x)))
     assert saved_bytes(lambda: results.append(step.grad(state, x))) <= 1.1 * plain
-    results[0].backward()
-    assert_close(results[1], {name: weight.grad for name, weight in model.named_parameters()}, rtol=0.05, atol=0.05)
+    torch.autocast(device.type, torch.bfloat16, cache_enabled=False)(loss)(model, x).backward()
+    assert_close(results[1], {name: weight.grad for name, weight in model.named_parameters()}, rtol=0.01, atol=0.01)
+
+
+@pytest.mark.parametrize("autodiff", ["autograd", "func"])
+def test_the_gradients_of_a_weights_many_uses_are_summed_in_float32(autodiff, device):
+    """In bf16 the sum would stall at 256."""
+
+    def many_uses(table, x):
+        return sum(nn.functional.linear(x, table.weight).float().sum() for _ in range(300))
+
+    step = make_train_step(many_uses, optim.sgd(0.1), "bf16", autodiff=autodiff)
+    grads = step.grad(step.init(nn.Embedding(2, 2).to(device)), torch.ones(1, 2, device=device))
+    assert grads["weight"].tolist() == [[300, 300], [300, 300]]
 
 
 def test_a_cast_without_a_graph_is_not_used_again(device):
