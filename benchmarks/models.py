@@ -34,13 +34,16 @@ def weights_and_gradients(shapes: Shapes, scale: float) -> tuple[dict[str, Tenso
 
 
 class Transformer(nn.Module):
-    """A language model of 6 layers, with 5.3M values at the default width."""
+    """A language model, with 5.3M values at the default sizes."""
 
-    def __init__(self, width: int = 256, vocabulary: int = 1024, context: int = 128) -> None:
+    def __init__(self, width: int = 256, vocabulary: int = 1024, context: int = 128, layers: int = 6) -> None:
         super().__init__()
         self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(context, width)
         self.layers = nn.Sequential(
-            *(nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True, norm_first=True) for _ in range(6))
+            *(
+                nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True, norm_first=True)
+                for _ in range(layers)
+            )
         )
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocabulary)
 
