@@ -147,7 +147,8 @@ def _check_elementwise(rule: Any, c: Mapping[str, Tensor]) -> None:
         list(slots) != names or not all(_same_shape_and_dtype(s, param) for s in slots.values())
         for param, slots in initial
     ):
-        raise _not_elementwise(rule, "its slots aren't each like the weights (`scalars` keeps a number for each leaf)")
+        cause = "its slots aren't each like the weights in shape and dtype (`scalars` keeps a number for each leaf)"
+        raise _not_elementwise(rule, cause)
 
     def run(values: Tensor, shape: tuple[int, ...]) -> Tensor:
         grad, param, *slots = values

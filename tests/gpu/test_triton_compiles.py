@@ -1,5 +1,6 @@
 """What a GPU would run. Triton compiles each launch of a real update, for a stand-in driver that launches nothing."""
 
+import itertools
 import re
 import subprocess
 from types import SimpleNamespace
@@ -106,9 +107,9 @@ def test_so_does_every_rule(binaries, tmp_path):
 
 
 def test_every_translation_and_schedule_compiles(binaries):
-    for function, schedule in list(zip(FUNCTIONS.values(), SCHEDULES, strict=True))[
-        (75, 80, 90).index(binaries.architecture) :: 3
-    ]:
+    assert len(FUNCTIONS) >= len(SCHEDULES)
+    pairs = list(zip(FUNCTIONS.values(), itertools.cycle(SCHEDULES)))
+    for function, schedule in pairs[(75, 80, 90).index(binaries.architecture) :: 3]:
         step, count = make_train_step(linear, rule_of(function)), len(binaries.scalars)
         step.update(step.init(torch.ones(2)), torch.ones(2))
         other = make_train_step(linear, optim.sgd(schedule))

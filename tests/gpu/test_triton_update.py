@@ -322,7 +322,10 @@ FUNCTIONS = {
     "curves": lambda g, m: g.tanh() + g.sigmoid() + g.abs().log1p() + m.expm1() + g.sin() * m.cos() + g.erf() + g.exp(),
     "tiny": lambda g, m: 1e7 * ((1e-7 * g).tanh() + (1e-7 * g).log1p() + (1e-7 * g).expm1()),
     "choices": lambda g, m: torch.where((g * m > 0) | ~(g < 1), g.sign(), m).clamp(-0.5, 0.7) + (g > m) * g.maximum(m),
-    "rounding": lambda g, m: g.floor() + m.ceil() + (2 * g).floor().div(2).round() + g % 0.75 + g // 0.5,
+    "rounding": lambda g, m: g.floor() + m.ceil() + (2 * g).floor().div(2).round() + g % 3 + g // 0.5 + g % -0.25,
+    "integers": lambda g, m: (
+        (n := (9 * g).long()) // 4 + n // -3 + n % -5 + n.div(4, rounding_mode="trunc") + (n * (2**57 + 1)) % 1000
+    ).float(),
     "decomposed": lambda g, m: (
         torch.nn.functional.softplus(g) + m.relu() + g.copysign(m - 9) + g.masked_fill(m > 0, 2.0)
     ),
@@ -360,6 +363,23 @@ def test_a_rule_with_no_triton_form_takes_the_compiled_update(launches, monkeypa
     assert_close(*(snapshot(own.update(own.init(params), grads)) for own in (step, reference)))
     assert launches == ["squares", "scalars", "compiled"]
     assert "update: compiled, as asked; no Triton kernel, because the rule calls atan2" in " ".join(repr(step).split())
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda g, m: g // 0.1, "takes // or % of floats"),
+        (lambda g, m: g % 0.1, "takes // or % of floats"),
+        (lambda g, m: g % INF, "takes // or % of floats"),
+        (lambda g, m: torch.add(g, m, out=2 * g), "calls add with out="),
+    ],
+)
+def test_what_triton_would_get_wrong_takes_the_general_update(function, cause):
+    grad = torch.tensor([1.0, 0.5, 2.0, 3.0], device=DEVICE)
+    step, reference = make_train_step(linear, rule_of(function)), step_on("reference", linear, rule_of(function))
+    state, expected = (own.update(own.init(ones(4)), grad)[0] for own in (step, reference))
+    assert_close(state.params, expected.params)
+    assert f"no Triton kernel, because the rule {cause}" in " ".join(repr(step).split())
 
 
 def test_triton_takes_its_share_of_a_mixed_state_and_none_without_jit(launches):

@@ -81,6 +81,8 @@ class Translator(internals.EagerDispatchMode):
         operands = [leaf for leaf in tree.leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         if torch.Tag.nondeterministic_seeded in func.tags or torch.Tag.data_dependent_output in func.tags:
             raise Untranslatable(f"calls {name}")
+        if "out" in kwargs:
+            raise Untranslatable(f"calls {name} with out=")
         if name in _FILLS or name == "lift_fresh" or all(self._variables.get(memory(t), "") is None for t in operands):
             result = func(*args, **kwargs)
             for tensor in tree.leaves(result):
@@ -180,11 +182,24 @@ class Translator(internals.EagerDispatchMode):
         return value if high is None else f"minimum({value}, {self.source(high, dtype)})"
 
     def _floor_divide_of(self, dtype: torch.dtype, a: Any, b: Any) -> str:
-        """Through float64, which is exact for any count of steps."""
-        return f"tl.floor({self._div_of(torch.float64, a, b)}).to({TYPES[dtype]})"
+        if not dtype.is_floating_point:
+            return f"({self.source(a, dtype)} - ({self._remainder_of(dtype, a, b)})) // {self.source(b, dtype)}"
+        x, y = self._exact_operands(dtype, a, b)
+        return f"tl.floor({x} / {y}).to({TYPES[dtype]})"
 
     def _remainder_of(self, dtype: torch.dtype, a: Any, b: Any) -> str:
-        return f"{self.source(a, dtype)} - {self._floor_divide_of(dtype, a, b)} * {self.source(b, dtype)}"
+        """With the divisor's sign, where Triton's `%` has the dividend's."""
+        if not dtype.is_floating_point:
+            x, y = self.source(a, dtype), self.source(b, dtype)
+            return f"{x} % {y} + ((({x} % {y}) != 0) & (({x} ^ {y}) < 0)).to({TYPES[dtype]}) * {y}"
+        x, y = self._exact_operands(dtype, a, b)
+        return f"({x} - tl.floor({x} / {y}) * {y}).to({TYPES[dtype]})"
+
+    def _exact_operands(self, dtype: torch.dtype, a: Any, b: Any) -> tuple[str, str]:
+        """In float64, if the floor of their quotient is exact there. For 1 and 0.1 it is 10, and torch gives 9."""
+        if isinstance(b, Tensor) or not (float(b).is_integer() or abs(math.frexp(b)[0]) == 0.5):
+            raise Untranslatable("takes // or % of floats, by other than a whole number or a power of two")
+        return f"{self.source(a, dtype)}.to(tl.float64)", f"{self.source(b, dtype)}.to(tl.float64)"
 
     def _copy(self, tensor: Tensor, result: Tensor) -> str | None:
         if (columns := self.columns.get(memory(tensor))) is None:
@@ -225,5 +240,7 @@ def literal(tensor: Tensor) -> str:
 
 
 def _quotient(a: str, b: str, dtype: torch.dtype) -> str:
-    """Triton's `/` is approximate in float32."""
+    """Triton's `/` is approximate in float32. Integers come from torch's decompositions, which round towards zero."""
+    if not dtype.is_floating_point:
+        return f"({a} // {b})"
     return f"tl.div_rn({a}, {b})" if dtype == torch.float32 else f"({a} / {b})"
