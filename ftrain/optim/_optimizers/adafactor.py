@@ -14,7 +14,7 @@ from ..._optim_core.hyper import Hyper, hyperparameter
 from ..._optim_core.stage import Result, Slots
 from .._arguments import check_length, check_real, fixed_number
 from .._rule import Rule
-from .._terms import beside, decay_coefficient, decayed, norm
+from .._terms import decay_coefficient, decayed
 
 
 @dataclass(frozen=True)
@@ -72,19 +72,20 @@ class adafactor(Rule):
         tiny = torch.finfo(param.dtype).eps if self.eps[0] is None else self.eps[0]
         step_size = c["rate"] * _rms(param).clamp(min=self.eps[1])
         grad, param = decayed(grad, param, c["decay"], self.maximize, decoupled=True)
+        # Keep this order of operations: a resumed run follows its rounding wherever a gradient is only noise.
         square = grad * grad
         if "variance" in slots:
-            new = {"variance": slots["variance"].lerp(square, c["intake"])}
-            deviation = safe_sqrt(new["variance"])
+            variance = slots["variance"].lerp(square, c["intake"])
+            new = {"variance": variance}
         else:
             rows = slots["row_var"].lerp(square.mean(-1, keepdim=True), c["intake"])
             columns = slots["col_var"].lerp(square.mean(-2, keepdim=True), c["intake"])
-            deviation = safe_sqrt(rows / rows.mean(-2, keepdim=True).clamp(min=tiny)) * safe_sqrt(columns)
+            variance = rows / rows.mean(-2, keepdim=True).clamp(min=tiny) * columns
             new = {"row_var": rows, "col_var": columns}
         # Clamp after the square root: eps[0] is often 1e-30, whose square would underflow.
-        update = grad / deviation.clamp(min=tiny)
-        return torch.addcmul(param, -step_size / (_rms(update) / c["d"]).clamp(min=1), update), new
+        update = grad / safe_sqrt(variance).clamp(min=tiny)
+        return param - step_size / (_rms(update) / c["d"]).clamp(min=1) * update, new
 
 
 def _rms(tensor: Tensor) -> Tensor:
-    return norm(tensor) / beside(tensor, math.sqrt(tensor.numel()))
+    return safe_sqrt(tensor.square().mean())
