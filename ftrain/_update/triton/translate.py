@@ -196,7 +196,7 @@ class Translator(internals.EagerDispatchMode):
         return f"({x} - tl.floor({x} / {y}) * {y}).to({TYPES[dtype]})"
 
     def _exact_operands(self, dtype: torch.dtype, a: Any, b: Any) -> tuple[str, str]:
-        """In float64, if the floor of their quotient is exact there. For 1 and 0.1 it is 10, and torch gives 9."""
+        """`a` and `b` in float64. Refuses a divisor such as 0.1, where `floor(a / b)` can differ from `a // b`."""
         if isinstance(b, Tensor) or not (float(b).is_integer() or abs(math.frexp(b)[0]) == 0.5):
             raise Untranslatable("takes // or % of floats, by other than a whole number or a power of two")
         return f"{self.source(a, dtype)}.to(tl.float64)", f"{self.source(b, dtype)}.to(tl.float64)"

@@ -72,7 +72,8 @@ class adafactor(Rule):
         tiny = torch.finfo(param.dtype).eps if self.eps[0] is None else self.eps[0]
         step_size = c["rate"] * _rms(param).clamp(min=self.eps[1])
         grad, param = decayed(grad, param, c["decay"], self.maximize, decoupled=True)
-        # Keep this order of operations: a resumed run follows its rounding wherever a gradient is only noise.
+        # Reordering this arithmetic changes where a resumed run ends: Adafactor scales a gradient that is only
+        # rounding error, such as that of a bias before BatchNorm, up to a visible step.
         square = grad * grad
         if "variance" in slots:
             variance = slots["variance"].lerp(square, c["intake"])
