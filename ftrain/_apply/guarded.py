@@ -81,7 +81,8 @@ def _was_quiet(guard: ApplyGuard, private: Sequence[Tensor], result: Any) -> boo
 
 def _refuse_derivative(packed: PackedState) -> None:
     if is_differentiating() and any(
-        weight.requires_grad or internals.level_of(weight) > 0 for weight in packed.weights()
+        isinstance(weight, Tensor) and (weight.requires_grad or internals.level_of(weight) > 0)
+        for weight in packed.stored_weights()
     ):
         raise RuntimeError(
             "step.apply records no graph, so the derivative through this state's weights would be lost. Use "

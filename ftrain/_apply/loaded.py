@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._base import internals
 from .._base.containers import map_arguments
@@ -19,7 +19,7 @@ from .._grad.masters import Masters
 from .._grad.upcast import Upcast
 from .._state.averages import averaged_buffers, averaged_weights
 from .._state.packed import PackedState
-from .._state.slots import HALF
+from .._state.slots import HALF, WEIGHTS
 from .guard import ApplyGuard
 
 
@@ -31,15 +31,19 @@ class Loaded:
     ) -> None:
         layout, is_half = packed.layout, policy.compute in HALF_DTYPES
         self.packed, self.policy, self.is_half = packed, policy, is_half
+        weights: Sequence[Tensor]
         if averaged or layout.shard_specs:
             weights = full_weights(layout, averaged_weights(packed) if averaged else packed.weights(), "step.apply")
             halves = []
         else:  # where a state has no half copy yet, autocast makes each leaf's when it is needed
-            weights, halves = packed.weights(), [g for g, by_key in packed.flat_buffers.items() if HALF in by_key]
-        found = packed.weights_of(halves, low_precision=True)
+            weights = packed.weights()
+            halves = [
+                group for group, by_key in packed.flat_buffers.items() if HALF in by_key or WEIGHTS in group.narrow
+            ]
+        found = packed.forward_weights_of(halves)
         found |= {i: internals.copy_on_write(weights[i]) for i in layout.mutable}
         maker = LeafMaker(packed, parameters, is_half, is_eager=not is_transformed())
-        self.weights = maker.complete(list(map(found.get, range(len(weights)), weights)), {}, None)
+        self.weights = maker.complete([found[i] if i in found else weights[i] for i in range(len(weights))], {}, None)
         self.half_leaf_ids = [i for group in halves for i in group.leaf_ids]
         buffers = averaged_buffers(packed) if averaged else packed.buffers
         self.buffers = private_buffers(buffers, layout.model, maker, self.weights, internals.copy_on_write)

@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from .errors import unknown
+from .errors import listing, unknown
+from .numbers import is_integer
 from .selectors import Selector, check_selector
 from .tensors import HALF_DTYPES, real
 
@@ -24,12 +26,19 @@ class Policy:
             norm layers and embedding modules always do.
         emulate: Whether half-precision matrix products on a CPU are computed in float32 and rounded, as a GPU's matrix
             units do. The default is to do so unless the CPU has such units itself.
+        master_bits: With 24, a master weight is stored as its half copy and an 8-bit correction. With 16, it is the
+            half copy alone. Updates are then rounded stochastically, from the state's seed.
+        slot_bits: With 16 or 8, the slots of an elementwise rule are stored that narrow. The rule runs in float32.
+
+    >>> seven_bytes = ftrain.Policy(torch.bfloat16, master_bits=24, slot_bits=8)
     """
 
     compute: torch.dtype = torch.float16
     keep_fp32: Selector = None
     _: KW_ONLY
     emulate: bool | None = None
+    master_bits: Literal[32, 24, 16] = 32
+    slot_bits: Literal[32, 16, 8] = 32
 
     def __post_init__(self) -> None:
         if self.compute not in _DTYPES.values():
@@ -38,6 +47,19 @@ class Policy:
             raise ValueError(f"emulate must be None, False or True, not {self.emulate!r}.")
         if self.keep_fp32 is not None:
             check_selector(self.keep_fp32, "keep_fp32")
+        for name, widths in (("master_bits", (32, 24, 16)), ("slot_bits", (32, 16, 8))):
+            if not is_integer(bits := getattr(self, name)) or bits not in widths:
+                raise ValueError(f"{name} must be one of the integers {listing(widths)}, not {bits!r}.")
+            object.__setattr__(self, name, int(bits))
+        if self.master_bits < 32 and self.compute == torch.float32:
+            raise ValueError(
+                f"master_bits={self.master_bits} builds on the weights' half copy, and torch.float32 has none. Compute "
+                "in torch.bfloat16 or torch.float16, or narrow the slots alone, with slot_bits."
+            )
+
+
+def is_narrow(policy: Policy) -> bool:
+    return min(policy.master_bits, policy.slot_bits) < 32
 
 
 def as_policy(precision: str | Policy) -> Policy:

@@ -21,7 +21,7 @@ from .._base.errors import listing
 from .._base.tensors import CPU
 from .chunks import Checksums, chunks, filled, is_bare, memory, split
 
-FORMAT = 2
+FORMAT = 3
 """The newest. A file gets the oldest format that can hold it, so that older releases open it if they can."""
 METADATA = "__metadata__"
 _LARGEST_HEADER = 100_000_000

@@ -8,10 +8,12 @@ from torch import Tensor
 from .._base.tensors import CPU
 from .._modules.model import all_buffers
 from .._optim_core.fused_chain import COUNT
+from .._state.narrow import NarrowLeaf, Stored
 from .._state.packed import PackedState
 from .attributes import encode_attributes, without_attributes
 from .container import Source, dtype_name
 from .extra_state import encode_extra_state
+from .narrow import encode_narrow
 from .values import Encoder, Node, fingerprint
 
 _PREFIX = "ftrain"
@@ -24,7 +26,7 @@ def describe_state(packed: PackedState, extra: Any, frozen: bool) -> tuple[dict[
     """
     encoder, layout = Encoder(), packed.layout
     description = {
-        "weights": [_weight(encoder, packed, i, weight, frozen) for i, weight in enumerate(packed.weights())],
+        "weights": [_weight(encoder, packed, i, weight, frozen) for i, weight in enumerate(packed.stored_weights())],
         "buffers": _buffers(encoder, without_attributes(packed)),
         "partitions": {name: _partition(encoder, packed, name) for name in layout.members},
         "losses": [_loss(encoder, packed, key) for key in layout.losses],
@@ -40,7 +42,7 @@ def describe_state(packed: PackedState, extra: Any, frozen: bool) -> tuple[dict[
     if packed.buffer_averages:
         description["buffer_averages"] = encoder.value(packed.buffer_averages, f"{_PREFIX}/buffer_averages")
     is_newer = attributes or extra_state or packed.buffer_averages or layout.static
-    return description, encoder.sources, 2 if is_newer else encoder.needs_format
+    return description, encoder.sources, max(2 if is_newer else 1, encoder.needs_format)
 
 
 def slots_of(packed: PackedState, name: str) -> dict[str, Any]:
@@ -48,12 +50,12 @@ def slots_of(packed: PackedState, name: str) -> dict[str, Any]:
     layout, storage = packed.layout, packed.layout.storage[name]
     if storage.unfused_rules:
         return packed.unpacked_slots[name]
-    found: dict[str, dict[int, Tensor]] = {slot: {} for slot in (*storage.scalars, *storage.slots)}
+    found: dict[str, dict[int, Stored]] = {slot: {} for slot in (*storage.scalars, *storage.slots)}
     for group in (group for group in packed.flat_buffers if name in group.partitions):
         for slot in storage.scalars:
             found[slot].update(zip(group.leaf_ids, packed.scalars[group][name, slot].unbind()))
         for slot in storage.slots:
-            found[slot].update(zip(group.leaf_ids, packed.flat_buffers[group][name, slot].leaves))
+            found[slot].update(zip(group.leaf_ids, packed.flat_buffers[group][name, slot].stored_leaves))
     return {slot: {layout.paths[i]: by_leaf[i] for i in layout.members[name]} for slot, by_leaf in found.items()}
 
 
@@ -66,7 +68,7 @@ def buffer_names(packed: PackedState) -> dict[str, list[str]]:
     return names
 
 
-def _weight(encoder: Encoder, packed: PackedState, i: int, weight: Tensor, frozen: bool) -> dict[str, Any]:
+def _weight(encoder: Encoder, packed: PackedState, i: int, weight: Stored, frozen: bool) -> dict[str, Any]:
     layout, leaf = packed.layout, packed.layout.leaves[i]
     entry = {
         "names": layout.model.index.names[i],
@@ -75,6 +77,10 @@ def _weight(encoder: Encoder, packed: PackedState, i: int, weight: Tensor, froze
         "given": dtype_name(leaf.given),
         "half": leaf.half and dtype_name(leaf.half),
     }
+    if isinstance(weight, NarrowLeaf):
+        return entry | {
+            "value": encode_narrow(encoder, weight, layout.paths[i], f"{_PREFIX}/correction/{layout.paths[i]}")
+        }
     if i not in packed.frozen or (frozen and leaf.shard_spec):
         return entry | {"value": _like_leaf(encoder, packed, i, weight, layout.paths[i])}
     if frozen:
@@ -112,6 +118,8 @@ def _partition(encoder: Encoder, packed: PackedState, name: str) -> dict[str, An
     leaf_ids = {layout.paths[i]: i for i in layout.members[name]}
 
     def node(slot: str, path: str, value: Any) -> Node:
+        if isinstance(value, NarrowLeaf):
+            return encode_narrow(encoder, value, f"{where}/{slot}/{path}", f"{_PREFIX}/scales/{name}/{slot}/{path}")
         if slot in storage.slots:
             return _like_leaf(encoder, packed, leaf_ids[path], value, f"{where}/{slot}/{path}")
         return encoder.value(value, f"{where}/{slot}/{path}", packed.devices[leaf_ids[path]])

@@ -19,6 +19,7 @@ from .._base.errors import listing
 from .._base.paths import join
 from .._base.tensors import address, alias
 from .._modules.binding import Binding, check_modules
+from .._state.narrow import NarrowLeaf
 from .._state.packed import PackedState
 from .container import Reader
 from .values import Encoder, Node, decode, fingerprint, read_tensor
@@ -54,7 +55,11 @@ def _extra_state(packed: PackedState) -> dict[str, tuple[str, Any]]:
     if not (sites := [site for site in model.sites if internals.may_have_extra_state(site.module)]):
         return {}
     check_modules(model, packed.devices)
-    weights = [_for_module(packed, i, weight) for i, weight in enumerate(packed.weights())]
+    needed, weights = {i for site in sites for i in site.params.values()}, []
+    for i, weight in enumerate(packed.stored_weights()):
+        if isinstance(weight, NarrowLeaf):
+            weight = weight.decode() if i in needed else weight.tensors[0]
+        weights.append(_for_module(packed, i, weight))
     found = {}
     with Binding(model) as binding:
         binding.bind(weights, packed.buffers, alias)

@@ -12,13 +12,15 @@ from .._state.averages import carried_buffer_averages
 from .._state.flat_buffer import FlatBuffer
 from .._state.flat_group import FlatGroup
 from .._state.loss_scale import ScaleState
+from .._state.narrow import NarrowBuffer, NarrowLeaf, check_storable
 from .._state.packed import PackedState
-from .._state.slots import WEIGHTS
+from .._state.slots import WEIGHTS, Key
 from .attributes import read_attributes, without_attributes
 from .chunks import chunks
 from .container import Reader, dtype_name, named_dtype
 from .extra_state import check_extra_state
 from .match import Entry, Match, is_external, loss_key
+from .narrow import read_as_stored, read_wide
 from .values import Node, decode, outline, parts, read_tensor
 
 
@@ -37,9 +39,9 @@ def whole_state(reader: Reader, like: PackedState) -> PackedState:
             nodes = {match.leaf_ids[path]: node for path, node in saved["slots"][slot]["leaves"].items()}
             for group in (group for group in like.flat_buffers if name in group.partitions):
                 if slot in storage.slots:
-                    flat_buffers[group][name, slot] = flat_buffer = _empty(group)
-                    for i, target in zip(group.leaf_ids, flat_buffer.leaves):
-                        _fill(match, i, nodes[i], target)
+                    flat_buffers[group][name, slot] = flat_buffer = _empty(group, (name, slot))
+                    for i, target in zip(group.leaf_ids, flat_buffer.stored_leaves):
+                        _fill(match, i, nodes[i], target, slot)
                 else:
                     scalars[group][name, slot] = like.scalars[group][name, slot].new_empty(len(group.leaf_ids))
                     for i, target in zip(group.leaf_ids, scalars[group][name, slot].unbind()):
@@ -61,8 +63,10 @@ def whole_state(reader: Reader, like: PackedState) -> PackedState:
     return checked(match, replace(new, buffer_averages=carried_buffer_averages(new, saved_averages, like)))
 
 
-def _empty(group: FlatGroup) -> FlatBuffer:
+def _empty(group: FlatGroup, key: Key) -> FlatBuffer:
     """An uninitialized flat buffer. Only the padding is zeroed, since the rest is about to be written."""
+    if key in group.narrow:
+        return NarrowBuffer.empty(group, group.narrow[key])
     flat = group.pool.empty(group.shape, group.dtype, group.device, keep=0)
     for leaf, start, end in zip(group.leaves, group.offsets, group.offsets[1:]):
         if start + leaf.size < end:
@@ -71,23 +75,41 @@ def _empty(group: FlatGroup) -> FlatBuffer:
 
 
 def read_weights(match: Match, group: FlatGroup) -> FlatBuffer:
-    flat_buffer = _empty(group)
-    for i, target, old in zip(group.leaf_ids, flat_buffer.leaves, match.like.flat_buffers[group][WEIGHTS].leaves):
-        if (node := match.weights.get(i, {}).get("value")) is None:
-            target.copy_(old)
-        else:
+    flat_buffer, like = _empty(group, WEIGHTS), match.like.flat_buffers[group][WEIGHTS]
+    for i, target, old in zip(group.leaf_ids, flat_buffer.stored_leaves, like.stored_leaves):
+        if (node := match.weights.get(i, {}).get("value")) is not None:
             _fill(match, i, node, target)
+        elif isinstance(target, NarrowLeaf):
+            target.fill(old)
+        else:
+            target.copy_(old)
     return flat_buffer
 
 
-def _fill(match: Match, i: int, node: Node, target: Tensor) -> Tensor:
+def _fill(match: Match, i: int, node: Node, target: Any, slot: str | None = None) -> Any:
     """Read leaf `i`, or one of its slots, into `target`. For a local shard, the checksum needs the full tensor read."""
     shard_spec = match.layout.shard_specs.get(i)
-    if node["type"] == "tensor" and not shard_spec:
+    if isinstance(target, NarrowLeaf):
+        if not read_as_stored(match.reader, node, target):
+            _check_storable(match, i, slot, full := read_wide(match.reader, node), target)
+            target.fill(shard_spec.to_local(full) if shard_spec else full)
+    elif node["type"] == "tensor" and not shard_spec:
         match.reader.read_by_verify(node["key"], target)
-        return target
-    full = read_tensor(match.reader, node).to_dense()
-    return target.copy_(shard_spec.to_local(full) if shard_spec else full)
+    else:
+        full = read_wide(match.reader, node)
+        target.copy_(shard_spec.to_local(full) if shard_spec else full)
+    return target
+
+
+def _check_storable(match: Match, i: int, slot: str | None, values: Tensor, target: NarrowLeaf) -> None:
+    try:
+        if slot is None:
+            check_weight(match.layout.paths[i], values, target.leaf.half)
+        else:
+            check_storable(values, target.spec, f"The saved {slot!r} of {match.layout.paths[i]!r}")
+    except ValueError:
+        match.reader.verify()  # a damaged file is the likelier cause
+        raise
 
 
 def read_frozen(match: Match) -> dict[int, Tensor]:
@@ -120,6 +142,8 @@ def _read_like(match: Match, node: Node, old: Tensor) -> Tensor:
     """Read a tensor with the layout of `old`. Returns `old` if they are equal, so a frozen base isn't held twice."""
     if node["type"] == "tensor" and old.layout == torch.strided and parts(old):
         new = match.reader.read(node["key"], torch.empty_like(old))
+    elif node["type"] == "narrow":
+        new = read_wide(match.reader, node).to(old.device, old.dtype)
     else:
         new = read_tensor(match.reader, node, old.device, old.dtype)
     before, after = parts(old) or {}, parts(new) or {}

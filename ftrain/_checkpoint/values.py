@@ -94,7 +94,7 @@ class Encoder:
         if kind in _SEQUENCES.values():
             return {"type": kind.__name__, "items": each(value)}
         if isinstance(value, tuple) and optree.is_namedtuple(value):
-            self.needs_format = 2
+            self.needs_format = max(self.needs_format, 2)
             fields = [*optree.namedtuple_fields(value)]
             return {"type": "namedtuple", "items": each(value), "name": kind.__name__, "fields": fields}
         if kind in _MAPPINGS.values():

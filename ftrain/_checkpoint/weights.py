@@ -1,5 +1,6 @@
 """`load(..., only_weights=selector)`: loads a checkpoint's weights and buffers, and keeps the rest of the state."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from .._base.selectors import Selector, check_selector, select
 from .._base.tensors import real
 from .._distributed.process_groups import ProcessGroups
 from .._state.averages import carried_buffer_averages
+from .._state.narrow import DecodedLeaves, decoded, wide_copy
 from .._state.packed import PackedState
 from .._state.slots import HALF, WEIGHTS
 from .attributes import read_attributes, without_attributes
@@ -58,7 +60,7 @@ def _chosen(reader: Reader, like: PackedState, selector: Selector) -> tuple[set[
     """The paths of the selected leaves and buffers. A pytree of bools selects the buffers under its true branches."""
     check_selector(selector, "only_weights")
     index, buffers = like.layout.model.index, _buffers(reader, like)
-    weights = [like.layout.as_dtensor(i, weight) for i, weight in enumerate(like.weights())]
+    weights = like.weights_to_select({})
     flags = by_path(selector)
     if all(isinstance(flag, bool | np.bool_) for flag in flags.values()):
         leaves = select(selector, index, weights, "only_weights")
@@ -68,7 +70,9 @@ def _chosen(reader: Reader, like: PackedState, selector: Selector) -> tuple[set[
         names, paths = buffer_names(like), list(buffers)
         all_names = (*index.names, *(tuple(names.get(path, [path])) for path in paths))
         both = Index(tree.structure([0] * len(all_names)), tuple(range(len(all_names))), all_names)
-        selected_ids = select(selector, both, [*weights, *buffers.values()], "only_weights")
+        selected_ids = select(
+            selector, both, DecodedLeaves([*weights.stored, *buffers.values()], decoded), "only_weights"
+        )
         leaves = {i for i in selected_ids if i < len(weights)}
         taken = {paths[i - len(weights)] for i in selected_ids - leaves}
     if not leaves and not taken:
@@ -108,11 +112,11 @@ def _restart_copies(old: PackedState, new: PackedState, process_groups: ProcessG
                 new.unpacked_slots[name] = new.unpacked_slots[name] | {slot: tree.map(torch.clone, copies)}
             for group_buffers in new.flat_buffers.values():
                 if (name, slot) in group_buffers:
-                    group_buffers[name, slot] = group_buffers[WEIGHTS].copy()
+                    group_buffers[name, slot] = wide_copy(group_buffers[WEIGHTS])
 
 
 def _is_copy(
-    slot: str, values: Any, leaf_ids: dict[str, int], weights: list[Tensor], process_groups: ProcessGroups | None
+    slot: str, values: Any, leaf_ids: dict[str, int], weights: Sequence[Tensor], process_groups: ProcessGroups | None
 ) -> bool:
     def are_equal(value: Any, weight: Tensor) -> bool:
         is_alike = isinstance(value, Tensor) and (real(value).dtype, value.device) == (weight.dtype, weight.device)

@@ -15,6 +15,7 @@ from .._base.errors import listing
 from .._base.tensors import as_bytes, constants, is_readable, to_device_async
 from .._state.flat_buffer import FlatBuffer
 from .._state.flat_group import FlatGroup
+from .._state.narrow import NarrowLeaf
 from .._state.packed import PackedState
 from .._state.pool import Pool
 from .._state.slots import HALF
@@ -149,7 +150,8 @@ def differs_across_ranks(process_groups: ProcessGroups, packed: PackedState) -> 
     """Whether this rank's weights, slots or counts differ by checksum from the first rank's with the same shards."""
     by_axes = defaultdict(list, {(): tree.leaves([packed.unpacked_slots, packed.counts, *packed.scalars.values()])})
     for flat_buffer in _flat_buffers(packed):
-        by_axes[_shard_axes(flat_buffer.group)] += flat_buffer.leaves
+        for leaf in flat_buffer.stored_leaves:
+            by_axes[_shard_axes(flat_buffer.group)] += leaf.tensors if isinstance(leaf, NarrowLeaf) else [leaf]
     for i in packed.layout.frozen:
         by_axes[shard_spec.axes if (shard_spec := packed.layout.shard_specs.get(i)) else ()].append(packed.frozen[i])
     checksums = {axes: _checksum(tensors, packed.scalar_device) for axes, tensors in by_axes.items()}

@@ -106,11 +106,8 @@ def broadcast_state(process_groups: ProcessGroups, packed: PackedState, slots: b
         return new
     for group, flat_buffers in new.flat_buffers.items():
         shard_spec = group.leaves[0].shard_spec
-        for flat_buffer in flat_buffers.values():
-            assert flat_buffer.flat is not None
-            flat_buffer.flat.copy_(
-                process_groups.broadcast(flat_buffer.flat, but=shard_spec.axes if shard_spec else ())
-            )
+        for part in (part for flat_buffer in flat_buffers.values() for part in flat_buffer.parts):
+            part.copy_(process_groups.broadcast(part, but=shard_spec.axes if shard_spec else ()))
     scalars = {}
     for group, vectors in new.scalars.items():
         order = torch.tensor(group.leaf_ids).argsort()  # the packing order depends on this rank's shard shapes

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base.tensors import HALF_DTYPES
+from .._state.codecs import Corrected
 from .in_place import edits_first_argument
 from .masters import ARITHMETIC, MASTER
 
@@ -37,6 +38,7 @@ _ARITHMETIC = _functions(" ".join(name for name in ARITHMETIC if not edits_first
 _ARITHMETIC |= _functions("float double")
 _ALL = _ARITHMETIC | _EMBEDDINGS | _LOOK_UPS | _PENALTIES | _PRODUCTS | _CONTRACTIONS | _BLENDS | _ASSIGNMENTS
 _ALL |= _IN_FLOAT32
+_CORRECTED = {dtype: Corrected(dtype) for dtype in HALF_DTYPES}
 
 
 def call_compiled(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -71,7 +73,12 @@ def call_compiled(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping
 
 
 def _widened(x: Any) -> Any:
-    return x.float() + (getattr(x, MASTER) - x.detach()) if isinstance(x, Tensor) and hasattr(x, MASTER) else x
+    if not isinstance(x, Tensor) or not hasattr(x, MASTER):
+        return x
+    master = getattr(x, MASTER)
+    if master.dtype == torch.int8:
+        master = _CORRECTED[x.dtype].decode(x.detach().float(), master.float())
+    return x.float() + (master - x.detach())
 
 
 def _picks_rows(index: Any) -> bool:

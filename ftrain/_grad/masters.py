@@ -12,6 +12,7 @@ from torch import Tensor
 from .._base import internals
 from .._base.errors import warn
 from .._base.tensors import HALF_DTYPES, address
+from .._state.narrow import NarrowLeaf
 from .._state.packed import PackedState
 from .in_place import edits_first_argument
 
@@ -107,9 +108,13 @@ class Masters:
         return is_half and not value.requires_grad and id(value) not in self.ids
 
     def attach(self, weights: Sequence[Tensor]) -> None:
-        """Put each master on its weight, where `torch.compile`d code can find it."""
+        """Put each master on its weight, where `torch.compile`d code can find it. Of a narrow one, its last part."""
+        layout, stored = self.packed.layout, self.packed.stored_weights()
         for i in self._leaves.values():
-            if (master := self._master_of(weights[i])) is not None:
+            own = stored[i]
+            if isinstance(own, NarrowLeaf) and own.spec.dtype == weights[i].dtype and i not in layout.shard_specs:
+                setattr(weights[i], MASTER, own.tensors[-1])
+            elif (master := self._master_of(weights[i])) is not None:
                 setattr(weights[i], MASTER, master)
 
     def remember(self, view: Tensor, source: Tensor, make: Callable[[Tensor], Tensor]) -> None:
@@ -127,7 +132,7 @@ class Masters:
         return None if master is None else view.make(master)
 
     @cached_property
-    def _masters(self) -> list[Tensor]:
+    def _masters(self) -> Sequence[Tensor]:
         return self.packed.weights()
 
     def _warn_of_shards(self, args: Sequence[Any]) -> None:

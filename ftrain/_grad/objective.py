@@ -122,11 +122,9 @@ class Objective:
     def weights(self, packed: PackedState) -> list[Tensor]:
         """Every leaf, in the dtype in which this loss gets it."""
         if not self.spec.policy:
-            return packed.weights(low_precision=True)
-        weights = packed.weights()
-        for i in self.plan(packed).half_leaf_ids:
-            weights[i] = weights[i].to(self.policy.compute)
-        return weights
+            return packed.forward_weights()
+        halves = set(self.plan(packed).half_leaf_ids)
+        return [weight.to(self.policy.compute) if i in halves else weight for i, weight in enumerate(packed.weights())]
 
     def evaluate(
         self,

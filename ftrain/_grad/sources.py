@@ -168,19 +168,17 @@ class LossGrads:
             return packed.buffers
         if not self._shared.has_started:
             has_own_precision = self.objectives[key].spec.policy is not None
-            self._shared.start(
-                packed, packed.weights(low_precision=True) if has_own_precision else weights, over_microbatches
-            )
+            self._shared.start(packed, packed.forward_weights() if has_own_precision else weights, over_microbatches)
         return self._shared.begin_loss(packed)
 
     def _weights_for_loss(self, packed: PackedState) -> list[Tensor]:
         """With several losses, only the groups that were updated since the last one are read again."""
         if self._cache is None or self._last is None or packed.layout.mutable:
-            weights = packed.weights(low_precision=True)
+            weights = packed.forward_weights()
         else:
             before, weights = self._last
             updated = compress(packed.flat_buffers, map(operator.is_not, packed.flat_buffers.values(), before))
-            for i, weight in packed.weights_of(updated, low_precision=True).items():
+            for i, weight in packed.forward_weights_of(updated).items():
                 weights[i] = weight
         if self._cache is not None:
             self._last = list(packed.flat_buffers.values()), weights

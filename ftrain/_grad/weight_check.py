@@ -18,9 +18,8 @@ from torch import Tensor
 from .._base import internals
 from .._base.errors import listing
 from .._base.tensors import CPU, as_bytes
-from .._state.flat_group import BLOCK
 from .._state.packed import PackedState
-from .._state.slots import WEIGHTS
+from .._state.slots import BLOCK, WEIGHTS
 from .errors import UnsupportedLossError, weight_was_edited
 
 _LARGEST = 1 << 24

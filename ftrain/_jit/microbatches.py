@@ -109,6 +109,5 @@ def _weights_alone(packed: PackedState, moved: Mapping[int, Tensor]) -> PackedSt
         group: {key: by_key[key].packed() for key in keys if key in by_key}
         for group, by_key in (packed.with_masters(moved) if moved else packed).flat_buffers.items()
     }
-    return packed.replace(
-        flat_buffers=flat_buffers, scalars={}, unpacked_slots={}, counts={}, buffer_averages={}, scales={}
-    )
+    unread = ("scalars", "unpacked_slots", "counts", "buffer_averages", "scales", "rounding_seeds")
+    return packed.replace(flat_buffers=flat_buffers, **{field: {} for field in unread})

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, TypeAlias
 
 import torch
@@ -15,6 +16,7 @@ from .._base.modes import NO_CONTEXT
 from .._modules.mutable_value import split_tensors
 from .._state.flat_buffer import FlatBuffer
 from .._state.flat_group import FlatGroup
+from .._state.narrow import NarrowBuffer
 from .._state.packed import PackedState, half_copy
 from .._state.slots import HALF, WEIGHTS, Key
 from .._update.operands import allocate
@@ -27,7 +29,7 @@ from .signature import Signature, of_tensor
 Traced: TypeAlias = Callable[[PackedState, Any], tuple[PackedState, Any, Any]]
 """From a state and arguments to the next state, a pytree of tensors, and anything else that may hold tensors."""
 
-_FIELDS = ("frozen", "scalars", "unpacked_slots", "counts", "buffers", "buffer_averages", "scales")
+_FIELDS = ("frozen", "scalars", "unpacked_slots", "counts", "buffers", "buffer_averages", "scales", "rounding_seeds")
 _fields, _buffer_key = operator.attrgetter(*_FIELDS), operator.attrgetter("shape", "dtype", "device")
 
 
@@ -45,17 +47,24 @@ class TraceInputs:
         if not packed.calls or not all(map(Tensor.is_contiguous, self.others)):
             start = len(packed.frozen)
             self.others[start:] = [tensor.contiguous() for tensor in self.others[start:]]
-        self.tensors: list[Any] = [flat_buffer.flat for flat_buffer in self.flat_buffers.values()]
+        self.tensors = [part for flat_buffer in self.flat_buffers.values() for part in flat_buffer.parts]
+        self.part_count = len(self.tensors)
         self.tensors += self.others + self.signature.tensors
         buffers = tuple(map(_buffer_key, split_tensors(packed.buffers)[0].values()))  # the layout fixes all else
         strides = tuple(map(Tensor.stride, packed.frozen.values()))
-        self.key = self.structure, self.signature.key, buffers, strides, torch.get_default_dtype()
+        kinds = tuple(map(type, self.flat_buffers.values()))  # `sam` moves narrow weights into wide buffers
+        self.key = self.structure, self.signature.key, buffers, strides, kinds, torch.get_default_dtype()
+
+    def positions(self, wanted: Sequence[tuple[FlatGroup, Key]]) -> list[int]:
+        """Where the parts of some flat buffers are in `tensors`."""
+        owners = [owner for owner, flat_buffer in self.flat_buffers.items() for _ in flat_buffer.parts]
+        return [k for each in wanted for k, owner in enumerate(owners) if owner == each]
 
     def rebuilt(self, tensors: Sequence[Tensor]) -> tuple[PackedState, Any]:
         """The state and the arguments, with `tensors` in place of their own."""
         stream, flat_buffers = iter(tensors), {group: dict[Key, FlatBuffer]() for group in self.packed.flat_buffers}
-        for group, key in self.flat_buffers:
-            flat_buffers[group][key] = FlatBuffer(group, next(stream))
+        for (group, key), flat_buffer in self.flat_buffers.items():
+            flat_buffers[group][key] = flat_buffer.with_parts([next(stream) for _ in flat_buffer.parts])
         fields = self.structure.unflatten([next(stream) for _ in self.others])
         fakes = {id(tensor): next(stream) for tensor in self.signature.tensors}
         arguments = map_tensors(lambda tensor: fakes.get(id(tensor), tensor), self.arguments, objects=True)
@@ -73,14 +82,14 @@ class Trace:
             with draws, forbid_host_rng("A schedule, a rule or batch_weight"):
                 new, report, self._aux = run_step(old, arguments)
             changed = {
-                (group, key): _ready(by_key, key, False).flat
+                (group, key): _ready(by_key, key, False).parts
                 for group, by_key in new.flat_buffers.items()
                 for key in _keys(group, by_key)
                 if by_key.get(key) is not old.flat_buffers[group][key]
             }
             self._written = list(changed)
             moved = {i: new.frozen[i] for i in new.layout.mutable}
-            leaves, self._structure = tree.flatten((moved, [getattr(new, field) for field in _FIELDS[1:]], report))
+            leaves, self._structure = tree.flatten((moved, [getattr(new, field) for field in _FIELDS[1:-1]], report))
             self._in_aux: list[Tensor] = []
             map_tensors(lambda tensor: self._in_aux.append(tensor) or tensor, self._aux, objects=True)  # type: ignore[func-returns-value]
             positions = {id(tensor): k for k, tensor in enumerate(tensors)}
@@ -89,25 +98,25 @@ class Trace:
             self._positions, self._count = [positions[id(leaf)] for leaf in leaves], len(computed)
             """Of each leaf, among the inputs and then the results. An input that is passed on is no result."""
             results = [leaf.contiguous() for leaf in computed] + [tensor.clone() for tensor in self._in_aux]
-            return [*changed.values(), *results]  # type: ignore[list-item]
+            return [*chain(*changed.values()), *results]
 
         self._graph = interruptible(Graph, function, inputs.tensors)
         self.captured, self.draws = self._graph.captured, bool(draws.drawn)
         self.captured_key = list(map(of_tensor, self.captured))
         if self.donate:
-            self._graph.overwrite(list(map(list(inputs.flat_buffers).index, self._written)))
+            self._graph.overwrite(inputs.positions(self._written))
         else:
-            self._graph.write_to_new_inputs([inputs.flat_buffers[position].flat for position in self._written])
+            self._graph.write_to_new_inputs([inputs.tensors[k] for k in inputs.positions(self._written)])
 
     def compile(self, inputs: TraceInputs, recorder: Recorder) -> None:
         self._function: Function = interruptible(self._graph.compile)
         is_recordable = self._graph.is_recordable
         del self._graph
         if is_recordable and can_replay(tensors := inputs.tensors + self.captured):
-            last = len(tensors) + (0 if self.donate else len(self._written))
-            frozen, mutable = enumerate(inputs.packed.frozen, len(inputs.flat_buffers)), inputs.packed.layout.mutable
+            last = len(tensors) + (0 if self.donate else len(inputs.positions(self._written)))
+            frozen, mutable = enumerate(inputs.packed.frozen, inputs.part_count), inputs.packed.layout.mutable
             lasting = [k for k, i in frozen if i not in mutable]
-            in_place = [*range(len(inputs.flat_buffers)), *lasting, *range(len(inputs.tensors), last)]
+            in_place = [*range(inputs.part_count), *lasting, *range(len(inputs.tensors), last)]
             self._function = CudaGraphRunner(self._function, in_place, tensors[0].device, recorder)
         self.captured = []
 
@@ -117,12 +126,12 @@ class Trace:
         """`seeded` gives the context in which the trace draws its random numbers."""
         packed = inputs.packed
         flat_buffers = {group: dict(by_key) for group, by_key in packed.flat_buffers.items()}
-        targets = []
+        targets: list[Tensor] = []
         for group, key in self._written:
             flat_buffer = inputs.flat_buffers[group, key]
             if not self.donate:
                 flat_buffer = allocate(group, key, len(flat_buffers[group]))
-                targets.append(flat_buffer.flat)
+                targets += flat_buffer.parts
             flat_buffers[group][key] = flat_buffer.overwritten()
         with seeded() if self.draws else NO_CONTEXT:
             results = self._function(*inputs.tensors, *captured, *targets)
@@ -154,7 +163,8 @@ def _fresh_containers(value: Any) -> Any:
 
 
 def _keys(group: FlatGroup, flat_buffers: dict[Key, FlatBuffer]) -> list[Key]:
-    return sorted(flat_buffers.keys() | {HALF} if group.half else flat_buffers)
+    needs_half = group.half and not isinstance(flat_buffers[WEIGHTS], NarrowBuffer)
+    return sorted(flat_buffers.keys() | {HALF} if needs_half else flat_buffers)
 
 
 def _ready(flat_buffers: dict[Key, FlatBuffer], key: Key, donate: bool) -> FlatBuffer:

@@ -87,7 +87,7 @@ class Traces:
     def _make(self, function: Traceable, inputs: TraceInputs) -> _Entry | None:
         """Trace and compile. An eager warm-up run comes first, to raise any error and to show what the loss reads."""
         groups = inputs.packed.flat_buffers
-        tables = {id(table) for group in groups for table in group.row_leaves}  # made now, as a trace caches nothing
+        tables = {id(table) for group in groups for table in group.row_tables}  # made now, as a trace caches nothing
         reads = UsedNames()
         draws = RandomOpRecorder(same_weights=not any(partition.sam for partition in self.resolved.partitions))
         with torch.compiler.set_stance("force_eager"), reads.recording():

@@ -16,6 +16,8 @@ Slots: TypeAlias = Mapping[str, Tensor]
 Result: TypeAlias = tuple[Tensor, dict[str, Tensor]]
 """What `apply` returns: the new weights or gradient, and the new slots."""
 
+SlotKind: TypeAlias = Literal["signed", "squares", "weights", "wide"]
+
 
 EXEMPTIONS = {"no_decay": "weight_decay", "no_trust": "trust_coefficient"}
 """Maps each selector field of a rule to the hyperparameter that is 0 for the selected leaves."""
@@ -54,6 +56,14 @@ class Stage(ABC):
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         """The initial value of each slot. An elementwise rule's slots are shaped like `param`."""
+        return {}
+
+    def slot_kinds(self) -> Mapping[str, SlotKind]:
+        """What each slot of an elementwise rule holds, which decides how `Policy(slot_bits=...)` stores it.
+
+        `"signed"` is a running mean such as a momentum, and `"squares"` a mean or sum of squares. `"weights"`, a copy
+        or average of the weights, stays float32, as does `"wide"`. A slot that is left out is judged by a short trial.
+        """
         return {}
 
     def scalars(self) -> dict[str, float]:

@@ -31,15 +31,25 @@ class FlatBuffer:
             self.leaves = list(data)
 
     @cached_property
-    def leaves(self) -> list[Tensor]:
+    def leaves(self) -> Sequence[Tensor]:
         assert self.flat is not None
         with internals.outside_transforms():
             return self.group.views(self.flat)
 
     @property
-    def chunks(self) -> Sequence[Tensor]:
+    def stored_leaves(self) -> Sequence[Any]:
+        """`leaves`, without decoding any."""
+        return self.leaves
+
+    @property
+    def parts(self) -> Sequence[Tensor]:
+        """The tensors that hold a packed buffer."""
         assert self.flat is not None
-        return self.flat.split(self.group.chunk_rows) if len(self.group.chunks) > 1 else (self.flat,)
+        return (self.flat,)
+
+    def with_parts(self, parts: Sequence[Tensor]) -> "FlatBuffer":
+        """A buffer that is stored like this one, in other tensors."""
+        return FlatBuffer(self.group, parts[0])
 
     @property
     def is_writable(self) -> bool:
@@ -67,7 +77,7 @@ class FlatBuffer:
         """The leaves, for the user. Each has a storage of its own size, so that saving one doesn't save them all."""
         self.exposed = True
         if self.flat is None or self.flat.is_meta:
-            return self.leaves
+            return list(self.leaves)
         self._views = [(tensor, _geometry(tensor)) for tensor in map(_with_own_storage, self.leaves)]
         return [tensor for tensor, _ in self._views]
 

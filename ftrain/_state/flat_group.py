@@ -15,11 +15,9 @@ from .._base import internals
 from .._base.modes import is_tracing
 from .._base.tensors import CPU, real, to_device_async
 from .pool import Pool
+from .rounding import LEAF_STRIDE
 from .sharding import ShardSpec
-from .slots import HALF, Key, SlotSpec
-
-BLOCK = 128
-"""Elements per row. Each leaf is padded to whole rows, so per-leaf flags and step counts can be applied by row."""
+from .slots import BLOCK, HALF, WEIGHTS, Key, SlotSpec
 
 CHUNK = {"cpu": 1 << 21, "other": 1 << 26}
 """Gradients are gathered in chunks of about this many elements, to avoid a second copy of all of them."""
@@ -44,6 +42,8 @@ class Leaf:
     """The dtype of its low-precision copy, if it has one."""
     shard_spec: ShardSpec | None = None
     """Set if the leaf is sharded. `shape` and `strides` then describe the local shard."""
+    narrow: tuple[tuple[Key, SlotSpec], ...] = ()
+    """Which of its weights and slots are stored narrower than `dtype`, and how."""
 
     @property
     def full_shape(self) -> tuple[int, ...]:
@@ -76,6 +76,10 @@ class FlatGroup:
         self.offsets = [BLOCK * row for row in accumulate(self.leaf_rows, initial=0)]
         self.shape = (sum(self.leaf_rows), BLOCK)
         self.pool = Pool()
+        self.narrow = dict(self.leaves[0].narrow)
+        self.half_keys = [HALF] if self.half and WEIGHTS not in self.narrow else []
+        """`[HALF]` if the half copy is a buffer of its own."""
+        self.kind = (partitions[0], self.dtype, self.half, self.is_complex, bool(self.narrow))
         self._spec, self._half_spec = SlotSpec(self.dtype), SlotSpec(self.half or self.dtype)
 
         self.chunks: list[range] = []
@@ -95,9 +99,31 @@ class FlatGroup:
         table = positions.repeat_interleave(torch.tensor(self.leaf_rows, device=CPU))
         return to_device_async(table, self.device).split(self.chunk_rows)
 
+    @cached_property
+    def row_counters(self) -> Tensor:
+        """For each row, the rounding counter of its first element, less the seed."""
+        pairs = zip(self.leaf_ids, self.leaves)
+        starts = [torch.arange(0, leaf.size, BLOCK, device=CPU) + i * LEAF_STRIDE for i, leaf in pairs]
+        return to_device_async(torch.cat(starts).to(torch.int32), self.device)
+
+    @cached_property
+    def row_sizes(self) -> Tensor:
+        """For each row, how many of its elements are not padding."""
+        left = [torch.arange(leaf.size, 0, -BLOCK, device=CPU) for leaf in self.leaves]
+        return to_device_async(torch.cat(left).clamp(max=BLOCK).to(torch.int32), self.device)
+
+    @property
+    def row_tables(self) -> list[Tensor]:
+        """The constant tensors that an update of this group reads."""
+        return [*self.row_leaves, *((self.row_counters, self.row_sizes) if self.narrow else ())]
+
+    def split(self, rows: Tensor) -> Sequence[Tensor]:
+        """Split a tensor that has the group's rows into its chunks."""
+        return rows.split(self.chunk_rows) if len(self.chunks) > 1 else (rows,)
+
     def slot_spec(self, key: Key) -> SlotSpec:
         """How the flat buffer under `key` is stored."""
-        return self._half_spec if key == HALF else self._spec
+        return self._half_spec if key == HALF else self.narrow.get(key, self._spec)
 
     def views(self, flat: Tensor) -> list[Tensor]:
         """Return a view of `flat` for each leaf. Adjacent leaves of the same shape share one `as_strided` call."""

@@ -77,6 +77,11 @@ class Layout:
         return any(self.leaves[i].dtype in HALF_DTYPES for i in self.frozen)
 
     @cached_property
+    def is_narrow(self) -> bool:
+        """Whether any weight or slot is stored with a codec."""
+        return any(leaf.narrow for leaf in self.leaves)
+
+    @cached_property
     def shard_specs(self) -> dict[int, ShardSpec]:
         """The shard spec of each sharded leaf, by leaf id."""
         return {i: leaf.shard_spec for i, leaf in enumerate(self.leaves) if leaf.shard_spec}
@@ -101,9 +106,8 @@ class Layout:
             by_key: dict[Any, dict[int, Leaf]] = defaultdict(dict)
             for i, partitions in self.partitions_of.items():
                 leaf = self.leaves[i]
-                by_key[partitions, devices[i], leaf.dtype, leaf.half, leaf.shard_spec and leaf.shard_spec.axes][i] = (
-                    leaf
-                )
+                axes = leaf.shard_spec and leaf.shard_spec.axes
+                by_key[partitions, devices[i], leaf.dtype, leaf.half, leaf.narrow, axes][i] = leaf
             self._groups[devices] = tuple(FlatGroup(leaves, key[0], key[1]) for key, leaves in by_key.items())
         return self._groups[devices]
 

@@ -1,7 +1,9 @@
 """Converts between a packed state and the named tensors that the user sees, edits and maps over."""
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from .. import tree
 from .._base.errors import describe
+from .._base.generators import fold_in
 from .._base.modes import is_transformed
 from .._base.paths import by_path, mismatch
 from .._base.tensors import CPU, HALF_DTYPES, alias, to_device_async, widest
@@ -19,7 +22,9 @@ from .flat_buffer import FlatBuffer
 from .flat_group import FlatGroup
 from .layout import Layout
 from .loss_scale import ScaleState
+from .narrow import NarrowBuffer, NarrowLeaf, as_seen, check_storable, decoded
 from .packed import PackedState
+from .rounding import int32
 from .sharding import full_tensor
 from .slots import HALF, WEIGHTS, Key
 
@@ -29,19 +34,23 @@ FIELDS = ("params", "buffers", "opt_state", "loss_scale", "scale_counters", "ste
 _COUNTERS = ScaleState._fields[1:]
 
 
-def export(packed: PackedState, field: str) -> Any:
-    """Unpack one field as named tensors. Editing them affects only this state, and `absorb` picks up the edits."""
-    layout = packed.layout
+def export(packed: PackedState, field: str, *, as_stored: bool = False) -> Any:
+    """Unpack one field as named tensors. Editing them affects only this state, and `absorb` picks up the edits.
+
+    `as_stored` is for ftrain's own use. It gives the state's memory unexposed, and a `NarrowLeaf` for what is narrow.
+    """
+    layout, leaves_of = packed.layout, partial(_stored_leaves if as_stored else _expose_views, packed)
     match field:
         case "params":
-            found = {i: alias(tensor) for i, tensor in packed.frozen.items()} | _expose_views(packed, WEIGHTS)
+            found = {i: alias(tensor) for i, tensor in packed.frozen.items()} | leaves_of(WEIGHTS)
             found |= {i: found[i].clone() for i in layout.mutable}
-            return {path: layout.as_dtensor(i, found[i]) for i, path in enumerate(layout.paths)}
+            return {path: as_seen(found[i], layout.leaves[i]) for i, path in enumerate(layout.paths)}
         case "buffers":
             return {path: buffer.clone() for path, buffer in packed.buffers.items()}
         case "opt_state":
             averages = {name: {SLOT: tree.map(torch.clone, held)} for name, held in packed.buffer_averages.items()}
-            return {name: _export_partition(packed, name) | averages.get(name, {}) for name in layout.members}
+            partitions = {name: _export_partition(packed, name, leaves_of) for name in layout.members}
+            return {name: slots | averages.get(name, {}) for name, slots in partitions.items()}
         case "loss_scale":
             return _by_loss({key: state.scale.clone() for key, state in packed.scales.items()})
         case "scale_counters":
@@ -74,7 +83,7 @@ def _expose_views(packed: PackedState, key: Key) -> dict[int, Tensor]:
     found: dict[int, Tensor] = {}
     for group, flat_buffers in packed.flat_buffers.items():
         if key in flat_buffers:
-            if flat_buffers[key].shared:
+            if flat_buffers[key].shared and not isinstance(flat_buffers[key], NarrowBuffer):
                 flat_buffers[key] = flat_buffers[key].copy()
             found.update(zip(group.leaf_ids, flat_buffers[key].expose_views()))
             if key == WEIGHTS:
@@ -82,16 +91,21 @@ def _expose_views(packed: PackedState, key: Key) -> dict[int, Tensor]:
     return found
 
 
-def _export_partition(packed: PackedState, name: str) -> dict[str, Any]:
+def _stored_leaves(packed: PackedState, key: Key) -> dict[int, Any]:
+    held = [(group, flat_buffers[key]) for group, flat_buffers in packed.flat_buffers.items() if key in flat_buffers]
+    return {i: leaf for group, flat_buffer in held for i, leaf in zip(group.leaf_ids, flat_buffer.stored_leaves)}
+
+
+def _export_partition(packed: PackedState, name: str, leaves_of: Callable[[Key], dict[int, Any]]) -> dict[str, Any]:
     layout, storage = packed.layout, packed.layout.storage[name]
     if storage.unfused_rules:
         return {COUNT: packed.counts[name].clone(), **tree.map(torch.clone, packed.unpacked_slots[name])}
-    slots: dict[str, dict[int, Tensor]] = {slot: {} for slot in storage.scalars}
+    slots: dict[str, dict[int, Any]] = {slot: {} for slot in storage.scalars}
     for group, group_scalars in packed.scalars.items():
         for slot in storage.scalars if name in group.partitions else ():
             slots[slot].update(zip(group.leaf_ids, map(torch.clone, group_scalars[name, slot].unbind())))
     for slot in storage.slots:
-        slots[slot] = {i: layout.as_dtensor(i, tensor) for i, tensor in _expose_views(packed, (name, slot)).items()}
+        slots[slot] = {i: as_seen(value, layout.leaves[i]) for i, value in leaves_of((name, slot)).items()}
     named = {slot: {layout.paths[i]: found[i] for i in layout.members[name]} for slot, found in slots.items()}
     return {COUNT: packed.counts[name].clone(), **named}
 
@@ -169,14 +183,35 @@ def _flat_buffer(base: PackedState, group: FlatGroup, key: Key, tensors: Sequenc
     old = base.flat_buffers[group].get(key)
     if old is not None and old.are_views(tensors):
         return old
+    if key in group.narrow and not is_transformed():
+        return _narrow_buffer(base, group, key, tensors, where)
     return FlatBuffer(
         group, [_checked(base, i, tensor, where) for i, tensor in zip(group.leaf_ids, tensors)], exposed=True
     )
 
 
+def _narrow_buffer(base: PackedState, group: FlatGroup, key: Key, values: Sequence[Any], where: str) -> NarrowBuffer:
+    old = base.flat_buffers[group].get(key)
+    if isinstance(old, NarrowBuffer) and all(map(operator.is_, values, old.stored_leaves)):
+        return old
+    new = NarrowBuffer.empty(group, group.narrow[key])
+    for k, (i, target, value) in enumerate(zip(group.leaf_ids, new.stored_leaves, values)):
+        if isinstance(value, NarrowLeaf) and value.is_stored_as(target.leaf, target.spec):
+            target.fill(value)
+            continue
+        tensor = _checked(base, i, value, where)
+        if key == WEIGHTS and isinstance(old, NarrowBuffer):
+            counter = int32(fold_in(base.seed, base.calls, "edit", i))
+            target.fill_with_edit(tensor, old.stored_leaves[k], counter)
+        else:
+            check_storable(tensor, target.spec, f"{base.layout.paths[i]!r} in {where}")
+            target.fill(tensor)
+    return new
+
+
 def _checked(packed: PackedState, i: int, tensor: Any, where: str) -> Tensor:
     leaf, what = packed.layout.leaves[i], f"{packed.layout.paths[i]!r} in {where}"
-    tensor = _conform(tensor, leaf.full_shape, leaf.dtype, packed.devices[i], what)
+    tensor = _conform(decoded(tensor), leaf.full_shape, leaf.dtype, packed.devices[i], what)
     return leaf.shard_spec.to_local(tensor) if leaf.shard_spec else full_tensor(tensor)
 
 

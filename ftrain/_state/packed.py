@@ -1,6 +1,6 @@
 """`PackedState`: what is inside a `TrainState`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -14,6 +14,7 @@ from .flat_buffer import FlatBuffer
 from .flat_group import FlatGroup
 from .layout import Layout, LossKey
 from .loss_scale import ScaleState
+from .narrow import DecodedLeaves, NarrowBuffer, Stored, as_seen, decoded
 from .slots import HALF, WEIGHTS, Key
 
 
@@ -40,6 +41,8 @@ class PackedState:
     """`state.step`. Like `seed`, it is a Python integer unless a transform wraps it."""
     seed: int | Tensor
     buffer_averages: BufferAverages = field(default_factory=dict)
+    rounding_seeds: dict[LossKey, Tensor] = field(default_factory=dict)
+    """For a narrow state, each loss's seed for the present call. They are tensors so that a trace can take them."""
 
     @property
     def scalar_device(self) -> torch.device:
@@ -52,17 +55,36 @@ class PackedState:
         vars(new).update(vars(self), **fields)
         return new
 
-    def weights(self, *, low_precision: bool = False) -> list[Tensor]:
-        """Every leaf, by id. These are the state's own tensors: don't write to them, or hand them out."""
-        found = self.frozen | self.weights_of(self.flat_buffers, low_precision)
+    def weights(self) -> Sequence[Tensor]:
+        """Every master weight, by leaf id. These are the state's own tensors: don't write to them, or hand them out."""
+        stored: list[Any] = self.stored_weights()
+        return DecodedLeaves(stored) if self.layout.is_narrow else stored
+
+    def stored_weights(self) -> list[Stored]:
+        found: dict[int, Stored] = dict(self.frozen)
+        for group, flat_buffers in self.flat_buffers.items():
+            found.update(zip(group.leaf_ids, flat_buffers[WEIGHTS].stored_leaves))
         return list(map(found.__getitem__, range(len(self.devices))))
 
-    def weights_of(self, groups: Iterable[FlatGroup], low_precision: bool) -> dict[int, Tensor]:
-        """The leaves of some groups, by id."""
+    def weights_to_select(self, originals: Mapping[int, Tensor]) -> DecodedLeaves:
+        """The weights for a selector's predicate: the tensor in `originals` if that has the leaf's shape."""
+        weights = [
+            given if (given := originals.get(i)) is not None and given.shape == leaf.full_shape else as_seen(own, leaf)
+            for i, (own, leaf) in enumerate(zip(self.stored_weights(), self.layout.leaves))
+        ]
+        return DecodedLeaves(weights, decoded)
+
+    def forward_weights(self) -> list[Tensor]:
+        """Every leaf as a forward pass gets it: its half copy, if it has one."""
+        found = self.frozen | self.forward_weights_of(self.flat_buffers)
+        return list(map(found.__getitem__, range(len(self.devices))))
+
+    def forward_weights_of(self, groups: Iterable[FlatGroup]) -> dict[int, Tensor]:
+        """The same for the leaves of some groups, by id."""
         found: dict[int, Tensor] = {}
         for group in groups:
             flat_buffer = self.flat_buffers[group][WEIGHTS]
-            if low_precision and group.half:
+            if group.half:
                 flat_buffer = self.flat_buffers[group].get(HALF) or half_copy(flat_buffer)
             found.update(zip(group.leaf_ids, flat_buffer.leaves))
         return found
@@ -103,6 +125,8 @@ class PackedState:
 
 def half_copy(weights: FlatBuffer) -> FlatBuffer:
     """Compute the `HALF` buffer of a group from its master weights."""
+    if isinstance(weights, NarrowBuffer):
+        return weights.half
     dtype = weights.group.slot_spec(HALF).dtype
     if weights.flat is None or is_transformed():
         return FlatBuffer(weights.group, [leaf.to(dtype) for leaf in weights.leaves])

@@ -5,6 +5,7 @@ The keys are a stored format: renaming a field of the classes below must not ren
 
 import types
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,9 +17,12 @@ from .._modules.edits import Reading
 from .._modules.model import Model, Site, Watched
 from .._modules.mutable_value import MutableValue, attributes_among
 from .._optim_core.resolved import Storage
+from .codecs import named_codec
 from .flat_group import Leaf
 from .layout import Layout
+from .narrow import NarrowLeaf
 from .sharding import ShardSpec
+from .slots import SlotSpec
 
 
 def to_plain(fields: dict[str, Any], layout: Layout) -> dict[str, Any]:
@@ -38,6 +42,9 @@ def to_plain(fields: dict[str, Any], layout: Layout) -> dict[str, Any]:
         "step": (layout.losses, layout.dynamic, layout.optimizers, layout.sharded_over),
         "mutable": layout.mutable,
         "static": layout.static,
+        "narrow": {
+            i: [(key, _codec(spec)) for key, spec in leaf.narrow] for i, leaf in enumerate(layout.leaves) if leaf.narrow
+        },
     }
 
 
@@ -50,11 +57,14 @@ def from_plain(plain: dict[str, Any]) -> tuple[dict[str, Any], Layout]:
     for i, shard in plain["shards"].items():
         leaves[i] = replace(leaves[i], shard_spec=(spec := object.__new__(ShardSpec)))
         spec.__setstate__(shard)
+    for i, narrow in plain.get("narrow", {}).items():
+        leaves[i] = replace(leaves[i], narrow=tuple((key, SlotSpec.of(named_codec(*codec))) for key, codec in narrow))
     members, storage = plain["partitions"]
     storage = {name: Storage(*kept) for name, kept in storage.items()}
     layout = Layout(model, tuple(leaves), members, storage, *plain["step"])
     layout = replace(layout, mutable=plain.get("mutable", ()), static=plain.get("static", ()))
-    return tree.map(_restored, plain["fields"]) | _buffers(plain), layout
+    by_path = dict(zip(layout.paths, leaves))
+    return tree.map_with_path(partial(_restored, by_path), plain["fields"]) | _buffers(plain), layout
 
 
 def _buffers(plain: dict[str, Any]) -> dict[str, Any]:
@@ -63,12 +73,21 @@ def _buffers(plain: dict[str, Any]) -> dict[str, Any]:
 
 
 def _stored(value: Any) -> Any:
-    """Copy a view, since pickling one writes its whole storage, and box a `Plain` in a standard class."""
+    """Copy a view, since pickling one writes its whole storage, and box ftrain's classes in a standard one."""
+    if isinstance(value, NarrowLeaf):
+        return types.SimpleNamespace(codec=_codec(value.spec), parts=list(map(_stored, value.parts)))
     if isinstance(value, Plain):
         return types.SimpleNamespace(plain=value.value)
     is_dense = type(value) is Tensor and value.layout == torch.strided
     return value.clone() if is_dense and value.untyped_storage().nbytes() > value.nbytes else value
 
 
-def _restored(value: Any) -> Any:
+def _codec(spec: SlotSpec) -> tuple[str, torch.dtype]:
+    assert spec.codec
+    return spec.codec.name, spec.dtype
+
+
+def _restored(leaves: dict[str, Leaf], path: tuple[Any, ...], value: Any) -> Any:
+    if isinstance(value, types.SimpleNamespace) and hasattr(value, "codec"):
+        return NarrowLeaf(leaves[path[-1]], SlotSpec.of(named_codec(*value.codec)), value.parts)
     return Plain(value.plain) if isinstance(value, types.SimpleNamespace) and hasattr(value, "plain") else value

@@ -1,32 +1,53 @@
 """The keys of a group's flat buffers, and how each buffer is stored."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
+from .codecs import SMALLEST_SCALE, Codec, Companded, Corrected, Noise
+
+BLOCK = 128
+"""Elements per row. Each leaf is padded to whole rows, so per-leaf flags and step counts can be applied by row."""
+
 Key: TypeAlias = tuple[str, str]
 """A partition and the name of one of its slots, or one of the two keys below."""
 WEIGHTS: Key = ("", "weights")
 HALF: Key = ("", "half")
-"""The low-precision copy of the weights. It is a cache, and may be missing."""
-
-
-@dataclass(frozen=True)
-class Cast:
-    """The codec of a buffer that holds each value by itself, rounded to nearest."""
-
-    def decode(self, stored: Tensor, dtype: torch.dtype) -> Tensor:
-        return stored if stored.dtype == dtype else stored.to(dtype)
-
-    def encode(self, values: Tensor, out: Tensor) -> None:
-        out.copy_(values)
+"""The low-precision copy of wide weights. It is a cache, and may be missing. Narrow weights contain theirs."""
 
 
 @dataclass(frozen=True)
 class SlotSpec:
-    """How a flat buffer is stored. The update decodes each buffer to its group's dtype, and encodes the result."""
+    """How a flat buffer is stored: as it is, or with a codec, as one or two narrow parts that have the same rows."""
 
     dtype: torch.dtype
-    codec: Cast = Cast()
+    """That of the first part."""
+    codec: Codec | None = None
+
+    @classmethod
+    def of(cls, codec: Codec) -> "SlotSpec":
+        return cls(codec.dtype, codec)
+
+    @property
+    def parts(self) -> list[tuple[torch.dtype, int]]:
+        """The dtype and the row width of each part."""
+        if isinstance(self.codec, Companded):
+            return [(self.dtype, BLOCK), (torch.float32, 1)]
+        return [(self.dtype, BLOCK), (torch.int8, BLOCK)][: 1 + isinstance(self.codec, Corrected)]
+
+    @property
+    def bytes_per_value(self) -> float:
+        return sum(dtype.itemsize * width for dtype, width in self.parts) / BLOCK
+
+    def decode(self, parts: Sequence[Tensor]) -> Tensor:
+        return parts[0] if self.codec is None else self.codec.decode(*[part.float() for part in parts])
+
+    def encode(self, rows: Tensor, noise: Noise) -> list[Tensor]:
+        """The numbers of each part, in the dtype of `rows`. The padding counts in a row's scale, and must be zero."""
+        if isinstance(self.codec, Companded):
+            scale = rows.abs().amax(1, keepdim=True).clamp(min=SMALLEST_SCALE)
+            return [*self.codec.encode(rows, noise, scale.reciprocal()), scale]
+        return [rows] if self.codec is None else list(self.codec.encode(rows, noise))

@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self
 
+import torch
+
 from .._base import internals
 from .._base.generators import TorchGenerators, fold_in, fork_rng
 from .._base.per_member_rng import per_member_rng
 from .layout import LossKey
 from .packed import PackedState
+from .rounding import int32
 
 
 class Stream(tuple[Any, ...]):
@@ -20,6 +23,7 @@ class Stream(tuple[Any, ...]):
     | `"example"`, and the number of a chunk's first example | the loss under `per_example` |
     | `"noise"` | `ClipPerExample`'s noise |
     | `"update"` | rules that need whole leaves |
+    | `"rounding"` | the stochastic rounding of narrow state |
     """
 
     @classmethod
@@ -34,6 +38,14 @@ class Stream(tuple[Any, ...]):
         """A context that draws from this stream. Under vmap, each member of a stack draws from its own."""
         fork = fork_rng(fold_in(*self), generators)
         return fork if internals.current_level() is None else _both(fork, per_member_rng(*self))
+
+
+def with_rounding_seeds(packed: PackedState) -> PackedState:
+    seeds = {key: int32(Stream.of(packed, key, "rounding").seed) for key in packed.layout.losses}
+    device = packed.scalar_device
+    return packed.replace(
+        rounding_seeds={key: torch.full((), seed, dtype=torch.int32, device=device) for key, seed in seeds.items()}
+    )
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from math import prod
 from typing import Any
 
@@ -15,9 +16,10 @@ from .._display.outline import outline
 from .._display.short_repr import clipped, dtype_name, read, shape_name, short_repr, some
 from .._display.tables import Table, number
 from .._optim_core.fused_chain import COUNT, STEP
+from .flat_group import Leaf
 from .layout import Layout
 from .packed import PackedState
-from .slots import HALF
+from .slots import HALF, WEIGHTS, Key
 
 PARTITIONS = 10
 LINES = 20
@@ -37,8 +39,9 @@ class Summary:
         heads = ["partition", "optimizer", "updates", "leaves", "values", "weights", "slots"]
         partitions = Table(self._title(), heads, list(self._partitions()), list(self._notes()), counted)
         has_copies = any(leaf.half for leaf in self.layout.leaves)
-        heads = ["partition", "path", "leaves", "shape", "values", "dtype", *["copy"] * has_copies]
-        rows = [row[: len(heads)] for row in self._leaves()]
+        shown = [True] * 6 + [has_copies, self.layout.is_narrow]
+        heads = list(compress(["partition", "path", "leaves", "shape", "values", "dtype", "copy", "narrow"], shown))
+        rows = [tuple(compress(row, shown)) for row in self._leaves()]
         return [partitions, Table("Leaves", heads, rows, [*self._ties(), *self._misfits()], counted)]
 
     @cached_property
@@ -85,7 +88,7 @@ class Summary:
         shares = _shares([len(members) for _, _, members in sections], LINES)
         for (label, _, members), share in zip(sections, shares):
             paths = [self.layout.paths[i] for i in members]
-            kinds = [(leaf.full_shape, leaf.dtype, leaf.half) for leaf in (self.layout.leaves[i] for i in members)]
+            kinds = [(x.full_shape, x.dtype, x.half, x.narrow) for x in (self.layout.leaves[i] for i in members)]
             for k, line in enumerate(outline(paths, [self._values([i]) for i in members], share, kinds)):
                 leaf_ids = [members[position] for position in line.members]
                 leaves = [self.layout.leaves[i] for i in leaf_ids]
@@ -99,6 +102,7 @@ class Summary:
                     f"{self._values(leaf_ids):,}",
                     ", ".join(dict.fromkeys(dtype_name(leaf.dtype) for leaf in leaves)),
                     ", ".join(name if n == len(leaves) else f"{n:,} in {name}" for name, n in copies.items()),
+                    _widths(leaves),
                 )
 
     def _notes(self) -> Iterator[str]:
@@ -113,6 +117,7 @@ class Summary:
             "slots": sum(map(self._slot_bytes, layout.members)),
             "low-precision copy": sum(leaf.size * leaf.half.itemsize for leaf in copied if leaf.half),
             "buffers": self._pytree_bytes(buffers),
+            "float32 copies that were read": self._decoded_bytes(),
         }
         whose = " of each member" * bool(self._stack) + " on this rank" * bool(layout.shard_specs)
         breakdown = ", ".join(f"{kind} {_size(size)}" for kind, size in held.items() if size)
@@ -165,13 +170,22 @@ class Summary:
     def _values(self, members: Iterable[int]) -> int:
         return sum(prod(self.layout.leaves[i].full_shape) for i in members)
 
-    def _bytes(self, members: Iterable[int]) -> int:
-        return sum(prod(leaf.shape) * leaf.dtype.itemsize for leaf in (self.layout.leaves[i] for i in members))
+    def _bytes(self, members: Iterable[int], key: Key = WEIGHTS) -> int:
+        """The bytes of these leaves' weights, or of one of their slots. An unflattened state holds none narrow."""
+        total = 0.0
+        for leaf in (self.layout.leaves[i] for i in members):
+            spec = dict(leaf.narrow).get(key) if self.packed else None
+            total += prod(leaf.shape) * (spec.bytes_per_value if spec else leaf.dtype.itemsize)
+        return round(total)
+
+    def _decoded_bytes(self) -> int:
+        narrow = [(key, leaf) for leaf in self.layout.leaves for key, _ in leaf.narrow] if self.packed else []
+        return sum(4 * leaf.size for key, leaf in narrow if ("params" if key == WEIGHTS else "opt_state") in self.named)
 
     def _slot_bytes(self, name: str) -> int:
         storage = self.layout.storage[name]
         if not storage.unfused_rules:
-            return len(storage.slots) * self._bytes(self.layout.members[name])
+            return sum(self._bytes(self.layout.members[name], (name, slot)) for slot in storage.slots)
         if "opt_state" in self.named or not self.packed:
             slots = _at(self.named, "opt_state", name) or {}
         else:
@@ -195,6 +209,16 @@ class Summary:
         else:
             skips = _at(self.named, "scale_counters", *path, "skipped_in_a_row")
         return scale, "0" if read(skips) is None else _span(skips)
+
+
+def _widths(leaves: Sequence[Leaf]) -> str:
+    """Which buffers of these leaves are narrow, as in "24-bit weights; 8-bit exp_avg, exp_avg_sq"."""
+    by_bits: dict[int, dict[str, None]] = {}
+    for (_, name), spec in (pair for leaf in leaves for pair in leaf.narrow):
+        by_bits.setdefault(8 * int(spec.bytes_per_value), {})[name] = None
+    text = "; ".join(f"{bits}-bit {', '.join(names)}" for bits, names in by_bits.items())
+    count = sum(bool(leaf.narrow) for leaf in leaves)
+    return f"{count:,} with {text}" if 0 < count < len(leaves) else text
 
 
 def _at(value: Any, *keys: Any) -> Any:

@@ -20,8 +20,10 @@ from .._display.tables import Table
 from .._modules.mutable_value import MutableValue, attributes_among
 from .layout import Layout, Structure
 from .named import FIELDS, absorb, export
+from .narrow import NarrowLeaf
 from .packed import PackedState
 from .pickling import from_plain, to_plain
+from .sharding import to_local
 from .summary import Summary
 
 _KEEP: Any = object()
@@ -101,8 +103,9 @@ class TrainState:
         new = absorb(self._layout, old, fields).safe_to_return(old)
         if params is not _KEEP and not is_transformed():
             weights = new.weights()
-            for i in self._layout.partitions_of:
-                check_weight(self._layout.paths[i], weights[i], self._layout.leaves[i].half)
+            for i, path in ((i, self._layout.paths[i]) for i in self._layout.partitions_of):
+                weight = to_local(fields["params"][path]) if self._layout.leaves[i].narrow else weights[i]
+                check_weight(path, weight, self._layout.leaves[i].half)
         if loss_scale is not _KEEP and not is_transformed():
             for scale in (state.scale for state in new.scales.values()):
                 if not 0 < scale < torch.inf:
@@ -128,10 +131,10 @@ class TrainState:
         return self.replace()
 
     def __getstate__(self) -> dict[str, Any]:
-        return to_plain(self._flatten()[0], self._layout)
+        return to_plain(self._stored_fields(), self._layout)
 
     def __setstate__(self, plain: dict[str, Any]) -> None:
-        self._fill(*from_plain(plain))
+        self._restore(*from_plain(plain))
 
     def __repr__(self) -> str:
         return "\n".join(map(str, or_apology(self, self._tables)))
@@ -162,6 +165,15 @@ class TrainState:
         self._hold(layout, None)
         for field in FIELDS:
             self._show(field, fields[field])
+
+    def _restore(self, fields: dict[str, Any], layout: Layout) -> None:
+        """The inverse of `_stored_fields`, for fields that no other state has."""
+        if any(isinstance(leaf, NarrowLeaf) for leaf in tree.leaves(fields)):
+            with step_modes():
+                packed = absorb(layout, None, fields)
+                self._hold(layout, packed.safe_to_return(packed, spent=True))
+        else:
+            self._fill(fields, layout)
 
     def _set_successor(self, successor: "TrainState") -> None:
         """Keep the step's result recoverable, as a Ctrl-C can arrive before the caller has assigned it."""
@@ -242,19 +254,30 @@ class TrainState:
     def _flatten(self) -> tuple[dict[str, Any], Structure]:
         return {field: self._flat(field, self._field(field)) for field in FIELDS}, Structure.of(self._layout)
 
+    def _stored_fields(self) -> dict[str, Any]:
+        """The fields by path, with a `NarrowLeaf` in place of each tensor that is stored narrow."""
+        if not self._layout.is_narrow or self._packed is None or is_transformed():
+            return self._flatten()[0]
+        with step_modes():
+            packed = self._current()
+            return {field: export(packed, field, as_stored=True) for field in FIELDS}
+
     @step_modes()
     def _copied(self, move: Callable[[Tensor, bool], Tensor]) -> "TrainState":
-        fields, structure = self._flatten()
         frozen = {self._layout.paths[i] for i in self._layout.frozen if i not in self._layout.mutable}
 
         def copied(path: tuple[Any, ...], value: Any) -> Any:
+            if isinstance(value, NarrowLeaf):
+                return value.map(lambda part: move(part, False))  # `absorb` copies it
             if not isinstance(value, Tensor):
                 return value
             if path[0] in ("step", "seed"):
                 return value.clone()
             return move(alias(value), not (path[0] == "params" and path[1] in frozen))
 
-        return _unflatten(tree.map_with_path(copied, fields), structure)
+        new = object.__new__(TrainState)
+        new._restore(tree.map_with_path(copied, self._stored_fields()), self._layout)
+        return new
 
 
 def check_state(state: Any, caller: str) -> None:

@@ -4,13 +4,24 @@ import torch
 
 from .._base.errors import listing
 from .._base.modes import is_differentiating
+from .._base.precision import is_narrow
 from .._optim_core.controls import Controls
 from .._state.layout import LossKey
 from .config import StepConfig
 
 
+def check_wide(config: StepConfig) -> None:
+    if is_narrow(policy := config.policy):
+        raise RuntimeError(
+            f"A step with master_bits={policy.master_bits} and slot_bits={policy.slot_bits} can't be differentiated, "
+            "or run inside another torch.func transform or a loss: it rounds its state to integer codes, which have no "
+            "derivative. Give the inner step a Policy with master_bits=32 and slot_bits=32. It accepts this state."
+        )
+
+
 def check_transformable(config: StepConfig, runs_loss: bool) -> None:
     """For a call inside a torch.func transform, or inside the loss of an outer step."""
+    check_wide(config)
     if (
         runs_loss
         and any(config.policy_of(loss).compute == torch.float16 for loss in config.losses)

@@ -22,6 +22,7 @@ from .._modules.binding import check_modules
 from .._optim_core.controls import Active, Controls, Overrides, read_active, read_hyper
 from .._state.layout import Layout, LossKey
 from .._state.packed import PackedState
+from .._state.streams import with_rounding_seeds
 from .._state.train_state import TrainState, check_state
 from .._update.packed import PackedBackend
 from .checks import check_transformable, check_update_alone
@@ -111,6 +112,8 @@ class Driver:
                 controls = controls._replace(resting=resting(config.losses, packed.calls))
             source, comm = make_source(packed, controls), planner.comm(packed, self._objectives)
             source = comm.reduce_grads(source, packed)
+            if packed.layout.is_narrow:
+                packed = with_rounding_seeds(packed)
         return packed, source, controls, planner, comm.check_in_sync(call, packed, controls)
 
     def _open(self, state: TrainState) -> tuple[PackedState, Planner]:

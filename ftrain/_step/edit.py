@@ -134,7 +134,7 @@ def _check_editable(packed: PackedState) -> None:
 
 def _private_leaves(packed: PackedState) -> dict[int, Tensor]:
     """Give the modules the state's values, in memory that no state has. Returns every leaf by id."""
-    layout, weights = packed.layout, packed.weights()
+    layout, weights = packed.layout, list(packed.weights())
     write_to_modules(packed, weights, runs_load_hooks=False)
     leaves: dict[int, Tensor] = {i: layout.model.parameter(i) for i in layout.model.owners}
     for i, param in leaves.items():

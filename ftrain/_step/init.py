@@ -12,7 +12,7 @@ from .._base.errors import warn
 from .._base.modes import is_transformed
 from .._base.numbers import is_integer
 from .._base.precision import check_weight
-from .._base.tensors import address, alias, constant, real, widest
+from .._base.tensors import alias, constant, widest
 from .._distributed.comm import step_structure
 from .._distributed.initial_state import broadcast_state, broadcast_weights, with_shard_specs
 from .._distributed.process_groups import ProcessGroups
@@ -23,16 +23,17 @@ from .._modules.mutable_value import Buffers, attributes_among
 from .._modules.reservations import is_bound
 from .._modules.runs import Run, default_seed, watch_exports
 from .._optim_core.fused_chain import STEP
-from .._optim_core.leafwise import first_slots, like
+from .._optim_core.leafwise import first_slots
 from .._state.buffer_averages import averaged_modules, first_averages
-from .._state.flat_buffer import FlatBuffer
 from .._state.flat_group import FlatGroup
 from .._state.layout import Layout
 from .._state.packed import PackedState
 from .._state.sharding import ShardSpec, is_dtensor
 from .._state.slots import WEIGHTS, Key
 from .._state.train_state import TrainState
+from .checks import check_wide
 from .config import StepConfig
+from .first_buffers import first_buffers
 from .layout import first_scales, lay_out
 from .migrate import Migration
 
@@ -40,6 +41,8 @@ from .migrate import Migration
 def first_state(config: StepConfig, params: Any, seed: int | None) -> TrainState:
     if seed is not None and not is_integer(seed):
         raise TypeError(f"seed must be an integer or None, not {seed!r}.")
+    if is_transformed():
+        check_wide(config)
     return build_state(config, Migration(_latest(params)) if isinstance(params, TrainState) else None, params, seed)
 
 
@@ -110,11 +113,11 @@ def _initial_packed_state(config: StepConfig, layout: Layout, tensors: list[Tens
     groups = layout.groups(devices)
     scalar_device = groups[0].device
     flat_buffers = {
-        group: _initial_flat_buffers(config, group, [alias(tensors[i]) for i in group.leaf_ids]) for group in groups
+        group: first_buffers(config.resolved, group, [alias(tensors[i]) for i in group.leaf_ids]) for group in groups
     }
-    masters = {i: leaf for group in groups for i, leaf in zip(group.leaf_ids, flat_buffers[group][WEIGHTS].leaves)}
+    masters = {i: w for group in groups for i, w in zip(group.leaf_ids, flat_buffers[group][WEIGHTS].stored_leaves)}
     for i, weight in () if is_transformed() else masters.items():
-        check_weight(layout.paths[i], weight, layout.leaves[i].half)
+        check_weight(layout.paths[i], weight if torch.is_tensor(weight) else alias(tensors[i]), layout.leaves[i].half)
     zero, buffers = constant(0, torch.int64, scalar_device), tree.map(lambda buffer: alias(buffer).clone(), buffers)
     averaged = averaged_modules(config.resolved, layout)
     return PackedState(
@@ -135,31 +138,6 @@ def _initial_packed_state(config: StepConfig, layout: Layout, tensors: list[Tens
         calls=0,
         seed=default_seed(layout.model),
     )
-
-
-def _initial_flat_buffers(config: StepConfig, group: FlatGroup, tensors: list[Tensor]) -> dict[Key, FlatBuffer]:
-    if is_transformed():  # nothing is packed under a transform, so the copy below wouldn't cast
-        tensors = [tensor.to(leaf.dtype) for tensor, leaf in zip(tensors, group.leaves)]
-    weights = FlatBuffer(group, tensors).copy()
-    flat_buffers = {WEIGHTS: weights}
-    for name in group.partitions:
-        partition = config.resolved.kept[name]
-        if partition.storage.unfused_rules:
-            continue
-        if weights.flat is None:
-            slots_by_leaf = [dict(partition.first_slots(real(leaf))) for leaf in weights.leaves]
-            for slot in partition.storage.slots:
-                flat_buffers[name, slot] = FlatBuffer(
-                    group, [like(slots[slot], t) for slots, t in zip(slots_by_leaf, tensors)]
-                ).copy()
-            continue
-        for slot, flat in partition.first_slots(weights.flat):
-            is_aliased = any(
-                flat_buffer.flat is not None and address(flat_buffer.flat) == address(flat)
-                for flat_buffer in flat_buffers.values()
-            )
-            flat_buffers[name, slot] = FlatBuffer(group, flat.clone() if is_aliased else flat.contiguous())
-    return flat_buffers
 
 
 def _initial_scalars(config: StepConfig, group: FlatGroup, scalar_device: torch.device) -> dict[Key, Tensor]:

@@ -19,6 +19,7 @@ from .._state.named import absorb
 from .._state.packed import PackedState
 from .._state.sharding import to_local
 from .._state.train_state import TrainState
+from .._state.widths import narrow_buffers
 from .config import StepConfig
 
 
@@ -81,19 +82,15 @@ def _step_facts(layout: Layout) -> tuple[Any, ...]:
     return layout.leaves, layout.dynamic_losses, [*layout.members], layout.optimizers, layout.mutable
 
 
-def leaves_for_selectors(packed: PackedState) -> list[Tensor]:
+def leaves_for_selectors(packed: PackedState) -> Sequence[Tensor]:
     """The tensors to pass to a selector's predicate: the originals from `init` if available, else the state's."""
-    model, weights = packed.layout.model, [packed.layout.as_dtensor(*pair) for pair in enumerate(packed.weights())]
-    originals = dict(model.original_tensors) | {i: model.parameter(i) for i in model.owners}
-    return [
-        original if (original := originals.get(i)) is not None and original.shape == weight.shape else weight
-        for i, weight in enumerate(weights)
-    ]
+    model = packed.layout.model
+    return packed.weights_to_select(dict(model.original_tensors) | {i: model.parameter(i) for i in model.owners})
 
 
 def converted(config: StepConfig, state: TrainState, layout: Layout) -> PackedState:
     """Repack `state` into `layout`, which `refit` returned."""
-    packed = absorb(layout, None, state._flatten()[0])
+    packed = absorb(layout, None, state._stored_fields())
     fresh = first_scales(config, packed.scalar_device)
     new = layout.dynamic_losses - state._layout.dynamic_losses
     return replace(packed, scales=packed.scales | {key: fresh[key] for key in new})
@@ -119,8 +116,10 @@ def _with_mutable(config: StepConfig, layout: Layout, tensors: Sequence[Tensor])
 
 def _for_precision(config: StepConfig, layout: Layout, tensors: Sequence[Tensor]) -> Layout:
     low = half_leaves(config.policy, layout, tensors)
+    halved = [replace(leaf, half=config.policy.compute if i in low else None) for i, leaf in enumerate(layout.leaves)]
     leaves = tuple(
-        replace(leaf, half=config.policy.compute if i in low else None) for i, leaf in enumerate(layout.leaves)
+        replace(leaf, narrow=narrow_buffers(config.policy, config.resolved, leaf, layout.partitions_of.get(i, ())))
+        for i, leaf in enumerate(halved)
     )
     optimizers = {
         name: f"from_torch({rule._kind()})" if rule.scope == "external" else rule._kind()

@@ -8,7 +8,7 @@ import torch
 
 from .._base.errors import describe, listing, unknown
 from .._base.numbers import check_count
-from .._base.precision import Policy, as_policy
+from .._base.precision import Policy, as_policy, is_narrow
 from .._grad.objective import LossSpec
 from .._optim_core.resolved import ResolvedSpec
 from .._state.loss_scale import as_loss_scale
@@ -96,6 +96,11 @@ def _read_loss(key: Any, value: Any, resolved: ResolvedSpec, policy: Policy, los
     own = policy if loss.precision is None else as_policy(loss.precision)
     if own.compute == policy.compute and isinstance(loss.precision, str):
         own = policy
+    if is_narrow(own) and (own.master_bits, own.slot_bits) != (policy.master_bits, policy.slot_bits):
+        raise ValueError(
+            f"The loss {key!r} has a Policy with master_bits or slot_bits of its own, but all losses share one state. "
+            "Give the widths in make_train_step's precision."
+        )
     if loss.loss_scale is ...:  # "auto" scales the gradients if any part of their way is in fp16
         scale = as_loss_scale(loss_scale, own if own.compute == torch.float16 else policy)
     else:

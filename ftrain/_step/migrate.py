@@ -26,9 +26,11 @@ from .._state.buffer_averages import SLOT
 from .._state.layout import Layout, LossKey
 from .._state.loss_scale import ScaleState
 from .._state.named import absorb, export
+from .._state.narrow import Stored, decoded, local_source
 from .._state.packed import PackedState
 from .._state.sharding import assign
 from .._state.train_state import TrainState
+from .._update.reference import repacked
 from .ignored_edits import EditWatch
 
 _AVERAGES = ("ema", "lookahead")
@@ -116,7 +118,10 @@ class Migration:
         resized = {i for i, j in self.old_leaf_ids.items() if self.model.shapes[i] != old.layout.model.shapes[j]}
         same_shape = {layout.paths[i]: old_paths[layout.paths[i]] for i in self.old_leaf_ids.keys() - resized}
         same_values = {layout.paths[i]: old_paths[layout.paths[i]] for i in self.old_leaf_ids.keys() - self.changed}
-        opt_state, old_opt_state = export(new, "opt_state"), self.state.opt_state
+        if layout.is_narrow:  # its slots are written to below
+            new = new.replace(flat_buffers={group: repacked(by_key) for group, by_key in new.flat_buffers.items()})
+        opt_state = export(new, "opt_state", as_stored=layout.is_narrow)
+        old_opt_state = export(old, "opt_state", as_stored=True) if old.layout.is_narrow else self.state.opt_state
         for name, slots in opt_state.items():
             if name in old_opt_state:
                 slots[COUNT] = old_opt_state[name][COUNT]
@@ -231,11 +236,22 @@ def _is_average(slot: str) -> bool:
     return slot.rpartition(".")[0] in _AVERAGES
 
 
+def _carry(target: Stored, source: Stored) -> None:
+    """Copy the rows that a leaf's new slot shares with its old one, whichever width each has."""
+    if isinstance(target, Tensor):
+        assign(*leading_rows(target, decoded(source)))
+    elif target.leaf.full_shape == (source.shape if isinstance(source, Tensor) else source.leaf.full_shape):
+        target.fill(local_source(source, target.leaf, target.spec))
+    else:
+        _carry(wide := decoded(target), source)
+        _carry(target, wide)
+
+
 def _carry_averages(slots: dict[str, Any], sources: list[dict[str, Any]], old_paths: dict[str, str]) -> None:
     for slot in filter(_is_average, [slot for slot in slots if slot != SLOT]):
         for path in sorted(slots[slot].keys() & old_paths.keys()):
             if holders := [source[slot] for source in sources if old_paths[path] in source.get(slot, ())]:
-                assign(*leading_rows(slots[slot][path], holders[0][old_paths[path]]))
+                _carry(slots[slot][path], holders[0][old_paths[path]])
 
 
 def _carry_by_leaf(
@@ -256,7 +272,7 @@ def _carry_by_leaf(
             continue
         for rule in sorted(source_of):
             for slot in sorted(slot for slot in by_rule[rule] if (slot, path) not in restarted):
-                assign(*leading_rows(slots[slot][path], (source_of[rule] or {})[slot][old_paths[path]]))
+                _carry(slots[slot][path], (source_of[rule] or {})[slot][old_paths[path]])
 
 
 def _carry_all_or_nothing(slots: dict[str, Any], sources: list[dict[str, Any]], old_paths: dict[str, str]) -> bool:

@@ -15,9 +15,9 @@ from .._modules.runs import Run
 from .._optim_core.controls import Controls
 from .._optim_core.leaf_factors import resolve_leaf_factors
 from .._state.buffer_averages import averaged_modules
-from .._state.flat_group import BLOCK
 from .._state.layout import Layout, LossKey
 from .._state.packed import PackedState
+from .._state.slots import BLOCK
 from .._update.backend import Backend
 from .._update.packed import PackedBackend
 from .._update.plan import UpdatePlan

@@ -85,6 +85,8 @@ class Summary:
         given = {
             "keep_fp32": config.policy.keep_fp32,
             "emulate": config.policy.emulate,
+            "master_bits": config.policy.master_bits if config.policy.master_bits < 32 else None,
+            "slot_bits": config.policy.slot_bits if config.policy.slot_bits < 32 else None,
             "unused": None if config.unused == "skip" else config.unused,
             "batch_weight": config.batch_weight,
             "per_example": config.per_example,

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from .._base.tensors import address
 from .._state.flat_buffer import FlatBuffer
-from .._state.flat_group import BLOCK, FlatGroup
+from .._state.flat_group import FlatGroup
 from .._state.packed import half_copy
-from .._state.slots import HALF, WEIGHTS
+from .._state.slots import BLOCK, HALF, WEIGHTS
 from .backend import FlatBuffers, sum_by_leaf
 from .gather import GradientRows
 from .kernels import UpdateKernel
@@ -26,14 +26,15 @@ SLICE_ROWS = (1 << 17) // BLOCK
 
 
 class SmallUpdate:
-    """The update of a group that is a single slice."""
+    """The update of a wide group that is a single slice."""
 
     def __init__(self, group: FlatGroup, grads: Sequence[Tensor | None], in_place: bool) -> None:
         self.group, self.rows, self.in_place = group, GradientRows(group, grads), in_place
 
     @staticmethod
     def serves(group: FlatGroup) -> bool:
-        return group.device_type == "cpu" and len(group.chunks) == 1 and 0 < group.shape[0] <= SLICE_ROWS
+        is_one_slice = len(group.chunks) == 1 and 0 < group.shape[0] <= SLICE_ROWS
+        return is_one_slice and group.device_type == "cpu" and not group.narrow
 
     def sum_squares(self, scale: Tensor) -> Tensor:
         rows = self.rows.first if self.rows.dtype == self.group.dtype else self.rows.first.to(self.group.dtype)

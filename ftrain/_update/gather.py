@@ -12,7 +12,8 @@ from torch import Tensor
 
 from .._base import internals
 from .._base.tensors import constant, real
-from .._state.flat_group import BLOCK, FlatGroup
+from .._state.flat_group import FlatGroup
+from .._state.slots import BLOCK
 
 _KEPT = 1 << 20
 """The first chunk, which has the smallest leaves, reuses a staging buffer if it has at most this many elements.

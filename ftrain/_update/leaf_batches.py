@@ -7,7 +7,8 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from .._state.flat_group import BLOCK, FlatGroup
+from .._state.flat_group import FlatGroup
+from .._state.slots import BLOCK
 
 MOST_VALUES = {"cpu": 1 << 17, "other": 1 << 25}
 """The size of a batch, unless one leaf is larger. It keeps a rule's temporaries in a CPU's cache, and bounds them on an

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from .._base.errors import first_line, listing, warn
 from .._base.tensors import is_readable, widest
-from .._state.flat_group import BLOCK, FlatGroup
+from .._state.flat_group import FlatGroup
+from .._state.slots import BLOCK
 from . import eager
 from .backend import Backend, FlatBuffers, GroupUpdate, reciprocal, sum_by_leaf
 from .compiler import Kernel, compiled
@@ -77,7 +78,7 @@ class PackedBackend:
         self.last_compiled = compiles = is_large if self.jit == "auto" else bool(self.jit)
         compiles = compiles and self.failure is None
         if not compiles and eager.SmallUpdate.serves(group) and (self.jit is False or not serves(group)):
-            self.by_triton[group.partitions[0], group.dtype, group.half, group.is_complex] = False
+            self.by_triton[group.kind] = False
             return eager.SmallUpdate(group, grads, self.donate)
         return PackedUpdate(self, group, grads, compiles)
 
@@ -96,8 +97,9 @@ class PackedBackend:
             return False
         if (found := layout.kernels.get((group, self))) is None:
             try:
-                rule_kernel(layout.columns, group.half)
-                found = self.trusts(triton_check.failure(group.device, group.half, layout.columns))
+                specs = tuple(map(group.slot_spec, layout.keys))
+                rule_kernel(layout.columns, group.half, specs)
+                found = self.trusts(triton_check.failure(group.device, group.half, layout.columns, specs))
             except Untranslatable as error:
                 found, self.untranslatable = False, str(error)
             layout.kernels[group, self] = found
@@ -157,16 +159,16 @@ class PackedUpdate:
 
     def prepare(self, flat_buffers: FlatBuffers, table: ScalarTable) -> Callable[[], FlatBuffers]:
         backend, group, layout, in_place = self.backend, self.group, table.layout, self.backend.donate
-        kind = (group.partitions[0], group.dtype, group.half, group.is_complex)
         if self.triton and backend.fuses(group, layout):
-            backend.by_triton[kind] = True
+            backend.by_triton[group.kind] = True
             return self.triton.prepare(flat_buffers, table)
-        backend.by_triton[kind], self.triton = False, None
+        backend.by_triton[group.kind], self.triton = False, None
         rows = self.rows or GradientRows(group, self.grads)
         kernel = UpdateKernel.of(group, layout, in_place)
         old, new = old_and_new(group, flat_buffers, layout.keys, in_place)
         operands = new.values() if in_place else (*old.values(), *new.values())
-        chunks = list(zip(*[flat_buffer.chunks for flat_buffer in operands]))
+        parts = [part for flat_buffer in operands for part in flat_buffer.parts]
+        chunks = list(zip(*map(group.split, kernel.row_inputs(group, table) + parts)))
         run = (
             backend.compile(kernel, [table.values, group.row_leaves[0], rows[0], *chunks[0]]) if self.compiles else None
         )

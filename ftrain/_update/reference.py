@@ -4,6 +4,7 @@ It is also the backend inside `torch.func` transforms, since it can be mapped an
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,9 @@ from .._base.modes import is_transformed
 from .._base.tensors import constant, real, widest
 from .._state.flat_buffer import FlatBuffer
 from .._state.flat_group import FlatGroup
-from .._state.slots import HALF, WEIGHTS
+from .._state.narrow import NarrowBuffer
+from .._state.rounding import LEAF_STRIDE, int32
+from .._state.slots import HALF, WEIGHTS, Key
 from .backend import FlatBuffers, reciprocal
 from .table import ScalarTable, UpdateArgs, read_row
 
@@ -34,13 +37,33 @@ class ReferenceUpdate:
     def prepare(self, flat_buffers: FlatBuffers, table: ScalarTable) -> Callable[[], FlatBuffers]:
         layout = table.layout
         leaves = {key: list(flat_buffers[key].leaves) for key in layout.keys}
+        is_updated: dict[tuple[Key, int], Tensor] = {}
         for k, (grad, row) in enumerate(zip(self.grads, table.values.unbind())):
             for name, args in zip(layout.partitions, read_row(layout.columns, row.unbind())):
                 keys = [WEIGHTS, *((name, slot) for slot in args.fused.slot_names)]
                 for key, tensor in zip(keys, self._update_leaf(args, grad, [leaves[key][k] for key in keys])):
                     leaves[key][k] = tensor
+                    if key in self.group.narrow:
+                        is_updated[key, k] = (args.apply_mask > 0) | is_updated.get((key, k), False)
         new = {key: flat_buffer for key, flat_buffer in flat_buffers.items() if key != HALF}
-        return lambda: new | {key: FlatBuffer(self.group, tensors) for key, tensors in leaves.items()}
+        for number, (key, tensors) in enumerate(leaves.items()):
+            if key in self.group.narrow:
+                flags = [is_updated[key, k] for k in range(len(tensors))]
+                new[key] = self._encoded(key, flat_buffers[key], tensors, flags, table.seed, number)
+            else:
+                new[key] = FlatBuffer(self.group, tensors)
+        return lambda: new
+
+    def _encoded(
+        self, key: Key, old: FlatBuffer, tensors: list[Tensor], flags: list[Tensor], seed: Any, number: int
+    ) -> NarrowBuffer:
+        """`tensors` rounded stochastically, but where a leaf's flag is false, the leaf as `old` stores it."""
+        new = NarrowBuffer.empty(self.group, self.group.narrow[key])
+        for k, (i, target) in enumerate(zip(self.group.leaf_ids, new.stored_leaves)):
+            target.fill_stochastically(tensors[k], seed + int32(i * LEAF_STRIDE), number)
+            for part, old_part in zip(target.parts, old.stored_leaves[k].parts):
+                part.copy_(torch.where(flags[k], part, old_part))
+        return new
 
     def _update_leaf(self, args: UpdateArgs, grad: Tensor | None, tensors: list[Tensor]) -> list[Tensor]:
         fused, applies, (param, *slots) = args.fused, args.apply_mask > 0, map(real, tensors)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from .._base.tensors import to_device_async
 from .._optim_core.fused_chain import Coefficients, FusedChain
 from .._state.flat_group import FlatGroup
 from .._state.slots import WEIGHTS, Key
@@ -51,6 +52,11 @@ class ScalarTable(NamedTuple):
     layout: TableLayout
     values: Tensor
     """Of shape (leaves, columns), in the group's dtype and on its device."""
+    seed: Tensor | None = None
+    """For a narrow group, the seed of its stochastic rounding: a 0-d int32 tensor on the same device."""
+
+    def with_seed(self, seed: Tensor) -> "ScalarTable":
+        return self._replace(seed=to_device_async(seed, self.values.device))
 
 
 def write_table(group: FlatGroup, chains: Sequence[UpdateArgs]) -> tuple[Columns, Tensor]:

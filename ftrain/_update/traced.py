@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +9,6 @@ from torch import Tensor
 from .._base.tensors import widest
 from .._state.flat_buffer import FlatBuffer
 from .._state.flat_group import FlatGroup
-from .._state.slots import HALF
 from .backend import FlatBuffers, reciprocal, sum_by_leaf
 from .kernels import SumSquaresKernel, UpdateKernel
 from .table import ScalarTable
@@ -38,11 +36,13 @@ class TracedUpdate:
         group, keys = self.group, table.layout.keys
 
         def write() -> FlatBuffers:
-            old: list[Any] = [flat_buffers[key].flat for key in keys]
-            written = keys + [HALF] * bool(group.half)
-            new = {key: self.rows.new_empty(group.shape, dtype=group.slot_spec(key).dtype) for key in written}
+            old = [part for key in keys for part in flat_buffers[key].parts]
+            new = {key: flat_buffers[key].with_parts([*map(torch.empty_like, flat_buffers[key].parts)]) for key in keys}
+            new |= {key: FlatBuffer(group, torch.empty_like(old[0], dtype=group.half)) for key in group.half_keys}
+            targets = [part for flat_buffer in new.values() for part in flat_buffer.parts]
             kernel = UpdateKernel.of(group, table.layout, in_place=False)
-            kernel(table.values, torch.cat(group.row_leaves), self.rows, *old, *new.values())
-            return flat_buffers | {key: FlatBuffer(group, flat) for key, flat in new.items()}
+            row_inputs = kernel.row_inputs(group, table)
+            kernel(table.values, torch.cat(group.row_leaves), self.rows, *row_inputs, *old, *targets)
+            return flat_buffers | new
 
         return write

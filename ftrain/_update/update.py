@@ -141,13 +141,15 @@ class Update(NamedTuple):
         self, norms: Norms, scalars: Scalars, buffers: Buffers, whole_leaves: WholeLeaves | None
     ) -> Callable[[], PackedState]:
         """Do all that may fail. The function returned makes the second pass, and gives the next state."""
-        plan, packed = self.plan, self.packed
+        plan, packed, tables = self.plan, self.packed, scalars.tables
+        if packed.rounding_seeds:
+            tables = {key: table.with_seed(packed.rounding_seeds[self.key]) for key, table in tables.items()}
         writers = {
-            group: each.prepare(packed.flat_buffers[group], scalars.tables[plan.fused_tables[group]])
+            group: each.prepare(packed.flat_buffers[group], tables[plan.fused_tables[group]])
             for group, each in zip(plan.groups, norms.passes)
             if group in plan.fused_tables
         }
-        for (group, names), table in scalars.tables.items() if plan.targets and plan.packed_backend else ():
+        for (group, names), table in tables.items() if plan.targets and plan.packed_backend else ():
             if names[0] in plan.targets and plan.packed_backend:
                 plan.packed_backend.fuses(group, table.layout)
 
@@ -168,7 +170,7 @@ class Update(NamedTuple):
                 buffers=buffers,
                 buffer_averages=averages,
             )
-            return move_targets(new, plan, scalars.tables) if plan.targets else new
+            return move_targets(new, plan, tables) if plan.targets else new
 
         return write
 

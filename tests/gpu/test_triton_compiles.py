@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from ftrain import make_train_step, optim, schedules
-from ftrain._state.flat_group import BLOCK, FlatGroup, Leaf
+from ftrain._state.flat_group import FlatGroup, Leaf
+from ftrain._state.slots import BLOCK
 from ftrain._step.skips import SkipWatch
 from ftrain._update.triton import check as triton_check
 from ftrain._update.triton import runtime

@@ -71,7 +71,7 @@ def test_it_reads_the_states_own_memory_and_takes_the_quick_path(precision):
     step, state = started(precision=precision)
     for _ in range(MANY):
         address = step.apply(state, lambda model: model[0].weight.data_ptr())
-        assert address == state._packed.weights(low_precision=True)[0].data_ptr()
+        assert address == state._packed.forward_weights()[0].data_ptr()
     assert state._applied
 
 

@@ -14,7 +14,9 @@ from ..._base.errors import first_line
 from ..._base.interrupts import interruptible
 from ..._state.flat_buffer import FlatBuffer
 from ..._state.flat_group import FlatGroup, Leaf
-from ..._state.slots import HALF, WEIGHTS
+from ..._state.narrow import NarrowBuffer
+from ..._state.slots import HALF, WEIGHTS, SlotSpec
+from ..backend import FlatBuffers
 from ..reference import ReferenceUpdate
 from ..table import Columns, ScalarTable, TableLayout, read_row
 from .scalar_kernel import ScalarKernel
@@ -29,12 +31,17 @@ _MOST_DIFFERING = 0.002
 
 
 @functools.cache
-def failure(device: torch.device, half: torch.dtype | None = None, columns: Columns | None = None) -> str | None:
+def failure(
+    device: torch.device,
+    half: torch.dtype | None = None,
+    columns: Columns | None = None,
+    specs: Sequence[SlotSpec] = (),
+) -> str | None:
     """Return why the kernel for `columns` (or the norm kernel, if that is None) is unusable, or None if it works.
 
     This compiles the kernel and synchronizes with the device, once per process.
     """
-    return _failure(device, _agrees, device, half, columns)
+    return _failure(device, _agrees, device, half, columns, specs)
 
 
 def scalar_failure(kernel: ScalarKernel, cases: Sequence[tuple[Any, Callable[[], Any]]]) -> str | None:
@@ -72,13 +79,15 @@ def _sync_allowed(device: torch.device) -> Iterator[None]:
             torch.cuda.set_sync_debug_mode(mode)
 
 
-def _agrees(device: torch.device, half: torch.dtype | None, columns: Columns | None) -> bool:
+def _agrees(device: torch.device, half: torch.dtype | None, columns: Columns | None, specs: Sequence[SlotSpec]) -> bool:
     def wave(frequency: float, size: int = _SIZE) -> Tensor:
         return torch.arange(size, dtype=torch.float32, device=device).mul(frequency).sin()
 
     grads = [wave(k + 1, _SIZE + start).to(dtype)[start:] for k, (dtype, start) in enumerate(_GRADIENTS)]
     given, count = [*grads, None, wave(0.1)], len(grads) + 2
-    leaf = Leaf((_SIZE,), (1,), torch.float32, torch.float32, False, half)
+    layout = TableLayout(tuple(map(str, range(len(columns or ())))), columns or ())
+    narrow = tuple((key, spec) for key, spec in zip(layout.keys, specs) if spec.codec)
+    leaf = Leaf((_SIZE,), (1,), torch.float32, torch.float32, False, half, narrow=narrow)
     group = FlatGroup(dict.fromkeys(range(count), leaf), ("check",), device)
     reference, pure, donated = (
         ReferenceUpdate(group, given),
@@ -91,11 +100,10 @@ def _agrees(device: torch.device, half: torch.dtype | None, columns: Columns | N
         grads[2][-1] = torch.inf
         return is_close and not pure.sum_squares(scale).sum().isfinite()
 
-    layout = TableLayout(tuple(map(str, range(len(columns)))), columns)
-    flat_buffers = {
-        key: FlatBuffer(group, [wave(k + j / 9).abs() for j in range(count)]).copy()
-        for k, key in enumerate(layout.keys)
-    }
+    flat_buffers: FlatBuffers = {}
+    for k, (key, spec) in enumerate(zip(layout.keys, specs)):
+        leaves = [wave(k + j / 9).abs() for j in range(count)]
+        flat_buffers[key] = NarrowBuffer.of(group, spec, leaves) if spec.codec else FlatBuffer(group, leaves).copy()
     # Coefficients so large that every term counts. Some leaves get zeros, for the rules that choose by a coefficient.
     width = sum(2 + sum(map(len, names)) for _, names in columns)
     values = (0.55 + 0.3 * wave(1.3, count * width)).view(count, width)
@@ -103,14 +111,18 @@ def _agrees(device: torch.device, half: torch.dtype | None, columns: Columns | N
     for k, args in enumerate(read_row(columns, values.unbind(1))):
         args.apply_mask.fill_(1)[-1] = 0
         args.apply_mask[2 + k % 2] = k == 0
-    table = ScalarTable(layout, values)
+    table = ScalarTable(layout, values, torch.full((), 12345, dtype=torch.int32, device=device))
     expected = reference.prepare(flat_buffers, table)()
     for update in (pure, donated):
-        found = {key: torch.stack(each.leaves) for key, each in update.prepare(flat_buffers, table)().items()}
+        found = {key: torch.stack([*each.leaves]) for key, each in update.prepare(flat_buffers, table)().items()}
         for key in layout.keys:
-            are_close = torch.isclose(found[key], torch.stack(expected[key].leaves), 1e-4, 1e-5, equal_nan=True)
+            are_close = torch.isclose(found[key], torch.stack([*expected[key].leaves]), 1e-4, 1e-5, equal_nan=True)
             if (~are_close).float().mean() > _MOST_DIFFERING:
                 return False
-        if half and not torch.allclose(found[HALF], found[WEIGHTS].to(half), 0, 0, equal_nan=True):
+        if (
+            half
+            and HALF in group.half_keys
+            and not torch.allclose(found[HALF], found[WEIGHTS].to(half), 0, 0, equal_nan=True)
+        ):
             return False
     return True

@@ -13,10 +13,10 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._state import flat_group
+from ..._state import slots
 from . import tables
 
-BLOCK, TILE = tl.constexpr(flat_group.BLOCK), tl.constexpr(tables.TILE)
+BLOCK, TILE = tl.constexpr(slots.BLOCK), tl.constexpr(tables.TILE)
 FP32, FP16, BF16 = (tl.constexpr(tables.KINDS[dtype]) for dtype in (torch.float32, torch.float16, torch.bfloat16))
 
 
@@ -63,6 +63,23 @@ def to_bfloat16(value):
     bits = value.to(tl.uint32, bitcast=True)
     rounded = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
     return rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def load_bfloat16(pointers, mask):
+    bits = tl.load(pointers.to(tl.pointer_type(tl.uint16)), mask=mask, other=0)
+    return (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def by_value(by_row):
+    """Repeat a number of each of a tile's rows for all the row's values."""
+    return tl.reshape(tl.broadcast_to(by_row[:, None], (TILE // BLOCK, BLOCK)), (TILE,))
+
+
+@triton.jit
+def largest_by_row(values):
+    return tl.max(tl.reshape(tl.abs(values), (TILE // BLOCK, BLOCK)), 1)
 
 
 @triton.jit(do_not_specialize_on_alignment=["scale"])

@@ -43,8 +43,9 @@ class Translator(internals.EagerDispatchMode):
     Every variable is a vector, even for a scalar, since Triton's interpreter can't broadcast a scalar comparison.
     """
 
-    def __init__(self, constant: Callable[[Tensor], str]) -> None:
+    def __init__(self, constant: Callable[[Tensor], str], prefix: str = "v") -> None:
         super().__init__()
+        self._prefix = prefix
         self.lines: list[str] = []
         self.columns: dict[int, list[str]] = {}
         """For a matrix that `torch.stack` has made of vectors, by its memory, the variables of those."""
@@ -217,8 +218,8 @@ class Translator(internals.EagerDispatchMode):
 
     def _assign(self, expression: str) -> str:
         self._count += 1
-        self.lines.append(f"v{self._count} = {expression}")
-        return f"v{self._count}"
+        self.lines.append(f"{self._prefix}{self._count} = {expression}")
+        return f"{self._prefix}{self._count}"
 
     def _set(self, tensor: Tensor, variable: str | None) -> None:
         self._variables[memory(tensor)] = variable

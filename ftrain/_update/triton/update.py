@@ -40,14 +40,16 @@ class TritonUpdate:
 
     def prepare(self, flat_buffers: FlatBuffers, table: ScalarTable) -> Callable[[], FlatBuffers]:
         group, layout = self.group, table.layout
-        if (kernel := layout.kernels.get(group.half)) is None:
-            kernel = layout.kernels[group.half] = rule_kernel(layout.columns, group.half)
+        if (kernel := layout.kernels.get(group)) is None:
+            specs = tuple(map(group.slot_spec, layout.keys))
+            kernel = layout.kernels[group] = rule_kernel(layout.columns, group.half, specs)
         old, new = old_and_new(group, flat_buffers, layout.keys, self.in_place)
-        buffers = [flat_buffer.flat for flat_buffer in (*old.values(), *new.values())]
+        buffers = [part for flat_buffer in (*old.values(), *new.values()) for part in flat_buffer.parts]
+        rounding = [group.row_counters, table.seed] if any(map(group.narrow.__contains__, layout.keys)) else []
         write_all = not self.in_place or new.get(HALF) is not flat_buffers.get(HALF)
 
         def write() -> FlatBuffers:
-            arguments = [*self.tables, table.values, *buffers, int(write_all)]
+            arguments = [*self.tables, table.values, *rounding, *buffers, int(write_all)]
             runtime.launch(kernel, len(self.tiles.tile_leaves), group.device, arguments)
             return flat_buffers | new
 

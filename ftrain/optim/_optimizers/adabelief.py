@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._base.selectors import Selector
 from ..._base.tensors import safe_sqrt
 from ..._optim_core.hyper import Hyper, hyperparameter
-from ..._optim_core.stage import Result, Slots
+from ..._optim_core.stage import Result, SlotKind, Slots
 from .._rule import Rule
 from .._terms import decay_coefficient, moment_coefficients, zeros
 
@@ -36,6 +36,9 @@ class adabelief(Rule):
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         return zeros(param, "exp_avg", "exp_avg_var")
+
+    def slot_kinds(self) -> Mapping[str, SlotKind]:
+        return {"exp_avg": "signed", "exp_avg_var": "squares"}
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         (beta1, beta2), step = h["betas"], h["step"]

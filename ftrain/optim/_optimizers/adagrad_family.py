@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._base.selectors import Selector
 from ..._base.tensors import safe_sqrt
 from ..._optim_core.hyper import Hyper, hyperparameter, is_off
-from ..._optim_core.stage import Result, Slots
+from ..._optim_core.stage import Result, SlotKind, Slots
 from .._arguments import check_momentum_override, fixed_number
 from .._rule import Rule
 from .._terms import decayed, zeros
@@ -42,6 +42,9 @@ class adagrad(Rule):
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         return {"sum": torch.full_like(param, self.initial_accumulator_value)}
+
+    def slot_kinds(self) -> Mapping[str, SlotKind]:
+        return {"sum": "squares"}
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         step_size = h["lr"] / (1 + (h["step"] - 1) * h["lr_decay"])
@@ -85,6 +88,10 @@ class rmsprop(Rule):
         is_needed = {"square_avg": True, "momentum_buffer": not is_off(self.momentum), "grad_avg": self.centered}
         return zeros(param, *filter(is_needed.get, is_needed))
 
+    def slot_kinds(self) -> Mapping[str, SlotKind]:
+        """Centering subtracts two nearly equal slots, which rounding could leave negative."""
+        return {"square_avg": "wide" if self.centered else "squares", "momentum_buffer": "signed", "grad_avg": "wide"}
+
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         return {name: h[name] for name in ("lr", "alpha", "eps", "weight_decay", "momentum")} | {
             "intake": 1 - h["alpha"]
@@ -126,6 +133,9 @@ class adadelta(Rule):
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         return zeros(param, "square_avg", "acc_delta")
+
+    def slot_kinds(self) -> Mapping[str, SlotKind]:
+        return {"square_avg": "squares", "acc_delta": "squares"}
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         return {name: h[name] for name in ("lr", "rho", "eps", "weight_decay")} | {"intake": 1 - h["rho"]}

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._base.selectors import Selector
 from ..._base.tensors import safe_sqrt
 from ..._optim_core.hyper import Hyper, hyperparameter
-from ..._optim_core.stage import Result, Slots
+from ..._optim_core.stage import Result, SlotKind, Slots
 from .._rule import Rule
 from .._terms import decay_coefficient, decayed, moment_coefficients, moments, zeros
 
@@ -37,6 +37,9 @@ class adamax(Rule):
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         return zeros(param, "exp_avg", "exp_inf")
+
+    def slot_kinds(self) -> Mapping[str, SlotKind]:
+        return {"exp_avg": "signed", "exp_inf": "squares"}
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         beta1, beta2 = h["betas"]
@@ -79,6 +82,9 @@ class nadam(Rule):
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         return zeros(param, "exp_avg", "exp_avg_sq")
+
+    def slot_kinds(self) -> Mapping[str, SlotKind]:
+        return {"exp_avg": "signed", "exp_avg_sq": "squares"}
 
     def scalars(self) -> dict[str, float]:
         return {"mu_product": 1.0}
@@ -126,6 +132,9 @@ class radam(Rule):
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         return zeros(param, "exp_avg", "exp_avg_sq")
+
+    def slot_kinds(self) -> Mapping[str, SlotKind]:
+        return {"exp_avg": "signed", "exp_avg_sq": "squares"}
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         (beta1, beta2), step = h["betas"], h["step"]

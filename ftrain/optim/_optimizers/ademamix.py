@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._base.selectors import Selector
 from ..._base.tensors import safe_sqrt
 from ..._optim_core.hyper import Hyper, hyperparameter
-from ..._optim_core.stage import Result, Slots
+from ..._optim_core.stage import Result, SlotKind, Slots
 from .._arguments import check_whole
 from .._rule import Rule
 from .._terms import decay_coefficient, moment_coefficients, moments, zeros
@@ -45,6 +45,10 @@ class ademamix(Rule):
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         return zeros(param, "exp_avg", "exp_avg_sq", "exp_avg_slow")
+
+    def slot_kinds(self) -> Mapping[str, SlotKind]:
+        """Rounding errors would pile up over the slow average's long memory."""
+        return {"exp_avg": "signed", "exp_avg_sq": "squares", "exp_avg_slow": "wide"}
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         (beta1, beta2, beta3), step, alpha = h["betas"], h["step"], h["alpha"]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._base.selectors import Selector
 from ..._optim_core.hyper import Hyper, hyperparameter
-from ..._optim_core.stage import Result, Slots
+from ..._optim_core.stage import Result, SlotKind, Slots
 from .._rule import Rule
 from .._terms import decayed, zeros
 
@@ -39,6 +39,9 @@ class asgd(Rule):
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         return zeros(param, "ax")
+
+    def slot_kinds(self) -> Mapping[str, SlotKind]:
+        return {"ax": "weights"}
 
     def scalars(self) -> dict[str, float]:
         return {"eta": 0.0, "mu": 1.0}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._base.selectors import Selector
 from ..._optim_core.hyper import Hyper, hyperparameter
-from ..._optim_core.stage import Result, Slots
+from ..._optim_core.stage import Result, SlotKind, Slots
 from .._rule import Rule
 from .._terms import decay_coefficient, zeros
 
@@ -33,6 +33,9 @@ class lion(Rule):
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         return zeros(param, "exp_avg")
+
+    def slot_kinds(self) -> Mapping[str, SlotKind]:
+        return {"exp_avg": "signed"}
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         beta1, beta2 = h["betas"]

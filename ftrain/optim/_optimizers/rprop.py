@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._base.numbers import is_number
 from ..._optim_core.hyper import Hyper, hyperparameter
-from ..._optim_core.stage import Result, Slots
+from ..._optim_core.stage import Result, SlotKind, Slots
 from .._rule import Rule
 
 
@@ -49,6 +49,9 @@ class rprop(Rule):
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         initial = float(self.lr) if is_number(self.lr) else 0.0  # for display only: `apply` starts from c["lr"]
         return {"prev": torch.zeros_like(param), "step_size": torch.full_like(param, initial)}
+
+    def slot_kinds(self) -> Mapping[str, SlotKind]:
+        return {"prev": "wide", "step_size": "wide"}
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         names, values = ("shrink", "grow", "smallest", "largest"), (*h["etas"], *h["step_sizes"])

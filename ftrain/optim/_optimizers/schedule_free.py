@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._base.selectors import Selector
 from ..._base.tensors import safe_sqrt
 from ..._optim_core.hyper import Hyper, hyperparameter
-from ..._optim_core.stage import Result, Slots
+from ..._optim_core.stage import Result, SlotKind, Slots
 from .._arguments import check_whole
 from .._rule import Rule
 
@@ -52,6 +52,9 @@ class schedule_free_adamw(Rule):
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         return {"z": param, "exp_avg_sq": torch.zeros_like(param)}
+
+    def slot_kinds(self) -> Mapping[str, SlotKind]:
+        return {"z": "weights", "exp_avg_sq": "squares"}
 
     def scalars(self) -> dict[str, float]:
         """The average `x` is not stored. It is recovered from `w`, `z` and `interpolation`, the last `beta1` used."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._base.selectors import Selector
 from ..._optim_core.hyper import Hyper, hyperparameter, is_off
-from ..._optim_core.stage import Result, Slots
+from ..._optim_core.stage import Result, SlotKind, Slots
 from .._arguments import check_momentum_override
 from .._rule import Rule
 from .._terms import decayed
@@ -45,6 +45,9 @@ class sgd(Rule):
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         return {} if is_off(self.momentum) else {"momentum_buffer": torch.zeros_like(param)}
+
+    def slot_kinds(self) -> Mapping[str, SlotKind]:
+        return {"momentum_buffer": "signed"}
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         c = {"lr": h["lr"], "weight_decay": h["weight_decay"]}

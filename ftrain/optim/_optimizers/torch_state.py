@@ -33,6 +33,8 @@ class Capture:
         self.package = type(optimizer).__module__.partition(".")[0]
         self.addresses = {address(param) for param in params.values()} - {0}
         self.optimizers = dict(_named_optimizers("", optimizer, set()))
+        if any(_is_from("bitsandbytes", type(each), "Optimizer8bit") for each in self.optimizers.values()):
+            raise self._quantized_state_error("bitsandbytes")
         self.carried: set[str] = set()
         self.built = {where: self._encode_entry(table, key) for where, (table, key) in self._extra_entries().items()}
 
@@ -110,6 +112,8 @@ class Capture:
 
         def encode_leaf(leaf: Any) -> Any:
             if isinstance(leaf, Tensor) and id(leaf) not in self.paths:
+                if _is_from("torchao", type(leaf), "TorchAOBaseTensor"):
+                    raise self._quantized_state_error("torchao")
                 return leaf.detach()
             if isinstance(leaf, _SCALARS):
                 return Plain(leaf)
@@ -156,6 +160,13 @@ class Capture:
         has_only_dict = cls.__new__ is object.__new__ and not hasattr(cls, "__slots__")
         return cls if has_only_dict and not issubclass(cls, torch.optim.Optimizer) else None
 
+    def _quantized_state_error(self, package: str) -> TypeError:
+        return TypeError(
+            f"from_torch can't run {self.name}: {package} keeps its state in a form of its own, which a pure step "
+            "can't copy. For 8-bit state, use ftrain's own rule, such as optim.adamw, with "
+            "precision=ftrain.Policy(torch.bfloat16, slot_bits=8). See docs/memory.md."
+        )
+
     def _unsupported_state_error(self, where: Any, what: str) -> TypeError:
         return TypeError(
             f"from_torch can't keep {self.name}'s {where!r} from step to step: it holds {what}. An optimizer may keep "
@@ -181,6 +192,11 @@ def _named_optimizers(
         for k, item in items:
             if isinstance(item, torch.optim.Optimizer) and id(item) not in seen:
                 yield from _named_optimizers("_".join(filter(None, (name, key, str(k)))), item, seen)
+
+
+def _is_from(package: str, cls: type, base: str) -> bool:
+    """Whether `cls` derives from a class of a package that may not be installed."""
+    return any((each.__module__.partition(".")[0], each.__name__) == (package, base) for each in cls.__mro__)
 
 
 def _is_empty(node: Any) -> bool:

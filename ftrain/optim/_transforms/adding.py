@@ -1,13 +1,13 @@
 """Transforms that add momentum or weight decay to the gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from torch import Tensor
 
 from ..._base.selectors import Selector
 from ..._optim_core.hyper import Hyper, hyperparameter
-from ..._optim_core.stage import Result, Slots, Stage
+from ..._optim_core.stage import Result, SlotKind, Slots, Stage
 from .._arguments import maximizes
 from .._rule import Rule
 from .._terms import zeros
@@ -29,6 +29,9 @@ class trace(Rule):
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         return zeros(param, "momentum_buffer")
+
+    def slot_kinds(self) -> Mapping[str, SlotKind]:
+        return {"momentum_buffer": "signed"}
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
         buffer = c["decay"] * slots["momentum_buffer"] + grad

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._base.selectors import Selector
 from ..._base.tensors import safe_sqrt
 from ..._optim_core.hyper import Hyper, hyperparameter
-from ..._optim_core.stage import Result, Slots
+from ..._optim_core.stage import Result, SlotKind, Slots
 from .._arguments import fixed_number
 from .._rule import Rule
 from .._terms import moment_coefficients, moments, norm, trust_ratio, zeros
@@ -38,6 +38,9 @@ class scale_by_adam(Rule):
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         return zeros(param, "exp_avg", "exp_avg_sq")
+
+    def slot_kinds(self) -> Mapping[str, SlotKind]:
+        return {"exp_avg": "signed", "exp_avg_sq": "squares"}
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         b1, b2, step = h["b1"], h["b2"], h["step"]
@@ -79,6 +82,9 @@ class scale_by_rms(Rule):
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         return {"square_avg": torch.full_like(param, self.initial_scale)}
+
+    def slot_kinds(self) -> Mapping[str, SlotKind]:
+        return {"square_avg": "squares"}
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         c = {"decay": h["decay"], "intake": 1 - h["decay"], "eps": h["eps"]}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._base.numbers import is_flag
 from ..._optim_core.hyper import Hyper, hyperparameter
-from ..._optim_core.stage import Result, Slots
+from ..._optim_core.stage import Result, SlotKind, Slots
 from .wrapper import After
 
 
@@ -37,6 +37,9 @@ class ema(After):
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         return {"average": param}
+
+    def slot_kinds(self) -> Mapping[str, SlotKind]:
+        return {"average": "weights"}
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         return {"intake": 1 - h["decay"]}

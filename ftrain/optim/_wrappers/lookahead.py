@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._optim_core.hyper import Hyper, hyperparameter
-from ..._optim_core.stage import Result, Slots
+from ..._optim_core.stage import Result, SlotKind, Slots
 from .._arguments import check_whole
 from .wrapper import After
 
@@ -31,6 +31,9 @@ class lookahead(After):
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         return {"slow": param}
+
+    def slot_kinds(self) -> Mapping[str, SlotKind]:
+        return {"slow": "weights"}
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
         return {"sync": h["step"] % self.k == 0, "alpha": h["alpha"]}
