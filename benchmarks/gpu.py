@@ -16,6 +16,7 @@ from unittest import mock
 
 import torch
 
+from ftrain import Policy
 from ftrain._base import compiler_internals
 
 from .gpu_runners import SIZES, Loop, Problem, amp_step, device_copy, ftrain_step, ftrain_update, torch_update
@@ -36,11 +37,13 @@ class Row(NamedTuple):
 COPY, PIPELINE, UPDATE = "update: copy of 30 bytes a value", "update: torch, fused AdamW", "update: AdamW, donated"
 SMALL_COPY, SGD_PIPELINE = "update: copy of 22 bytes a value", "update: torch, fused SGD"
 AMP, STEP, JIT = "step: torch.amp", "step: donated", "step: jit=True, donated"
+NARROW, SEVEN_BYTES = "update: AdamW, donated, 24 and 8 bits", Policy(torch.float16, master_bits=24, slot_bits=8)
 ROWS = [
     Row(COPY, partial(device_copy, bytes_a_value=30)),
     Row(PIPELINE, torch_update, (COPY,)),
     Row(UPDATE, partial(ftrain_update, donate=True), (COPY, PIPELINE)),
     Row("update: AdamW, pure", ftrain_update, (COPY, PIPELINE)),
+    Row(NARROW, partial(ftrain_update, precision=SEVEN_BYTES, donate=True), (UPDATE,)),
     Row(AMP, amp_step),
     Row(STEP, partial(ftrain_step, donate=True), (AMP,)),
     Row("step: pure", ftrain_step, (AMP,)),
@@ -53,7 +56,7 @@ ROWS = [
     Row("update: torch.compile, AdamW", partial(torch_update, compiled=True), (COPY, UPDATE), limit=150),
 ]
 """The rows that the targets need come first, and those that Inductor compiles come last."""
-TARGETS = [(UPDATE, COPY, 1.15), (UPDATE, PIPELINE, 1 / 1.5), (STEP, AMP, 1.0)]
+TARGETS = [(UPDATE, COPY, 1.15), (UPDATE, PIPELINE, 1 / 1.5), (NARROW, UPDATE, 1.0), (STEP, AMP, 1.0)]
 """For an H100: a row, its baseline, and the most that the ratio of their times may be."""
 SECONDS = 450
 HEADER = "row", "ms", "spread", "host ms", "device ms", "time over", "note"

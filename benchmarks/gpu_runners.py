@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from ftrain import DynamicScale, make_train_step, optim
+from ftrain import DynamicScale, Policy, make_train_step, optim
 
 from .gpu_timing import Runner
 from .models import gpt_shapes, next_token_loss, weights_and_gradients
@@ -74,10 +74,16 @@ class Loop:
     """Calls of a step, each on the state that the last one gave."""
 
     def __init__(
-        self, loss: Callable[..., Any], rule: str, params: Any, call: Callable[..., Any], **options: Any
+        self,
+        loss: Callable[..., Any],
+        rule: str,
+        params: Any,
+        call: Callable[..., Any],
+        precision: Policy | str = "fp16",
+        **options: Any,
     ) -> None:
         spec = optim.chain(optim.clip_by_global_norm(1.0), RULES[rule])
-        self.step = make_train_step(loss, spec, "fp16", loss_scale=DynamicScale(SCALE), **options)
+        self.step = make_train_step(loss, spec, precision, loss_scale=DynamicScale(SCALE), **options)
         self.state, self.call, self.calls = self.step.init(params), call, 0
 
     def __call__(self) -> None:

@@ -34,9 +34,12 @@ def torch_loop(model: nn.Module, x: Tensor, precision: str) -> None:
         optimizer.zero_grad()
 
 
-def ftrain_loop(model: nn.Module, x: Tensor, precision: str, *, release: bool, donate: bool) -> None:
+def ftrain_loop(
+    model: nn.Module, x: Tensor, precision: str, *, release: bool, donate: bool, bits: tuple[int, int] = (32, 32)
+) -> None:
     scale = ftrain.DynamicScale(2.0**10) if precision == "fp16" else None
-    step = make_train_step(loss_fn, optim.adamw(1e-4), precision, loss_scale=scale, donate=donate)
+    policy = ftrain.Policy(DTYPES[precision], master_bits=32 if precision == "fp32" else bits[0], slot_bits=bits[1])
+    step = make_train_step(loss_fn, optim.adamw(1e-4), policy, loss_scale=scale, donate=donate)
     state = step.init(model)
     if release:
         ftrain.release(state)
@@ -48,13 +51,23 @@ LOOPS: dict[str, Callable[[nn.Module, Tensor, str], None]] = {
     BASELINE: torch_loop,
     "ftrain, released and donated": partial(ftrain_loop, release=True, donate=True),
     "ftrain, default": partial(ftrain_loop, release=False, donate=False),
+    **{
+        f"released and donated, {bits[0]} and {bits[1]} bits": partial(
+            ftrain_loop, release=True, donate=True, bits=bits
+        )
+        for bits in [(32, 16), (24, 8), (16, 8)]
+    },
 }
+
+
+def layered_model(layers: int) -> nn.Sequential:
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH)) for _ in range(layers)))
 
 
 def train(name: str, precision: str, trained: int, layers: int) -> None:
     """The first `trained` layers learn, so that the backward pass crosses all the others."""
-    torch.manual_seed(0)
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH)) for _ in range(layers)))
+    model = layered_model(layers)
     model[trained:].requires_grad_(False)
     LOOPS[name](model, torch.randn(2, WIDTH), precision)
 

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from ftrain import make_train_step, optim
+from ftrain import Policy, make_train_step, optim
 
 from .models import Shapes, weights_and_gradients
 
@@ -13,10 +13,12 @@ SCALE, LR = 1024.0, 1e-3
 Runner: TypeAlias = Callable[[], object]
 
 
-def ftrain_update(shapes: Shapes, spec: optim.Spec | None = None, **options: Any) -> Runner:
+def ftrain_update(
+    shapes: Shapes, spec: optim.Spec | None = None, precision: Policy | str = "fp16", **options: Any
+) -> Runner:
     weights, grads = weights_and_gradients(shapes, SCALE)
     spec = optim.chain(optim.clip_by_global_norm(1.0), spec or optim.adamw(LR))
-    step = make_train_step(lambda params: None, spec, "fp16", **options)
+    step = make_train_step(lambda params: None, spec, precision, **options)
     state = step.init(weights)
 
     def run() -> None:
@@ -51,12 +53,12 @@ def torch_pipeline(shapes: Shapes, build: Callable[..., torch.optim.Optimizer] |
     return run
 
 
-def torch_bare_step(shapes: Shapes) -> Runner:
+def torch_bare_step(shapes: Shapes, build: Callable[..., torch.optim.Optimizer] | None = None) -> Runner:
     """Less work than the others: float32 gradients, and no scale, check, clip or half copy."""
     weights, grads = weights_and_gradients(shapes, 1.0)
     for name, weight in weights.items():
         weight.requires_grad_().grad = grads[name].float()
-    return torch.optim.AdamW(weights.values(), LR, fused=True).step
+    return (build(weights.values(), LR) if build else torch.optim.AdamW(weights.values(), LR, fused=True)).step
 
 
 def torchopt_update(shapes: Shapes) -> Runner:

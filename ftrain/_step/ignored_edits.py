@@ -79,7 +79,8 @@ class EditWatch:
             )
 
     def _edited_tensors(self, packed: PackedState) -> Iterator[str]:
-        self._tensors, weights = [], list[Tensor]()
+        self._tensors = []
+        weights: Sequence[Tensor] = []
         for site in packed.layout.model.sites:
             if (marks := marks_of(site.module)) is None:
                 continue

@@ -18,7 +18,7 @@ from . import eager
 from .backend import Backend, FlatBuffers, GroupUpdate, reciprocal, sum_by_leaf
 from .compiler import Kernel, compiled
 from .gather import GradientRows
-from .kernels import SumSquaresKernel, UpdateKernel
+from .kernels import NarrowKernel, SumSquaresKernel, UpdateKernel
 from .operands import old_and_new
 from .table import ScalarTable, TableLayout
 from .triton import check as triton_check
@@ -34,6 +34,8 @@ _DEVICE_ROWS = (1 << 24) // BLOCK
 """Uncompiled kernels on an accelerator take this many rows at a time, which bounds their temporaries."""
 _COMPILED_ROWS = (1 << 30) // BLOCK
 """Compiled kernels may index with 32 bits."""
+_NARROW_ROWS = {"cpu": (1 << 19) // BLOCK, "other": _DEVICE_ROWS}
+"""A compiled kernel keeps an 8-bit slot's new values in a float32 temporary until it has their rows' scales."""
 
 
 class PackedBackend:
@@ -118,8 +120,11 @@ class PackedBackend:
 
     def compile(self, kernel: Kernel, like: Sequence[Tensor]) -> Callable[..., None] | None:
         """The kernel compiled for tensors like these, of any number of rows. None, with a warning, if that fails."""
+        most = (
+            _NARROW_ROWS["cpu" if like[0].is_cpu else "other"] if isinstance(kernel, NarrowKernel) else _COMPILED_ROWS
+        )
         try:
-            return None if self.failure else _in_slices(compiled(kernel, like), _COMPILED_ROWS)
+            return None if self.failure else _in_slices(compiled(kernel, like), most)
         except Exception as error:
             self.failure = first_line(error)
             warn(
