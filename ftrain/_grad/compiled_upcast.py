@@ -76,8 +76,9 @@ def _widened(x: Any) -> Any:
     if not isinstance(x, Tensor) or not hasattr(x, MASTER):
         return x
     master = getattr(x, MASTER)
-    if master.dtype == torch.int8:
-        master = _CORRECTED[x.dtype].decode(x.detach().float(), master.float())
+    if isinstance(master, tuple):
+        parts = [part.float() for part in master]
+        master = _CORRECTED[master[0].dtype].decode(parts[0], parts[1]) if len(parts) > 1 else parts[0]
     return x.float() + (master - x.detach())
 
 

@@ -108,12 +108,12 @@ class Masters:
         return is_half and not value.requires_grad and id(value) not in self.ids
 
     def attach(self, weights: Sequence[Tensor]) -> None:
-        """Put each master on its weight, where `torch.compile`d code can find it. Of a narrow one, its last part."""
+        """Put each master on its weight, where `torch.compile`d code can find it. Of a narrow one, its parts."""
         layout, stored = self.packed.layout, self.packed.stored_weights()
         for i in self._leaves.values():
             own = stored[i]
-            if isinstance(own, NarrowLeaf) and own.spec.dtype == weights[i].dtype and i not in layout.shard_specs:
-                setattr(weights[i], MASTER, own.tensors[-1])
+            if isinstance(own, NarrowLeaf) and i not in layout.shard_specs:
+                setattr(weights[i], MASTER, tuple(own.tensors))
             elif (master := self._master_of(weights[i])) is not None:
                 setattr(weights[i], MASTER, master)
 

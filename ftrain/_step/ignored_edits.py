@@ -1,7 +1,7 @@
 """Warns of edits that the user makes to the modules between steps, and that a state ignores."""
 
 import operator
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch

@@ -83,8 +83,8 @@ def test_damage_deep_in_a_large_leaf(path):
 
 
 def test_a_newer_format(saved):
-    with pytest.raises(ValueError, match=r"has format 3, from a newer ftrain.*upgrade"):
-        load_bytes(saved, saved[1].replace(b'"ftrain.format":"1"', b'"ftrain.format":"3"'))
+    with pytest.raises(ValueError, match=r"has format 4, from a newer ftrain.*upgrade"):
+        load_bytes(saved, saved[1].replace(b'"ftrain.format":"1"', b'"ftrain.format":"4"'))
 
 
 def test_files_of_other_kinds(saved, path):

@@ -17,6 +17,7 @@ from ftrain._update.triton import runtime
 from ftrain._update.triton.tables import TILE, tiles_of
 
 from ..cases import PRECISIONS, linear
+from ..narrow.cases import narrow_step
 from .test_triton_conformance import ELEMENTWISE
 from .test_triton_update import FUNCTIONS, SCHEDULES, rule_of
 
@@ -41,8 +42,8 @@ def binaries(request, monkeypatch, tmp_path_factory):
     def compile_only(kernel, *arguments, **options):
         found[kernel.fn.__name__].append(run(kernel, *arguments, **options | {"warmup": True}))
 
-    def check(device, half=None, columns=None):
-        triton_check._agrees(device, half, columns)  # for its launches: it has no results to compare
+    def check(device, half=None, columns=None, specs=()):
+        triton_check._agrees(device, half, columns, specs)  # for its launches: it has no results to compare
 
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "triton"))
@@ -105,6 +106,18 @@ def test_so_does_every_rule(binaries, tmp_path):
             assert_wide_and_without_spills(
                 binaries.update[-1], tmp_path, 4 * len(flat_buffers) - 4, 4 * len(flat_buffers) - 2
             )
+
+
+def test_the_narrow_kernel_compiles_once_without_spills(binaries, tmp_path):
+    bits, dtype = {75: ((24, 8), torch.float16), 80: ((16, 16), torch.bfloat16), 90: ((24, 8), torch.bfloat16)}[
+        binaries.architecture
+    ]
+    for donate in (False, True):
+        step = narrow_step(bits=bits, dtype=dtype, jit="auto", donate=donate)
+        step.update(step.init(torch.ones(65, 64)), torch.ones(65, 64, dtype=dtype))
+    (update,) = {id(each): each for each in binaries.update}.values()
+    assert re.search(r"STACK:0 .*LOCAL:0", inspect(update, tmp_path, "-res-usage"))
+    assert not re.search(r"STG\.E\.U(8|16)", inspect(update, tmp_path, "-sass"))  # no store of single values
 
 
 def test_every_translation_and_schedule_compiles(binaries):

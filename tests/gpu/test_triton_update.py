@@ -23,7 +23,8 @@ from ftrain._update.triton import runtime
 from ftrain._update.triton import update as triton_update
 from ftrain._update.triton.tables import TILE, Sources
 
-from ..cases import INF, NAN, assert_identical, linear, snapshot, step_on, trained
+from ..cases import INF, NAN, assert_identical, linear, on_reference, snapshot, step_on, trained
+from ..narrow.cases import narrow_step, stored
 
 pytest.importorskip("triton")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -436,3 +437,23 @@ def test_a_triton_kernel_that_fails_its_check_warns_once_and_the_general_update_
     expected, _ = reference.update(reference.init(grads), grads)
     assert_close(snapshot(step.update(found, grads)), snapshot(reference.update(expected, grads)))
     assert "a Triton kernel failed its check" in repr(step)
+
+
+@pytest.mark.parametrize(
+    ("bits", "dtype", "donate"),
+    [((24, 8), torch.float16, True), ((16, 16), torch.bfloat16, False), ((32, 8), torch.bfloat16, True)],
+)
+def test_triton_stores_narrow_state_as_the_reference_does(bits, dtype, donate):
+    spec = optim.partition({"x": (["a", "b"], ADAMW), "y": ("b", optim.lion(0.01))}, overlap=True)
+    params, *history = ({name: torch.randn(67, 70, device=DEVICE) for name in "ab"} for _ in range(4))
+    steps = narrow_step(spec, bits, dtype, jit="auto", donate=donate), on_reference(narrow_step(spec, bits, dtype))
+    states = [step.init(params, seed=1) for step in steps]
+    for grads, is_on in zip(history, (True, False, True)):
+        active = {"x": torch.tensor(is_on, device=DEVICE), "y": True}
+        states = [step.update(state, grads, scale=1.0, active=active)[0] for step, state in zip(steps, states)]
+    assert repr(steps[0]).endswith("the Triton kernel")
+    before = stored(states[0])
+    skipped, _ = steps[0].update(states[0], params | {"a": INF * params["a"]}, scale=1.0)
+    assert_identical(stored(skipped), before)
+    for a, b in zip(*(snapshot((state.params, state.opt_state)) for state in (skipped, states[1]))):
+        assert (~torch.isclose(a, b, 1e-4, 1e-6)).float().mean() < 0.003
