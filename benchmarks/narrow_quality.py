@@ -18,7 +18,7 @@ from .measure import show, show_machine
 from .models import next_token_loss
 
 WIDTHS = [(32, 32), (32, 16), (24, 8), (16, 8)]
-RULES = {"AdamW": (optim.adamw, 3e-3), "Lion": (optim.lion, 5e-4)}
+RULES = {"AdamW": (optim.adamw, 2e-3), "Lion": (optim.lion, 3e-4)}
 CONTEXT = 64
 
 
@@ -53,6 +53,15 @@ def random_windows(tokens: Tensor, steps: int, rows: int) -> Tensor:
     return tokens.unfold(0, CONTEXT + 1, 1)[torch.randint(len(tokens) - CONTEXT, (steps, rows))]
 
 
+def small_model() -> nn.Module:
+    """Initialized as GPT-2 is."""
+    model = GPT2(128, 2, 256, CONTEXT)
+    for layer in (module for module in model.modules() if isinstance(module, nn.Linear)):
+        nn.init.normal_(layer.weight, std=0.02)
+        nn.init.zeros_(layer.bias)
+    return model
+
+
 def from_scratch(steps: int, seeds: int) -> None:
     train, held_out = (torch.tensor([*text.encode()]) for text in texts())
     title = f"2 layers of width 128 on {len(train):,} bytes, {steps:,} steps of 8 by {CONTEXT}, {seeds} seeds"
@@ -63,7 +72,7 @@ def from_scratch(steps: int, seeds: int) -> None:
             losses = []
             for seed in range(seeds):
                 torch.manual_seed(seed)
-                model, batches = GPT2(128, 2, 256, CONTEXT), random_windows(train, steps, 8)
+                model, batches = small_model(), random_windows(train, steps, 8)
                 spec = rule(schedules.warmup(schedules.cosine(lr, lr / 10, steps), steps // 20), weight_decay=0.1)
                 losses.append(held_out_loss(model, next_token_loss, spec, bits, batches, held_out))
             means.append(statistics.mean(losses))
