@@ -19,6 +19,7 @@ from .._grad.masters import Masters
 from .._grad.upcast import Upcast
 from .._state.averages import averaged_buffers, averaged_weights
 from .._state.packed import PackedState
+from .._state.sharding import to_local
 from .._state.slots import HALF, WEIGHTS
 from .guard import ApplyGuard
 
@@ -31,9 +32,11 @@ class Loaded:
     ) -> None:
         layout, is_half = packed.layout, policy.compute in HALF_DTYPES
         self.packed, self.policy, self.is_half = packed, policy, is_half
+        by_fsdp = layout.model.fsdp.params if layout.model.fsdp else {}
         weights: Sequence[Tensor]
         if averaged or layout.shard_specs:
             weights = full_weights(layout, averaged_weights(packed) if averaged else packed.weights(), "step.apply")
+            weights = [to_local(w) if i in by_fsdp else w for i, w in enumerate(weights)]
             halves = []
         else:  # where a state has no half copy yet, autocast makes each leaf's when it is needed
             weights = packed.weights()

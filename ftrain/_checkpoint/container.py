@@ -19,15 +19,15 @@ from torch import Tensor
 
 from .._base.errors import listing
 from .._base.tensors import CPU
-from .chunks import Checksums, chunks, filled, is_bare, memory, split
+from .chunks import CHUNK_BYTES, Checksums, chunks, filled, is_bare, memory, split
+from .held import open_held
+from .limits import DEEPEST, REMEDY, count_items, excess
 
 FORMAT = 3
 """The newest. A file gets the oldest format that can hold it, so that older releases open it if they can."""
 METADATA = "__metadata__"
-_LARGEST_HEADER = 100_000_000
-"""The largest header, in bytes, that the safetensors library reads."""
 
-_CODES = {
+CODES = {
     torch.bool: "BOOL",
     **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
     **{getattr(torch, f"uint{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
@@ -51,12 +51,16 @@ class Stored(NamedTuple):
 
     dtype: torch.dtype
     shape: tuple[int, ...]
-    crc32: str
+    crc32: str | None
     start: int
 
 
 class DamagedError(ValueError):
     """The file is truncated or altered, or is not an ftrain checkpoint."""
+
+
+class ForeignError(DamagedError):
+    """The file is a safetensors file that ftrain did not write."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -74,19 +78,22 @@ def in_file_order(sources: Mapping[str, Source]) -> list[str]:
     return sorted(sources, key=lambda key: (-sources[key].dtype.itemsize, key))
 
 
-def write(file: BinaryIO, description: Any, sources: Mapping[str, Source], version: int) -> None:
-    """Stream the tensors to `file`, then write the header, which needs their checksums.
+def header_size(text: str, sources: Mapping[str, Source], version: int) -> int:
+    """In bytes. Raises a ValueError if the header would break a limit."""
+    header = _header(text, sources, dict.fromkeys(in_file_order(sources), "0" * 8), version)
+    if broken := excess(len(header), count_items([header])):
+        raise ValueError(f"The checkpoint's header would have {broken}. {REMEDY}")
+    return len(header)
+
+
+def write(file: BinaryIO, text: str, sources: Mapping[str, Source], version: int) -> None:
+    """Stream the tensors to `file`, then write the header, which needs their checksums. `text` is the description.
 
     Room for the header can be reserved up front, because its size depends only on keys, shapes and dtypes.
     """
     _check_byte_order()
-    keys, text = in_file_order(sources), _json(description)
-    if (size := len(_header(text, sources, dict.fromkeys(keys, "0" * 8), version))) > _LARGEST_HEADER:
-        raise ValueError(
-            f"The checkpoint's header would take {size:,} bytes, and safetensors allows {_LARGEST_HEADER:,}. Store "
-            "long lists in `extra` as tensors."
-        )
-    file.seek(size)
+    keys = in_file_order(sources)
+    file.seek(header_size(text, sources, version))
     with Checksums() as sums:
         for key in keys:
             tensor = sources[key].produce()
@@ -107,13 +114,17 @@ class Reader:
         self._read: dict[str, str] = {}
         """The key of the tensor behind each checksum. A tensor may be read twice."""
         self._waiting: list[tuple[str, memoryview]] = []
-        size = os.fstat(file.fileno()).st_size
-        table, start = self._table(size)
-        metadata = self._metadata(table.pop(METADATA, None))
-        self.description: dict[str, Any] = json.loads(metadata["ftrain.description"])
+        self.description: dict[str, Any] = {}
         self.tensors: dict[str, Stored] = {}
+        size = os.fstat(file.fileno()).st_size
+        self._describe(*self._table(size), size)
+
+    def _describe(self, table: dict[str, Any], start: int, size: int) -> None:
+        """Fill `description` and `tensors` from the header. The data runs from `start` to `size`."""
+        metadata = self._metadata(table.pop(METADATA, None))
+        self.description = self._parsed(metadata["ftrain.description"])
         end, expected = 0, {}
-        for key, (name, shape, crc32) in json.loads(metadata["ftrain.tensors"]).items():
+        for key, (name, shape, crc32) in self._parsed(metadata["ftrain.tensors"]).items():
             self.tensors[key] = Stored(named_dtype(name), tuple(shape), crc32, start + end)
             expected[key] = _entry(named_dtype(name), shape, end)
             end = expected[key]["data_offsets"][1]
@@ -160,16 +171,37 @@ class Reader:
         sums = [*zip((key for key, _ in waiting), found), *((key, self._sums[at]) for at, key in self._read.items())]
         if short := [key for key, crc32 in sums if crc32 is None]:
             raise self._damaged(f"was truncated while {short[0]!r} was being read")
-        if altered := [key for key, crc32 in sums if crc32 != self.tensors[key].crc32]:
+        if altered := [key for key, crc32 in sums if self.tensors[key].crc32 not in (crc32, None)]:
             raise self._damaged(f"has been altered: the checksum fails for {listing(altered)}")
+
+    def verify_all(self) -> None:
+        """Check every tensor in the file against its checksum, without keeping any."""
+        for key, stored in self.tensors.items():
+            self._file.seek(stored.start)
+            self._read[ticket := str(len(self._read))] = key
+            for piece in self._pieces(prod(stored.shape) * stored.dtype.itemsize):
+                self._sums.add(ticket, memoryview(piece))
+        self.verify()
+
+    def _pieces(self, count: int) -> Iterator[bytes]:
+        return (self._file.read(min(CHUNK_BYTES, count - done)) for done in range(0, count, CHUNK_BYTES))
+
+    def _parsed(self, text: str | bytes) -> Any:
+        try:
+            return json.loads(text)
+        except ValueError:
+            raise self._damaged("has been altered: its header is not JSON") from None
+        except RecursionError:
+            raise self._damaged(f"has a header that is nested far deeper than the limit of {DEEPEST}") from None
 
     def _table(self, size: int) -> tuple[dict[str, Any], int]:
         """Parse the safetensors header. Returns it and the byte offset of the data."""
+        self._file.seek(0)
         opening = self._file.read(9)
         length = int.from_bytes(opening[:8], "little")
         if size < 9:
             raise self._damaged(f"is truncated: it has only {size} bytes")
-        if opening[8:] != b"{" or not 0 < length <= _LARGEST_HEADER:
+        if opening[8:] != b"{" or not length:
             if opening.startswith((b"PK\3\4", b"\x80\2", b"\x80\4", b"\x80\5")):
                 raise DamagedError(
                     f"{self.path} comes from torch.save or pickle, not from ftrain.save. Read it with torch.load."
@@ -177,16 +209,16 @@ class Reader:
             raise self._damaged("is not a checkpoint of ftrain's, or its first bytes have been altered")
         if 8 + length > size:
             raise self._damaged(f"is truncated: it has {size:,} bytes, and its header alone takes {8 + length:,}")
-        try:
-            return json.loads(b"{" + self._file.read(length - 1)), 8 + length
-        except ValueError:
-            raise self._damaged("has been altered: its header is not JSON") from None
+        if broken := excess(length, 0) or excess(length, count_items(self._pieces(length - 1))):
+            raise self._damaged(f"has a header of {broken}")
+        self._file.seek(8)
+        return self._parsed(self._file.read(length)), 8 + length
 
     def _metadata(self, metadata: Any) -> dict[str, str]:
         if not isinstance(metadata, dict) or not any(key.startswith("ftrain.") for key in metadata):
-            raise DamagedError(
-                f"{self.path} is a safetensors file, but not a checkpoint of ftrain's. Load its weights into the "
-                "model, with safetensors.torch.load_file, before step.init."
+            raise ForeignError(
+                f"{self.path} is a safetensors file, but not a checkpoint of ftrain's. Load its weights with "
+                "only_weights=True."
             )
         version = str(metadata.get("ftrain.format"))
         if version.isdecimal() and int(version) > FORMAT:
@@ -204,21 +236,21 @@ class Reader:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Reader]:
+def opened(path: Path, kind: type[Reader] = Reader) -> Iterator[Reader]:
     """Open a checkpoint, and verify the checksums of all that was read when the block ends.
 
     All reads use one file descriptor, so a concurrent save that replaces the file does no harm.
     """
     _check_byte_order()
-    with path.open("rb") as file, Checksums() as sums:
-        reader = Reader(path, file, sums)
+    with open_held(path) as file, Checksums() as sums:
+        reader = kind(path, file, sums)
         yield reader
         reader.verify()
 
 
 def _header(description: str, sources: Mapping[str, Source], sums: Mapping[str, str], version: int) -> bytes:
     """Serialize the header. `sums` holds each tensor's checksum, in file order."""
-    tensors = _json({key: [dtype_name(sources[key].dtype), sources[key].shape, crc] for key, crc in sums.items()})
+    tensors = as_json({key: [dtype_name(sources[key].dtype), sources[key].shape, crc] for key, crc in sums.items()})
     metadata = {
         "format": "pt",
         "ftrain.format": str(version),
@@ -231,7 +263,7 @@ def _header(description: str, sources: Mapping[str, Source], sums: Mapping[str, 
     for key in sums:
         table[key] = _entry(sources[key].dtype, sources[key].shape, end)
         end = table[key]["data_offsets"][1]
-    text = _json(table).encode()
+    text = as_json(table).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
 
@@ -241,15 +273,15 @@ def _entry(dtype: torch.dtype, shape: tuple[int, ...], start: int) -> dict[str, 
 
     A dtype that some safetensors readers lack is stored with an extra last axis: two reals if complex, else its bytes.
     """
-    stored_dtype = dtype if dtype in _CODES else dtype.to_real() if dtype.is_complex else torch.uint8
+    stored_dtype = dtype if dtype in CODES else dtype.to_real() if dtype.is_complex else torch.uint8
     return {
-        "dtype": _CODES[stored_dtype],
+        "dtype": CODES[stored_dtype],
         "shape": [*shape] if stored_dtype == dtype else [*shape, dtype.itemsize // stored_dtype.itemsize],
         "data_offsets": [start, start + prod(shape) * dtype.itemsize],
     }
 
 
-def _json(value: Any) -> str:
+def as_json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"), allow_nan=False)
 
 

@@ -10,6 +10,7 @@ from .._modules.model import all_buffers
 from .._optim_core.fused_chain import COUNT
 from .._state.narrow import NarrowLeaf, Stored
 from .._state.packed import PackedState
+from .._state.sharding import is_dtensor, to_local
 from .attributes import encode_attributes, without_attributes
 from .container import Source, dtype_name
 from .extra_state import encode_extra_state
@@ -91,7 +92,7 @@ def _weight(encoder: Encoder, packed: PackedState, i: int, weight: Stored, froze
 def _like_leaf(encoder: Encoder, packed: PackedState, i: int, tensor: Tensor, key: str) -> Node:
     """Encode a weight, or a packed slot of its shape. A sharded tensor is gathered only when it is written."""
     leaf = packed.layout.leaves[i]
-    return encoder.add(Source(leaf.dtype, leaf.full_shape, lambda: packed.layout.full_tensor(i, tensor)), key)
+    return encoder.add(Source(tensor.dtype, leaf.full_shape, lambda: packed.layout.full_tensor(i, tensor)), key)
 
 
 def _buffers(encoder: Encoder, packed: PackedState) -> list[dict[str, Any]]:
@@ -120,8 +121,8 @@ def _partition(encoder: Encoder, packed: PackedState, name: str) -> dict[str, An
     def node(slot: str, path: str, value: Any) -> Node:
         if isinstance(value, NarrowLeaf):
             return encode_narrow(encoder, value, f"{where}/{slot}/{path}", f"{_PREFIX}/scales/{name}/{slot}/{path}")
-        if slot in storage.slots:
-            return _like_leaf(encoder, packed, leaf_ids[path], value, f"{where}/{slot}/{path}")
+        if slot in storage.slots or is_dtensor(value):
+            return _like_leaf(encoder, packed, leaf_ids[path], to_local(value), f"{where}/{slot}/{path}")
         return encoder.value(value, f"{where}/{slot}/{path}", packed.devices[leaf_ids[path]])
 
     def described(slot: str, values: Any) -> dict[str, Any]:

@@ -1,20 +1,25 @@
 """`Checkpoints`: a folder of checkpoint files, named by step."""
 
 import re
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 from .._base.errors import listing, warn
 from .._base.numbers import is_integer
 from .._state.train_state import TrainState
+from .arguments import PathLike, local_path
+from .background import wait_for_writer
 from .container import DamagedError, opened
-from .files import PathLike, local_path, save, to_save
+from .held import hold, let_go
+from .saving import save_and_then, to_save
 
 _NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})\.safetensors")
 
 
 class Checkpoints:
-    """Manages a run's folder of checkpoints, `step-00000100.safetensors` and so on. It caches nothing.
+    """Manages a run's folder of checkpoints, `step-00000100.safetensors` and so on.
 
     Args:
         folder: Created at the first save. Files with other names are left alone.
@@ -37,38 +42,55 @@ class Checkpoints:
     def __repr__(self) -> str:
         return f"Checkpoints({str(self._folder)!r}, keep={self._keep})"
 
-    def save(self, state: TrainState, *, extra: Any = None, frozen: bool = True) -> Path:
-        """Save to a file named after `state.step`, then delete earlier checkpoints beyond `keep`. Returns the path."""
+    @overload
+    def save(self, state: TrainState, *, extra: Any = ..., frozen: bool = ..., wait: Literal[True] = ...) -> Path: ...
+    @overload
+    def save(
+        self, state: TrainState, *, extra: Any = ..., frozen: bool = ..., wait: Literal[False]
+    ) -> Future[Path]: ...
+    def save(
+        self, state: TrainState, *, extra: Any = None, frozen: bool = True, wait: bool = True
+    ) -> Path | Future[Path]:
+        """Save to a file named after `state.step`, then delete earlier checkpoints beyond `keep`.
+
+        Returns the path, or with `wait=False` a `Future` of it, as `ftrain.save` does.
+        """
         step = int(to_save(state).calls)
         path = self._folder / f"step-{step:08}.safetensors"
-        save(path, state, extra=extra, frozen=frozen)
-        files = self._files()
-        if self._keep is not None:
-            earlier = [file for file_step, file in files.items() if file_step < step and _open_error(file) is None]
-            for old in earlier[self._keep - 1 :]:
-                old.unlink(missing_ok=True)
-        if later := [file.name for file_step, file in files.items() if file_step > step and _open_error(file) is None]:
+        saving = save_and_then(path, state, extra, frozen, wait, partial(self._prune, step))
+        if later := [file.name for at, file in self._files().items() if at > step and _open_error(file) is None]:
             warn(
                 f"{self._folder} holds later checkpoints than step {step}: {listing(later)}. They are kept, and "
                 "latest() prefers them. If they are from another run, or one that was rolled back, move them away."
             )
-        return path
+        return saving or path
 
     def latest(self) -> Path | None:
-        """The checkpoint of the highest step, or None if there is none yet.
+        """The checkpoint of the highest step, or None if there is none yet. The file is read whole, for its checksums.
 
-        A file that is truncated or has a bad header is skipped with a warning. If every file is damaged, this raises.
+        A damaged file is skipped with a warning. If every file is damaged, this raises. The path can still be loaded
+        after another process's `keep=` has deleted the file.
         """
-        faults: list[Exception] = []
-        for path in self._files().values():
-            if not isinstance(fault := _open_error(path), DamagedError):
-                for skipped in faults:
+        wait_for_writer()
+        faults: dict[Path, Exception] = {}
+        while path := next((file for file in self._files().values() if file not in faults), None):
+            fault = _open_error(path, to_load=True)
+            if isinstance(fault, DamagedError):
+                faults[path] = fault
+            elif not isinstance(fault, FileNotFoundError):  # if it has just been deleted, there is a later one
+                for skipped in faults.values():
                     warn(f"{skipped} The latest whole checkpoint is {path.name}.")
                 return path
-            faults.append(fault)
         if faults:
-            raise faults[0]
+            raise next(iter(faults.values()))
         return None
+
+    def _prune(self, step: int) -> None:
+        if self._keep is not None:
+            earlier = [file for at, file in self._files().items() if at < step and _open_error(file) is None]
+            for old in earlier[self._keep - 1 :]:
+                old.unlink(missing_ok=True)
+                let_go(self._folder, old)
 
     def _files(self) -> dict[int, Path]:
         """The folder's checkpoint files by step, highest first."""
@@ -77,10 +99,14 @@ class Checkpoints:
         return dict(sorted(found.items(), reverse=True))
 
 
-def _open_error(path: Path) -> Exception | None:
-    """The error that opening the file raises, or None. Only its header and size are checked."""
+def _open_error(path: Path, *, to_load: bool = False) -> Exception | None:
+    """The error that opening the file raises, or None. A file `to_load` is held open, and its tensors are checked."""
     try:
-        with opened(path):
-            return None
+        if to_load:
+            hold(path)
+        with opened(path) as reader:
+            if to_load:
+                reader.verify_all()
     except (ValueError, OSError) as error:
         return error
+    return None

@@ -37,7 +37,12 @@ class Match:
     """
 
     def __init__(
-        self, reader: Reader, like: PackedState, chosen: tuple[Collection[str], Collection[str]] | None
+        self,
+        reader: Reader,
+        like: PackedState,
+        chosen: tuple[Collection[str], Collection[str]] | None,
+        *,
+        is_quiet: bool = False,
     ) -> None:
         self.reader, self.like, self.layout, self.is_whole = reader, like, like.layout, chosen is None
         self._mismatches: dict[str, list[str]] = defaultdict(list)
@@ -49,16 +54,20 @@ class Match:
         """Leaf ids by the path that the checkpoint's slots use. A tied leaf's first name depends on dict order."""
         if self.is_whole:
             self._raise_mismatches(
-                "Build `like` from the model that was saved, or select what fits with only_weights=."
+                "Build `like` from the model that was saved, or select what fits with only_weights=. If only the "
+                "paths differ, map them with rename=."
             )
             self._check_optimizers()
             self._raise_mismatches(
                 "Load it with the step that saved it, then call step.init(state) on the new step, which carries over "
                 "all that still fits. Or pass only_weights=True."
             )
-        self._raise_mismatches("Select only the leaves that fit, with only_weights=.")
+        self._raise_mismatches(
+            "Select only the leaves that fit, with only_weights=. Or map the saved paths with rename=: the file has "
+            f"{listing(reader.tensors)}."
+        )
         self._check_left_out()
-        for message in self._warnings:
+        for message in () if is_quiet else self._warnings:
             warn(message)
 
     def _raise_mismatches(self, remedy: str) -> None:
@@ -204,6 +213,11 @@ class Match:
             return entry["crc32"] is not None and entry["crc32"] != fingerprint(weight)
 
         left_out = {i: entry for i, entry in self.weights.items() if entry["value"] is None}
+        if empty := [self.layout.paths[i] for i in left_out if self.like.devices[i].type == "meta"]:
+            raise ValueError(
+                f"{self.reader.path} was saved without its frozen leaves, and {listing(empty)} in `like` are on the "
+                "meta device. Load the base first, with only_weights=."
+            )
         if other := [self.layout.paths[i] for i, entry in left_out.items() if differs(i, entry)]:
             raise ValueError(
                 f"{self.reader.path} was saved without its frozen leaves, and {listing(other)} in `like` differ from "

@@ -2,25 +2,32 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any, TypeVar
 
+import torch.distributed as dist
 from torch import Tensor
 
 from .._distributed.process_groups import ProcessGroups
 from .._state.packed import PackedState
 from .container import Source, in_file_order
 
+T = TypeVar("T")
 
-def write_on_first(
-    process_groups: ProcessGroups,
+
+def on_first(
+    process_groups: ProcessGroups | None,
     packed: PackedState,
-    write: Callable[[Mapping[str, Source]], None],
+    consume: Callable[[Mapping[str, Source]], T],
     sources: Mapping[str, Source],
-) -> None:
-    """Call `write` on the first rank, while every rank joins the gather of each tensor.
+) -> T | None:
+    """Call `consume` on the first rank, while every rank joins the gather of each tensor, in the file's order.
 
-    If writing fails, the first rank still joins the remaining gathers, so the others learn of the error and don't hang.
+    If that fails, the first rank still joins the remaining gathers, so the others learn of the error and don't hang.
     """
+    if process_groups is None:
+        return consume(sources)
     process_groups.check_in_sync({"the number of the step": int(packed.calls)})
     pending = deque(in_file_order(sources))
 
@@ -29,8 +36,45 @@ def write_on_first(
         return sources[key].produce()
 
     try:
-        if process_groups.is_first:
-            write({key: source._replace(produce=partial(produce, key)) for key, source in sources.items()})
+        watched = {key: source._replace(produce=partial(produce, key)) for key, source in sources.items()}
+        return consume(watched) if process_groups.is_first else None
     finally:
         while pending:
             produce(pending[0])
+
+
+def told_to_all(process_groups: ProcessGroups | None, write: Callable[[], object]) -> Callable[[], object]:
+    """`write` for a thread of each rank. The first rank calls it, and the others wait to hear how that ended."""
+    if process_groups is None:
+        return write
+    ranks = process_groups.all_gather_object(process_groups.is_first)
+    first, group = (
+        next(rank for rank, is_first in ranks.items() if is_first),
+        _side_group(tuple(ranks), dist.group.WORLD),
+    )
+
+    def tell(failure: str | None) -> None:
+        with suppress(RuntimeError, ValueError):  # the others have exited, which does the file no harm
+            dist.broadcast_object_list([failure], first, group)
+
+    def on_the_first() -> None:
+        try:
+            write()
+        except BaseException as error:
+            tell(f"{type(error).__name__}: {error}")
+            raise
+        tell(None)
+
+    def on_another() -> None:
+        heard: list[Any] = [None]
+        dist.broadcast_object_list(heard, first, group)
+        if heard[0]:
+            raise RuntimeError(f"Rank {first} could not write the checkpoint. It raised {heard[0]}")
+
+    return on_the_first if process_groups.is_first else on_another
+
+
+@cache
+def _side_group(ranks: tuple[int, ...], world: Any) -> Any:
+    """A process group that only the saving threads use, so that their messages can't cross a step's."""
+    return dist.new_group(list(ranks), backend="gloo", use_local_synchronization=True)

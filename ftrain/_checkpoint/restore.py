@@ -14,6 +14,7 @@ from .._state.flat_group import FlatGroup
 from .._state.loss_scale import ScaleState
 from .._state.narrow import NarrowBuffer, NarrowLeaf, check_storable
 from .._state.packed import PackedState
+from .._state.sharding import ShardSpec, is_dtensor
 from .._state.slots import WEIGHTS, Key
 from .attributes import read_attributes, without_attributes
 from .chunks import chunks
@@ -24,10 +25,19 @@ from .narrow import read_as_stored, read_wide
 from .values import Node, decode, outline, parts, read_tensor
 
 
-def whole_state(reader: Reader, like: PackedState) -> PackedState:
-    """Load the full state: weights, buffers, optimizer state, loss scales, step and seed."""
+def whole_state(reader: Reader, like: PackedState, *, overwrites: bool = False) -> PackedState:
+    """Load the full state: weights, buffers, optimizer state, loss scales, step and seed.
+
+    With `overwrites`, nobody else has `like`, and its flat buffers take the values.
+    """
+
+    def target_of(group: FlatGroup, key: Key) -> FlatBuffer:
+        return like.flat_buffers[group][key].packed() if overwrites else empty_buffer(group, key)
+
     match, layout, description = Match(reader, without_attributes(like), None), like.layout, reader.description
-    flat_buffers = {group: {WEIGHTS: read_weights(match, group)} for group in like.flat_buffers}
+    flat_buffers = {
+        group: {WEIGHTS: read_weights(match, group, target_of(group, WEIGHTS))} for group in like.flat_buffers
+    }
     scalars: dict[FlatGroup, dict[Any, Tensor]] = {group: {} for group in like.flat_buffers}
     counts, unpacked_slots = {}, {}
     for name, storage in layout.storage.items():
@@ -39,7 +49,7 @@ def whole_state(reader: Reader, like: PackedState) -> PackedState:
             nodes = {match.leaf_ids[path]: node for path, node in saved["slots"][slot]["leaves"].items()}
             for group in (group for group in like.flat_buffers if name in group.partitions):
                 if slot in storage.slots:
-                    flat_buffers[group][name, slot] = flat_buffer = _empty(group, (name, slot))
+                    flat_buffers[group][name, slot] = flat_buffer = target_of(group, (name, slot))
                     for i, target in zip(group.leaf_ids, flat_buffer.stored_leaves):
                         _fill(match, i, nodes[i], target, slot)
                 else:
@@ -63,7 +73,7 @@ def whole_state(reader: Reader, like: PackedState) -> PackedState:
     return checked(match, replace(new, buffer_averages=carried_buffer_averages(new, saved_averages, like)))
 
 
-def _empty(group: FlatGroup, key: Key) -> FlatBuffer:
+def empty_buffer(group: FlatGroup, key: Key) -> FlatBuffer:
     """An uninitialized flat buffer. Only the padding is zeroed, since the rest is about to be written."""
     if key in group.narrow:
         return NarrowBuffer.empty(group, group.narrow[key])
@@ -74,8 +84,8 @@ def _empty(group: FlatGroup, key: Key) -> FlatBuffer:
     return FlatBuffer(group, flat)
 
 
-def read_weights(match: Match, group: FlatGroup) -> FlatBuffer:
-    flat_buffer, like = _empty(group, WEIGHTS), match.like.flat_buffers[group][WEIGHTS]
+def read_weights(match: Match, group: FlatGroup, flat_buffer: FlatBuffer) -> FlatBuffer:
+    like = match.like.flat_buffers[group][WEIGHTS]
     for i, target, old in zip(group.leaf_ids, flat_buffer.stored_leaves, like.stored_leaves):
         if (node := match.weights.get(i, {}).get("value")) is not None:
             _fill(match, i, node, target)
@@ -150,7 +160,8 @@ def _read_like(match: Match, node: Node, old: Tensor) -> Tensor:
     is_same = [component.shape for component in before.values()] == [
         component.shape for component in after.values()
     ] and all(bytes(a) == bytes(b) for pair in zip(before.values(), after.values()) for a, b in zip(*map(chunks, pair)))
-    return old if is_same and old.layout == new.layout else new
+    is_expanded = old.layout == torch.strided and 0 in old.stride()
+    return old if is_same and old.layout == new.layout and not is_expanded else new
 
 
 def _unpacked_slots(match: Match, name: str, saved: Entry) -> dict[str, Any]:
@@ -160,6 +171,8 @@ def _unpacked_slots(match: Match, name: str, saved: Entry) -> dict[str, Any]:
     def value(node: Node, old: Any, i: int | None) -> Any:
         def tensor(tensor_node: Node) -> Tensor:
             meta = outline(reader, tensor_node)
+            if tensor_node is node and is_dtensor(old):
+                return ShardSpec.of(old).sharded(read_tensor(reader, node, dtype=old.dtype))
             if tensor_node is node and isinstance(old, Tensor) and not is_external(layout, name):
                 return read_tensor(reader, tensor_node | {"host": False}, old.device, old.dtype)
             if tensor_node is node and isinstance(old, Tensor) and (old.shape, old.dtype) == (meta.shape, meta.dtype):

@@ -2,6 +2,7 @@
 
 import base64
 import math
+import textwrap
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable
 from itertools import count
@@ -17,6 +18,7 @@ from .._base.paths import Plain
 from .._base.tensors import CPU
 from .chunks import checksum
 from .container import METADATA, Reader, Source, dtype_name, named_dtype
+from .limits import DEEPEST, MOST_ITEMS, REMEDY
 
 Node: TypeAlias = Any
 """None, bools, strings, numbers and lists encode as themselves. Anything else is a dict with its kind under "type"."""
@@ -50,6 +52,9 @@ class Encoder:
     def __init__(self) -> None:
         self.sources: dict[str, Source] = {}
         self.needs_format = 1
+        self._outer: dict[int, str] = {}
+        """By id, the key of each container that holds the value being encoded."""
+        self._items = 0
 
     def add(self, source: Source, key: str) -> Node:
         key = key.encode(errors="backslashreplace").decode()
@@ -73,6 +78,22 @@ class Encoder:
 
     def value(self, value: Any, key: str, device: torch.device = CPU) -> Node:
         """Encode a value. A CPU tensor in the state of something on another `device` is marked to load on the CPU."""
+        if not isinstance(value, list | tuple | dict | set | frozenset | deque):
+            return self._node(value, key, device)
+        self._items += len(value) + 1
+        if id(value) in self._outer:
+            raise ValueError(f"A checkpoint can't hold {_shown(self._outer[id(value)])}, which contains itself.")
+        if len(self._outer) >= DEEPEST:
+            raise ValueError(f"{_shown(key)} is nested deeper than a checkpoint's limit of {DEEPEST}. Flatten it.")
+        if self._items > MOST_ITEMS:
+            raise ValueError(f"With {_shown(key)}, the header passes its limit of {MOST_ITEMS:,} items. {REMEDY}")
+        self._outer[id(value)] = key
+        try:
+            return self._node(value, key, device)
+        finally:
+            del self._outer[id(value)]
+
+    def _node(self, value: Any, key: str, device: torch.device) -> Node:
         kind = type(value)
 
         def each(items: Any) -> list[Node]:
@@ -120,6 +141,10 @@ class Encoder:
             "NumPy arrays, numbers, strings, bytes and None, in plain dicts, lists and tuples. Convert the object: to "
             "its state_dict(), with dataclasses.asdict, or with str."
         )
+
+
+def _shown(key: str) -> str:
+    return repr(textwrap.shorten(key.removeprefix("ftrain/").replace("/", " / "), 120).replace(" / ", "/"))
 
 
 def decode(node: Node, tensor: Callable[[Node], Tensor]) -> Any:

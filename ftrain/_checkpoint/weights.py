@@ -18,12 +18,13 @@ from .._distributed.process_groups import ProcessGroups
 from .._state.averages import carried_buffer_averages
 from .._state.narrow import DecodedLeaves, decoded, wide_copy
 from .._state.packed import PackedState
+from .._state.sharding import is_dtensor, to_local
 from .._state.slots import HALF, WEIGHTS
 from .attributes import read_attributes, without_attributes
 from .container import Reader
 from .description import buffer_names, slots_of
 from .match import Match
-from .restore import checked, read_buffers, read_frozen, read_weights
+from .restore import checked, empty_buffer, read_buffers, read_frozen, read_weights
 from .values import outline
 
 _AVERAGES = ("ema.average", "lookahead.slow", "z")
@@ -33,14 +34,12 @@ _AVERAGES = ("ema.average", "lookahead.slow", "z")
 def weights_alone(
     reader: Reader, like: PackedState, selector: Selector, process_groups: ProcessGroups | None
 ) -> PackedState:
-    chosen = _chosen(reader, without_attributes(like), selector)
-    if process_groups:
-        process_groups.check_in_sync({"what only_weights takes": sorted(chosen[0] | chosen[1])})
+    chosen = chosen_paths(reader, without_attributes(like), selector, process_groups)
     match = Match(reader, without_attributes(like), chosen)
     flat_buffers = {group: dict(group_buffers) for group, group_buffers in like.flat_buffers.items()}
     for group, group_buffers in flat_buffers.items():
         if not match.weights.keys().isdisjoint(group.leaf_ids):
-            group_buffers[WEIGHTS] = read_weights(match, group)
+            group_buffers[WEIGHTS] = read_weights(match, group, empty_buffer(group, WEIGHTS))
             group_buffers.pop(HALF, None)
     new = replace(
         like,
@@ -56,7 +55,9 @@ def weights_alone(
     return replace(new, buffer_averages=carried_buffer_averages(new, kept, like)).safe_to_return(like)
 
 
-def _chosen(reader: Reader, like: PackedState, selector: Selector) -> tuple[set[str], set[str]]:
+def chosen_paths(
+    reader: Reader, like: PackedState, selector: Selector, process_groups: ProcessGroups | None
+) -> tuple[set[str], set[str]]:
     """The paths of the selected leaves and buffers. A pytree of bools selects the buffers under its true branches."""
     check_selector(selector, "only_weights")
     index, buffers = like.layout.model.index, _buffers(reader, like)
@@ -77,11 +78,16 @@ def _chosen(reader: Reader, like: PackedState, selector: Selector) -> tuple[set[
         taken = {paths[i - len(weights)] for i in selected_ids - leaves}
     if not leaves and not taken:
         raise ValueError(f"only_weights takes none of {listing(index.paths)}. Correct the selector.")
+    if process_groups:
+        process_groups.check_in_sync({"what only_weights takes": (sorted(leaves), sorted(taken))})
     return {index.paths[i] for i in leaves}, taken
 
 
 def _buffers(reader: Reader, like: PackedState) -> dict[str, Tensor]:
-    """The buffers that may be selected. As in a `state_dict`, non-persistent ones are left to the new model."""
+    """The buffers that may be selected. As in a `state_dict`, non-persistent ones are left to the new model.
+
+    One that is on the meta device has no values of its own, so it takes the saved ones if there are any.
+    """
     buffers, model = dict(like.buffers), like.layout.model
     modules = {site.path for site in model.sites}
     for entry in reader.description["buffers"]:
@@ -91,7 +97,8 @@ def _buffers(reader: Reader, like: PackedState) -> dict[str, Tensor]:
     non_persistent = {
         join(site.path, name) for site in model.sites for name in vars(site.module)[internals.MODULE_TABLES[3]]
     }
-    return {path: buffer for path, buffer in buffers.items() if path not in non_persistent}
+    saved = {name for entry in reader.description["buffers"] for name in entry["names"]}
+    return {path: b for path, b in buffers.items() if path not in non_persistent or (b.is_meta and path in saved)}
 
 
 def _restart_copies(old: PackedState, new: PackedState, process_groups: ProcessGroups | None) -> None:
@@ -108,6 +115,9 @@ def _restart_copies(old: PackedState, new: PackedState, process_groups: ProcessG
             if name in new.unpacked_slots:
                 copies = {
                     path: after[i] if values[path].is_complex() else real(after[i]) for path, i in leaf_ids.items()
+                }
+                copies = {
+                    p: layout.as_dtensor(leaf_ids[p], t) if is_dtensor(values[p]) else t for p, t in copies.items()
                 }
                 new.unpacked_slots[name] = new.unpacked_slots[name] | {slot: tree.map(torch.clone, copies)}
             for group_buffers in new.flat_buffers.values():
@@ -127,6 +137,6 @@ def _is_copy(
 
     if not isinstance(values, dict) or values.keys() != leaf_ids.keys():
         return False
-    if anywhere(not all(are_equal(values[path], real(weights[i])) for path, i in leaf_ids.items())):
+    if anywhere(not all(are_equal(to_local(values[path]), real(weights[i])) for path, i in leaf_ids.items())):
         return False
     return slot in _AVERAGES or anywhere(any(weights[i].any() for i in leaf_ids.values()))

@@ -32,6 +32,8 @@ _FINISHED = 1 << 62
 class BlockScheduler:
     """Runs the collectives of one evaluation of the loss. `shards` are this rank's weights, by leaf id."""
 
+    refills_weights = True
+
     def __init__(
         self, process_groups: ProcessGroups, layout: Layout, blocks: Sequence[Bucket], shards: Sequence[Tensor]
     ) -> None:

@@ -1,7 +1,7 @@
 """Buckets: many leaves in one flat buffer, so that one collective moves them all."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from math import prod
 from typing import Any
@@ -77,16 +77,35 @@ class Bucket:
 
     def reduce(self, buffer: Tensor) -> Tensor:
         """Reduce-scatter `buffer` over the sharding axis, and return this rank's row. Don't use `buffer` again."""
-        if not self.is_sharded:
-            return buffer
-        axis, local_row = self.process_groups.data[-1], self.empty(1, buffer.dtype)
-        if self.device.type == "cpu":  # gloo's own reduce-scatter sends every row to every rank
-            received = self.empty(self.rows, buffer.dtype)
-            dist.all_to_all_single(real(received), real(buffer), group=axis)
-            return torch.sum(received, 0, keepdim=True, out=local_row)
-        reduce_scatter: Any = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-        reduce_scatter(real(local_row).view(-1), real(buffer).view(-1), group=axis)
-        return local_row
+        return self._start_scatter(buffer)() if self.is_sharded else buffer
+
+    def start_sum(self, buffer: Tensor) -> Callable[[], Tensor]:
+        """Begin `reduce` and `finish`. The function returned waits for them, and gives the row."""
+        scattered = self._start_scatter(buffer) if self.is_sharded else None
+        begun = [] if scattered else list(self.finish(buffer))
+
+        def wait() -> Tensor:
+            row = scattered() if scattered else buffer
+            for work in self.finish(row) if scattered else begun:
+                work.wait()
+            return row
+
+        return wait
+
+    def _start_scatter(self, buffer: Tensor) -> Callable[[], Tensor]:
+        axis, is_cpu = self.process_groups.data[-1], self.device.type == "cpu"
+        received = self.empty(self.rows if is_cpu else 1, buffer.dtype)
+        if is_cpu:  # gloo's own reduce-scatter sends every row to every rank
+            work = dist.all_to_all_single(real(received), real(buffer), group=axis, async_op=True)
+        else:
+            reduce_scatter: Any = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+            work = reduce_scatter(real(received).view(-1), real(buffer).view(-1), group=axis, async_op=True)
+
+        def wait() -> Tensor:
+            work.wait()
+            return torch.sum(received, 0, keepdim=True, out=self.empty(1, buffer.dtype)) if is_cpu else received
+
+        return wait
 
     def finish(self, row: Tensor) -> Iterator[Any]:
         """All-reduce a row from `reduce` over the ranks that hold the same shards. Yields the handle to wait on."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .._base.tensors import as_bytes, to_device_async
 from .process_groups import ProcessGroups
@@ -13,7 +14,7 @@ from .process_groups import ProcessGroups
 def sync_buffers(
     process_groups: ProcessGroups, old: Mapping[str, Tensor], new: dict[str, Tensor], scalar_device: torch.device
 ) -> dict[str, Tensor]:
-    """Give every rank each buffer's value from the lowest rank that changed it, without a host sync.
+    """Give every rank each buffer's value from the lowest rank that changed it, in one collective with no host sync.
 
     DDP broadcasts from rank 0. This differs for modules that rank 0 did not run, and in that a rank on which the buffer
     turned non-finite wins, so that all ranks skip the step.
@@ -27,15 +28,14 @@ def sync_buffers(
         * process_groups.size
         + process_groups.rank
     )
-    winners = priorities.clone()
-    for axis in process_groups.data:
-        dist.all_reduce(winners, dist.ReduceOp.MIN, group=axis)
-    joined = process_groups.all_reduce_sum(
-        torch.cat([local_bytes * wins for local_bytes, wins in zip(data, priorities == winners)])
-    )
+    words = [pad(each, (0, 4 - len(each) % 4)).view(torch.int32) for each in data]
+    joined = torch.cat([(priority << 32) + (each.long() & 0xFFFFFFFF) for priority, each in zip(priorities, words)])
+    for axis in process_groups.data:  # each four bytes travel beneath their rank's priority, so the winner's are least
+        dist.all_reduce(joined, dist.ReduceOp.MIN, group=axis)
+    won = (each.view(torch.uint8)[: len(own)] for each, own in zip(joined.int().split(list(map(len, words))), data))
     return new | {
         path: to_device_async(winner_bytes.clone(), new[path].device).view(new[path].dtype).view(new[path].shape)
-        for path, winner_bytes in zip(paths, joined.split(list(map(len, data))))
+        for path, winner_bytes in zip(paths, won)
     }
 
 

@@ -25,7 +25,7 @@ from .initial_state import Shard, is_plain
 from .process_groups import ProcessGroups, RanksDisagree
 
 TARGET_BLOCKS = 16
-"""A model is all-gathered in about this many blocks, within the sizes below, which are in elements."""
+"""A model is all-gathered and reduced in about this many pieces, within the sizes below, which are in elements."""
 SMALLEST_BLOCK, LARGEST_BLOCK = 1 << 16, 1 << 26
 
 
@@ -35,22 +35,26 @@ class Collectives:
     def __init__(self, packed: PackedState, mesh: Any, shard: Shard) -> None:
         self.leaves, self.devices = packed.layout.leaves, packed.devices
         self.process_groups = ProcessGroups(mesh, list(packed.layout.shard_specs.values()))
-        self._pool = None if shard == "params" else Pool()  # a pool would hold the memory that sharding is to free
+        self._pool = None if shard else Pool()  # a pool would hold the memory that sharding is to free
         self._sizes = {i: prod(leaf.full_shape) for i, leaf in enumerate(self.leaves)}
         sharded = [i for i, leaf in enumerate(self.leaves) if shard_dim(leaf) is not None]
         # 1-d weights are small, and are used out of order, so they stay gathered for the whole loss.
         on_demand = [i for i in sharded if shard == "params" and len(self.leaves[i].shape) > 1]
         block_size = sum(self._sizes[i] for i in on_demand) // TARGET_BLOCKS
         self.blocks = self._buckets(on_demand, min(max(block_size, SMALLEST_BLOCK), LARGEST_BLOCK))
-        self._resident_buckets = self._buckets(sorted(set(sharded).difference(on_demand)), BUCKET_SIZE)
-        self._grad_buckets = lru_cache(8)(lambda leaf_ids: self._buckets(leaf_ids, BUCKET_SIZE))
+        size = min(max(sum(self._sizes.values()) // TARGET_BLOCKS, SMALLEST_BLOCK), BUCKET_SIZE)
+        self._resident_buckets = self._buckets(sorted(set(sharded).difference(on_demand)), size)
+        self.grad_buckets = lru_cache(8)(lambda leaf_ids: self._buckets(leaf_ids, size))
         self._known: weakref.WeakValueDictionary[int, FlatBuffer | Tensor] = weakref.WeakValueDictionary()
 
     def gather_weights(self, shards: Sequence[Tensor], blocks: BlockScheduler | None) -> list[Tensor]:
-        """Turn this rank's shards into the weights that the loss sees: full tensors, DTensors or lazy ones."""
+        """Turn this rank's shards into the weights that the loss sees: full tensors, DTensors or lazy ones.
+
+        FSDP2's leaves stay shards, for it to gather.
+        """
         weights = list(shards)
         for i, leaf in enumerate(self.leaves):
-            if leaf.shard_spec and leaf.shard_spec.given:
+            if leaf.shard_spec and leaf.shard_spec.given and leaf.shard_spec.data_mesh is None:
                 weights[i] = leaf.shard_spec.as_dtensor(shards[i])
             elif blocks and i in blocks.block_of:
                 weights[i] = blocks.weight(i)
@@ -73,7 +77,7 @@ class Collectives:
             return grads
         rows = blocks.rows(reached) if blocks else []
         pending = [work for bucket, row in rows for work in bucket.finish(row)]
-        for bucket in self._grad_buckets(tuple(i for i in reached if not blocks or i not in blocks.block_of)):
+        for bucket in self.grad_buckets(tuple(i for i in reached if not blocks or i not in blocks.block_of)):
             buffer = bucket.empty(bucket.rows, bucket.dtype)
             for i in bucket.leaves:
                 bucket.put(buffer, i, grads.pop(i, None))

@@ -27,6 +27,7 @@ from .._state.packed import PackedState
 from .._update.backend import total
 from .._update.update import Norms, Update
 from .collectives import Collectives, differs_across_ranks
+from .fsdp import FsdpLossGrads
 from .grads import DistributedExternalGrads, DistributedLossGrads
 from .process_groups import ProcessGroups
 
@@ -73,7 +74,9 @@ class DistributedStep(Comm):
         if is_transformed():
             raise RuntimeError("A step on several ranks can't run inside a torch.func transform. Call it outside.")
         if isinstance(source, LossGrads):
-            return DistributedLossGrads(source, self.collectives, packed)
+            return (FsdpLossGrads if packed.layout.model.fsdp else DistributedLossGrads)(
+                source, self.collectives, packed
+            )
         return DistributedExternalGrads(source, self.collectives)
 
     def check_in_sync(self, call: str, packed: PackedState, controls: Controls) -> Comm:

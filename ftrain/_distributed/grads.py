@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._base.errors import listing
 from .._base.modes import NO_CONTEXT
 from .._base.profiling import phase
 from .._base.tensors import is_readable, to_device_async, widest
@@ -24,6 +26,8 @@ from .blocks import BlockScheduler
 from .buffers import sync_buffers
 from .collectives import Collectives
 from .lazy_gather import materialize
+from .overlap import OverlappedReduction
+from .process_groups import RankInterrupted, RanksDisagree
 
 
 class DistributedLossGrads(LossGrads):
@@ -71,47 +75,71 @@ class DistributedLossGrads(LossGrads):
                 else None
             )
             weights = collectives.gather_weights(weights, blocks)
+        overlap = None
+        if not blocks and not self._shared and process_groups.data and not process_groups.model:
+            overlap = OverlappedReduction(collectives.grad_buckets(tuple(reversed(wrt))))
+        may_drop = any(isinstance(share, Tensor) for share in shares)  # a sink would have added such a gradient up
+        sink = blocks or (None if may_drop else overlap)
 
         def microbatch(args: Sequence[Any], buffers: Buffers, scale: Tensor, number: int) -> LossOutput:
+            if overlap:
+                overlap.is_last = not may_drop and not any(shares[number + 1 :])
             with blocks.microbatch(number, scale) if blocks else NO_CONTEXT:
-                output = self._microbatch(packed, key, wrt, weights, moved, blocks, args, buffers, scale, number)
+                output = self._microbatch(packed, key, wrt, weights, moved, sink, args, buffers, scale, number)
                 return output._replace(buffers={path: materialize(buffer) for path, buffer in output.buffers.items()})
 
         def sum_of(evaluate: EvaluateMicrobatch, buffers: Buffers) -> Sum:
             return summed(evaluate, self.args, buffers, self.scale(packed, key), shares, total)
 
-        with self._propagate_errors(blocks, flags=3 + len(wrt)):
+        with self._propagate_errors(blocks or overlap, flags=3 + len(wrt)):
             local = sum_of(microbatch, self._first_buffers(packed, key, weights, lambda *a: sum_of(*a).output))
+            while overlap and local.output.grads:  # torch.func gives them all at the end
+                overlap.take(*local.output.grads.popitem())
         with phase("collectives"):
-            output = self._all_reduce(packed, local, wrt, blocks)
+            output = self._all_reduce(packed, local, wrt, blocks or overlap, {})
         if output.loss is not None and not output.grads:
             warn_of_no_gradient(objective.spec)
         return output._replace(aux=output.aux[0]) if self.batch_weight and not self.is_split else output
 
     @contextmanager
-    def _propagate_errors(self, blocks: BlockScheduler | None, flags: int) -> Iterator[None]:
+    def _propagate_errors(self, sink: BlockScheduler | OverlappedReduction | None, flags: int) -> Iterator[None]:
         """Raise an error in the block on every rank, unless the others may be waiting in a collective of the loss."""
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
-            if not self.process_groups.model:
-                self.process_groups.report_failure(error, flags, first=blocks.close if blocks else None)
+            if not self.process_groups.model and not isinstance(error, RanksDisagree | RankInterrupted):
+                self.process_groups.report_failure(error, flags, first=sink.close if sink else None)
             raise
-        if blocks:
-            blocks.close()
+        if sink:
+            sink.close()
 
     def _all_reduce(
-        self, packed: PackedState, local_sum: Sum, wrt: Sequence[int], blocks: BlockScheduler | None
+        self,
+        packed: PackedState,
+        local_sum: Sum,
+        wrt: Sequence[int],
+        sink: BlockScheduler | OverlappedReduction | None,
+        reduced: dict[int, Tensor],
     ) -> LossOutput:
-        """The mean loss and gradients over all ranks, and the buffers that they agree on."""
+        """The mean loss and gradients over all ranks, and the buffers that they agree on. `reduced` is summed."""
         process_groups, (local, counted, is_short) = self.process_groups, local_sum
-        have = local.grads.keys() | (blocks.reached if blocks else set())
+        blocks, overlap = (None, sink) if isinstance(sink, OverlappedReduction) else (sink, None)
+        own = overlap.late if overlap else local.grads
+        # 1 for a gradient that a bucket has taken already, and 2 for one that has yet to be reduced.
+        stages = dict.fromkeys(sink.reached if sink else (), 1 if overlap else 2) | dict.fromkeys(own, 2)
         shapes = {f"the buffer {path!r}": (tuple(buffer.shape), buffer.dtype) for path, buffer in local.buffers.items()}
-        flags = [local.loss is not None, is_short, local.buffers is not packed.buffers, *(i in have for i in wrt)]
+        flags = [
+            local.loss is not None,
+            is_short,
+            local.buffers is not packed.buffers,
+            *(stages.get(i, 0) for i in wrt),
+        ]
         has_loss, any_short, any_ran, *reached = process_groups.check_in_sync(shapes, flags)
         if not has_loss:
             return local
-        grads = self.collectives.reduce_grads(local.grads, [i for i, flag in zip(wrt, reached) if flag], blocks)
+        grads = overlap.grads(list(compress(wrt, reached))) if overlap else reduced
+        for i, grad in self.collectives.reduce_grads(own, [i for i, n in zip(wrt, reached) if n == 2], blocks).items():
+            grads[i] = grads[i] + grad if i in grads else grad
         loss, counted = process_groups.all_reduce_sum(
             torch.stack([self._tensor(0 if local.loss is None else local.loss), self._tensor(counted)])
         )
@@ -146,6 +174,9 @@ class DistributedExternalGrads(ExternalGrads):
         plain = {
             i: grad.to(layout.leaves[i].dtype) / process_groups.size for i, grad in given.items() if i not in sharded
         }
+        if layout.model.fsdp and (whole := [layout.paths[i] for i in plain if i in layout.model.fsdp.params]):
+            with process_groups.propagate_errors(len(wrt)):
+                raise TypeError(f"The gradient of {listing(whole)}, which fully_shard has sharded, must be a DTensor.")
         facts = {"the gradients that are DTensors": [layout.paths[i] for i in sharded]}
         with phase("collectives"):
             reached = [

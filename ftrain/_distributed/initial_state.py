@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import tree
 from .._base.errors import listing, warn
 from .._base.tensors import CPU, alias, as_bytes
+from .._modules.model import Model
 from .._optim_core.resolved import ResolvedSpec
 from .._state.layout import Layout
 from .._state.packed import PackedState
@@ -20,21 +21,27 @@ from .process_groups import ProcessGroups
 Shard: TypeAlias = Literal["optimizer", "params"] | None
 
 
+def given_specs(model: Model, tensors: Sequence[Any]) -> dict[int, ShardSpec]:
+    """The shard spec of each leaf that is a DTensor already."""
+    data_meshes = {i: param.mesh for i, param in model.fsdp.params.items()} if model.fsdp else {}
+    return {i: ShardSpec.of(tensor, data_meshes.get(i)) for i, tensor in enumerate(tensors) if is_dtensor(tensor)}
+
+
 def with_shard_specs(layout: Layout, resolved: ResolvedSpec, tensors: Sequence[Any], mesh: Any, shard: Shard) -> Layout:
     """Return `layout` with a shard spec and this rank's local shape for each sharded leaf."""
     modules = layout.model.owners
-    dtensor_specs = {i: ShardSpec.of(t) for i, t in enumerate(tensors) if is_dtensor(t)}
+    dtensor_specs = given_specs(layout.model, tensors)
     unshardable = _unshardable_partitions(resolved)
     for i, shard_spec in dtensor_specs.items():
         if any(placement.is_partial() for placement in shard_spec.placements):
             raise ValueError(f"{layout.paths[i]!r} is a DTensor with a partial sum. Redistribute it before init.")
         if names := unshardable.keys() & layout.partitions_of.get(i, ()):
             raise ValueError(
-                f"{layout.paths[i]!r} is a DTensor, but {unshardable[names.pop()]} needs whole leaves. Give it an "
-                "elementwise optimizer such as optim.adamw, in a partition of its own."
+                f"{layout.paths[i]!r} is a DTensor, but {unshardable[names.pop()]} needs whole leaves on every "
+                "rank. Give it one of ftrain's other optimizers, in a partition of its own."
             )
     if mesh is not None and (
-        off_mesh := [i for i in layout.partitions_of if tensors[i].device.type != mesh.device_type]
+        off_mesh := [i for i in layout.partitions_of if tensors[i].device.type not in (mesh.device_type, "meta")]
     ):
         raise ValueError(
             f"{listing(layout.paths[i] for i in off_mesh)}: on {tensors[off_mesh[0]].device}, but the mesh is of "
@@ -49,12 +56,12 @@ def with_shard_specs(layout: Layout, resolved: ResolvedSpec, tensors: Sequence[A
         for name, rule in unshardable.items():
             warn(
                 f"{rule} needs whole leaves, so those of partition {name!r} are not sharded: every rank holds and "
-                "updates them all. To shard them, use an elementwise optimizer such as optim.adamw."
+                "updates them all. To shard them, use one of ftrain's own optimizers, without sam or lbfgs."
             )
         for i, tensor in enumerate(tensors):
             is_matrix = i in modules and is_plain(tensor.detach()) and tensor.is_floating_point() and tensor.ndim > 1
             wants_shard = i in layout.partitions_of or (
-                shard == "params" and is_matrix and tensor.device.type == mesh.device_type
+                shard == "params" and is_matrix and tensor.device.type in (mesh.device_type, "meta")
             )
             if wants_shard and i not in not_to_shard and tensor.ndim and tensor.numel():
                 shard_specs[i] = _choose_shard_spec(tensor.shape, mesh, process_groups)
@@ -86,7 +93,9 @@ def broadcast_weights(
             synced = local  # a sparse or quantized weight, which is frozen
         if leaf.shard_spec and not leaf.shard_spec.given:
             synced = leaf.shard_spec.to_local(synced).clone()
-        elif i in shared and synced is not local and torch.equal(as_bytes(synced), as_bytes(local)):
+        elif (
+            i in shared and synced is not local and not local.is_meta and torch.equal(as_bytes(synced), as_bytes(local))
+        ):
             synced = local
         local_tensors.append(synced)
     return local_tensors
@@ -129,10 +138,15 @@ def _unpacked_slots_on_first(process_groups: ProcessGroups, packed: PackedState)
     Other ranks may lack some of the slots, since a torch optimizer creates its state at its first step.
     """
     leaves, structure = tree.flatten(packed.unpacked_slots)
+    shards = {path: leaf for path, leaf in zip(structure.paths(), leaves) if is_dtensor(leaf)}
     metadata = [(leaf.shape, leaf.dtype, leaf.is_cpu) for leaf in leaves]
     structure, metadata = next(iter(process_groups.all_gather_object((structure, metadata)).values()))
     received = []
-    for k, (shape, dtype, is_cpu) in enumerate(metadata):
+    for k, (path, (shape, dtype, is_cpu)) in enumerate(zip(structure.paths(), metadata)):
+        if path in shards:
+            spec = ShardSpec.of(shards[path])
+            received.append(spec.as_dtensor(process_groups.broadcast(to_local(shards[path]), but=spec.axes)))
+            continue
         local = (
             leaves[k]
             if process_groups.is_first
@@ -143,11 +157,11 @@ def _unpacked_slots_on_first(process_groups: ProcessGroups, packed: PackedState)
 
 
 def _unshardable_partitions(resolved: ResolvedSpec) -> dict[str, str]:
-    """Map each partition that can't be updated shard by shard to the name of the rule that needs full tensors."""
+    """Map each partition whose leaves must stay whole to the name of the rule that may evaluate the loss again."""
     found: dict[str, str] = {}
     for name, partition in resolved.kept.items():
         rules = ["sam"] * bool(partition.sam) + [
-            rule._kind() for _, rule in partition.prefixed if rule.scope != "elementwise"
+            rule._kind() for _, rule in partition.prefixed if rule.scope == "external"
         ]
         found |= {name: rules[0]} if rules else {}
     return found

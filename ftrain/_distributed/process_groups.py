@@ -15,12 +15,18 @@ from .._base.errors import listing
 from .._base.tensors import CPU, as_bytes
 from .._state.sharding import ShardSpec
 
+FSDP_CALL = "FSDP2's next collective"
+_UNDER_FSDP = (
+    "FSDP2 needs all ranks to run the same sharded modules, on the same number of microbatches. Shard experts together "
+    "with their block, and give a rank that is out of data a batch whose batch_weight is 0."
+)
+
 
 class ProcessGroups:
     """This rank's process groups: one for each dimension, or axis, of the mesh.
 
     Ranks along a `data` axis have different batches. Ranks along a `model` axis share a batch, and hold different
-    shards of the user's DTensors.
+    shards of the user's DTensors. Under FSDP2, its mesh has the data axes.
     """
 
     def __init__(self, mesh: Any, shard_specs: Sequence[ShardSpec]) -> None:
@@ -32,6 +38,9 @@ class ProcessGroups:
         }
         mesh_axes = {_ranks(axis): axis for axis in mesh.get_all_groups()} if mesh is not None else {}
         sharded_axes = {_ranks(axis) for shard_spec in dtensor_specs for axis in shard_spec.axes}
+        if fsdp_meshes := [each.data_mesh for each in dtensor_specs if each.data_mesh is not None]:
+            mesh_axes = {_ranks(axis): axis for axis in fsdp_meshes[0].get_all_groups()}
+            sharded_axes -= mesh_axes.keys()
         self.data = [axis for ranks, axis in mesh_axes.items() if ranks not in sharded_axes]
         self.model = [
             dtensor_axes[ranks]
@@ -62,7 +71,7 @@ class ProcessGroups:
         """Return a copy of the first rank's `tensor`, broadcast along every axis except those in `but`."""
         copy = tensor.resolve_conj().clone(memory_format=torch.contiguous_format)
         for axis, cpu_group in zip(self.axes, self._cpu_groups):
-            if copy.numel() and _ranks(axis) not in map(_ranks, but):
+            if copy.numel() and not copy.is_meta and _ranks(axis) not in map(_ranks, but):
                 dist.broadcast(as_bytes(copy), group=cpu_group if copy.is_cpu else axis, group_src=0)
         return copy
 
@@ -100,13 +109,13 @@ class ProcessGroups:
         return flags
 
     @contextmanager
-    def propagate_errors(self) -> Iterator[None]:
+    def propagate_errors(self, flags: int = 1) -> Iterator[None]:
         """Wrap code that ends just before `agree`. If the code raises on this rank, `agree` raises on the others."""
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
             if not isinstance(error, RanksDisagree | RankInterrupted):
-                self.report_failure(error, 1)
+                self.report_failure(error, flags)
             raise
 
     def report_failure(self, error: BaseException, flags: int, first: Callable[[], None] | None = None) -> None:
@@ -150,6 +159,11 @@ def _ranks(axis: Any) -> tuple[int, ...]:
     return tuple(dist.get_process_group_ranks(axis))
 
 
+def axis_ranks(mesh: Any) -> set[tuple[int, ...]]:
+    """The ranks along each of this rank's axes of a mesh."""
+    return set(map(_ranks, mesh.get_all_groups()))
+
+
 def _spacing(ranks: tuple[int, ...]) -> int:
     """A sort key that orders the axes of a mesh alike on every rank."""
     return ranks[-1] - ranks[0]
@@ -172,11 +186,11 @@ def _disagreement(reports: dict[int, Any]) -> BaseException:
     (first, expected), *others = reports.items()
     rank, report = next((rank, report) for rank, report in others if report != expected)
     topics = [topic for topic in expected | report if expected.get(topic) != report.get(topic)]
-    topic = "the call" if "the call" in topics else topics[0]
+    topic = "the call" if "the call" in topics else FSDP_CALL if FSDP_CALL in topics else topics[0]
     return RanksDisagree(
         f"The ranks disagree on {topic}: rank {first} has {expected.get(topic, 'none')}, and rank {rank} has "
         f"{report.get(topic, 'none')}."
         + (f" They also differ in {listing(topics[1:])}." if topic != "the call" and topics[1:] else "")
-        + " Every rank must make the same calls in the same order, with the same structure, `active` and `hyper`. A "
-        "rank with nothing to add returns None from its loss."
+        + " Every rank must make the same calls in the same order, with the same structure, `active` and `hyper`. "
+        + (_UNDER_FSDP if FSDP_CALL in topics else "A rank with nothing to add returns None from its loss.")
     )

@@ -36,6 +36,9 @@ _grad, _requires_grad = operator.attrgetter("grad"), operator.attrgetter("requir
 class Sink(Protocol):
     """Takes some gradients as the backward pass finishes them, so that they are never all in memory."""
 
+    refills_weights: bool
+    """Whether the sink writes to the weights' memory during a pass, and needs the same leaves tracked on every rank."""
+
     def begin_backward(self, expected: Collection[int]) -> Collection[int]:
         """Given the leaves that may get a gradient, return those whose gradients the sink takes."""
 
@@ -104,15 +107,16 @@ def by_autograd(
     The weights are protected by the guard or, where the first pass has shown that to be cheaper, by a snapshot.
     """
     plan, paths, shared = forward.plan, forward.model.index.paths, forward.shared
+    is_refilled = sink is not None and sink.refills_weights
     with phase("bind"):
         if shared:
             forward.leaves.reused = shared.reused
-        leaves = forward.leaves.for_autograd(weights, wrt if sink else plan.tracked(wrt))
+        leaves = forward.leaves.for_autograd(weights, wrt if is_refilled else plan.tracked(wrt))
         inputs = forward.bind(weights, leaves, for_autograd=True, cache=cache)
         guard = AutogradGuard(forward.protected, paths, inputs, forward.upcast, plan.meets_inference_tensors)
         is_guarded = plan.needs_guard is not False or not forward.is_eager or bool(inputs.borrowed or inputs.detached)
         is_guarded |= bool(forward.kept or (shared and (shared.twins or shared.casts)))
-        if sink is None and len(leaves) < len(forward.packed.layout.partitions_of):
+        if not is_refilled and len(leaves) < len(forward.packed.layout.partitions_of):
             guard.on_inner_error = partial(_track_all_after, plan)
         is_first = plan.needs_guard is None and forward.is_eager
         may_be_compiled = forward.is_eager and (is_first or plan.has_custom_backward or plan.has_compiled_code)
@@ -123,7 +127,7 @@ def by_autograd(
             paths,
             forward.protected,
             WeightSnapshot(forward.packed, plan.frozen_rows) if has_snapshot else None,
-            forward.is_eager and sink is None,
+            forward.is_eager and not is_refilled,
         )
 
     token, grads = in_autograd_loss.set(True), dict[int, Tensor]()
@@ -215,7 +219,7 @@ def _backward(
     if sink or not all(map(_requires_grad, leaves.values())):
         wrt = {i: leaf for i, leaf in leaves.items() if (may_hide_leaves or id(leaf) in found) and leaf.requires_grad}
     cotangent, keeps_graph = _cotangent(loss, scale), bool(forward.shared and forward.shared.keeps_graph)
-    guard.in_backward, guard.protects_weights = True, sink is None  # a sink refills the weights' memory itself
+    guard.in_backward, guard.protects_weights = True, not (sink and sink.refills_weights)
     grads: Sequence[Any] = ()
     if may_hide_leaves or sink:
         for i in sink.begin_backward(wrt) if sink else ():

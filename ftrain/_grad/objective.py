@@ -115,7 +115,12 @@ class Objective:
         group = next(iter(packed.flat_buffers))
         if (plan := self._plans.get(group)) is None:
             plan = self._plans[group] = ForwardPlan(
-                packed, self.spec.key, self.spec.partitions, self.policy, self.mutable, bool(self.spec.policy)
+                packed,
+                self.spec.key,
+                self.spec.partitions,
+                self.policy,
+                self.mutable.on(packed.layout.model),
+                bool(self.spec.policy),
             )
         return plan
 
@@ -142,13 +147,14 @@ class Objective:
         cache: ConstantCache | None = None,
         shared: Callable[[Sequence[int]], SharedInput] | None = None,
         kept: KeptTensors | None = None,
+        engine: Callable[..., Differentiated] | None = None,
     ) -> LossOutput:
         """The loss at `weights`, and its gradients for the leaves in `wrt`.
 
         It changes nothing, so it can be called again at other weights, and then draws the same random numbers.
         With `keeps_buffers`, a pass that changes a buffer is refused. `can_retry` is whether the caller, should this
         fail under the caller's own vmap, will call again without that vmap. `shared` gives the shared pass's
-        result, for a pass in which the leaves with the given ids require grad.
+        result, for a pass in which the leaves with the given ids require grad. `engine` replaces the usual two.
         """
         if self.batch_weight:  # it is the user's code, and has run since the step looked at the modules
             check_modules(packed.layout.model, packed.devices)
@@ -161,6 +167,8 @@ class Objective:
             with stream.forked(plan.generators), Emulation() if emulates else NO_CONTEXT, forward:
                 return forward.finish(*engine(forward, weights, wrt, scale, *options), keeps_buffers)
 
+        if engine:
+            return run(engine)
         if is_transformed():
             if self.autodiff == "autograd":
                 raise RuntimeError(

@@ -18,7 +18,7 @@ from .._modules.runs import note_end_of_round
 from .._modules.saved import SavedContainers
 from .._state.averages import averaged_buffers, averaged_weights
 from .._state.packed import PackedState
-from .._state.sharding import is_dtensor
+from .._state.sharding import is_dtensor, to_local
 from .._state.train_state import TrainState, check_state
 from .._state.write_back import write_to_modules
 
@@ -82,10 +82,15 @@ def release(state: TrainState) -> None:
     model = packed.layout.model
     _check_not_bound(model, "release")
     for i in (packed.layout.partitions_of.keys() | packed.layout.shard_specs.keys()) & model.owners.keys():
-        if is_dtensor(param := model.parameter(i)):
+        param = model.parameter(i)
+        if model.fsdp and i in model.fsdp.params and type(to_local(param)) is Tensor:
+            model.fsdp.params[i].empty()
+            param.grad = None
+        elif is_dtensor(param):
             continue
-        with torch.inference_mode(param.is_inference()):
-            param.data, param.grad = param.new_empty(0), None
+        else:
+            with torch.inference_mode(param.is_inference()):
+                param.data, param.grad = param.new_empty(0), None
         setattr(param, RELEASED, True)
 
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
 
@@ -31,6 +32,8 @@ def check_modules(model: Model, devices: Sequence[torch.device]) -> None:
     with lock:
         if active and is_bound(model):
             return model.check_unchanged(devices)
+        if model.fsdp:
+            model.fsdp.engine.settle()
         kept: Replacements | None = model.caches.get("replacements")
         if kept and kept.checked_devices == devices and kept.is_current():
             return
@@ -66,6 +69,9 @@ class Binding(Reservation):
 
     Entering it reserves the modules for this thread, and `bind` then gives them their tensors.
     """
+
+    _loan: ExitStack | None = None
+    """Closing it gives FSDP2 the modules' own shards back."""
 
     def __init__(self, model: Model) -> None:
         self.model, self.thread = model, threading.get_ident()
@@ -104,6 +110,9 @@ class Binding(Reservation):
         """
         if buffers and (attributes := attributes_among(buffers)):
             self._attributes, buffers = attributes, {p: b for p, b in buffers.items() if p not in attributes}
+        if self.model.fsdp:
+            self._loan = ExitStack()
+            weights = self.model.fsdp.lend(weights, self._loan)
         replacements, self._weights, self._buffers = self.replacements, weights, buffers
         if replacements.new_buffers:
             check_buffers_are_known(self.model, buffers)
@@ -127,10 +136,14 @@ class Binding(Reservation):
         return self.model.given(weights)
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        with lock:
-            if self._versions is not None:
-                self._unbind(failed=error is not None)
-            active.remove(self)
+        try:
+            if self._loan:
+                self._loan.close()
+        finally:
+            with lock:
+                if self._versions is not None:
+                    self._unbind(failed=error is not None)
+                active.remove(self)
 
     def changed(self) -> set[int]:
         """The positions of the modules on which something has been set since `bind`, even if it was set back."""
@@ -153,6 +166,8 @@ class Binding(Reservation):
 
         `assignable` has the ids of the leaves that the pass may have replaced.
         """
+        if self.model.fsdp:
+            self.model.fsdp.engine.settle()
         self._changed = changed = self.changed()
         read_first = self._end_watches() if self._watched else []
         if changed:

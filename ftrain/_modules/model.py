@@ -19,6 +19,7 @@ from .._base import internals
 from .._base.errors import describe, listing, warn
 from .._base.paths import Index, dotted_paths, join, mismatch
 from .edits import Reading
+from .fully_sharded import FullySharded, engine_of
 from .supported import check_module, check_no_shared_memory
 
 RELEASED = "_ftrain_released"
@@ -128,10 +129,23 @@ class Model:
         """Map the leaf id of each module parameter to the first site that holds it, and its name there."""
         return {i: (site, name) for site in reversed(self.sites) for name, i in site.params.items() if i is not None}
 
+    @cached_property
+    def fsdp(self) -> FullySharded | None:
+        engine = engine_of(site.module for site in self.sites)
+        return engine and FullySharded(engine, {i: self.parameter(i) for i in self.owners})
+
     def parameter(self, i: int) -> nn.Parameter:
         """The `nn.Parameter` that the module holds for leaf `i`."""
         site, name = self.owners[i]
         return internals.parameter_table(site.module)[name]
+
+    def replace_parameter(self, i: int, values: Tensor) -> None:
+        """Give the modules a new parameter for leaf `i`. One on the meta device can't take real memory."""
+        old = self.parameter(i)
+        new = nn.Parameter(values, old.requires_grad)
+        vars(new).update({name: value for name, value in vars(old).items() if name != RELEASED})
+        for site, name in self._places[i]:
+            internals.parameter_table(site.module)[name] = new
 
     def parameters_of(self, i: int) -> list[Tensor]:
         """What the modules hold for leaf `i`, at each of its places."""
@@ -214,6 +228,8 @@ class Model:
 
     def emptied(self) -> "Model":
         """Deep-copy the model with empty parameters and buffers, since the state holds their values."""
+        if self.fsdp:
+            raise TypeError("The state of a fully_shard model can't be pickled. Use ftrain.save and ftrain.load.")
         memo: dict[int, Any] = {}
         for site in self.sites:
             for param in internals.parameter_table(site.module).values():
@@ -252,6 +268,8 @@ def read_model(params: Any) -> tuple[Model, list[Tensor], dict[str, Tensor]]:
             continue
         if not isinstance(value, nn.Module):
             raise _not_a_leaf(path, value)
+        if engine := engine_of(value.modules()):
+            engine.settle()  # after a forward pass, a module may still hold its gathered weights
         for module_path, module in value.named_modules(prefix=path, remove_duplicate=False):
             check_module(module_path, module)
             table = internals.parameter_table(module).items()

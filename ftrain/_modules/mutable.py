@@ -4,7 +4,7 @@ import fnmatch
 import inspect
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,10 @@ class Mutable:
     selector: Selector = None
     has_mesh: bool = False
     """Ranks share one state, and each might have another value in a plain attribute, so none is carried."""
+
+    def on(self, model: Model) -> "Mutable":
+        """A `fully_shard` model brings a mesh of its own."""
+        return replace(self, has_mesh=True) if model.fsdp else self
 
     def takes(self, path: str, value: Any) -> bool:
         """Whether the selector matches a plain attribute."""

@@ -14,17 +14,18 @@ def check_module(path: str, module: nn.Module) -> None:
     if wrappers := classes & {"DataParallel", "DistributedDataParallel"}:
         raise TypeError(
             f"{subject} is wrapped in {wrappers.pop()}, which works on the module's own weights and their .grad, and "
-            "a step uses neither. Give init the module inside it, `model.module`, and make_train_step a mesh."
+            "a step uses neither. Give init the module inside it, `model.module`, and make_train_step a mesh. Or "
+            "shard that module with torch.distributed.fsdp.fully_shard."
         )
-    if classes & {"FullyShardedDataParallel", "FSDPModule"}:
+    if "FullyShardedDataParallel" in classes:
         raise TypeError(
-            f"{subject} is sharded by FSDP, which swaps the module's weights itself. Give init the module as it was "
-            'before it was sharded, and make_train_step a mesh and shard="params".'
+            f"{subject} is sharded by FSDP's original wrapper, which flattens the weights. Take the module as it was "
+            "before, and shard it with torch.distributed.fsdp.fully_shard, which init accepts."
         )
     if "DDP" in classes:
         raise TypeError(
             f"{subject} is replicated by torch.distributed, which works on the module's own weights and their .grad, "
-            "and a step uses neither. Give init the module as it was before replicate(). A step trains in one process."
+            "and a step uses neither. Give init the module as it was before replicate(), and make_train_step a mesh."
         )
     if "ScriptModule" in classes:
         raise TypeError(f"{subject} is TorchScript, whose weights can't be swapped. Give init the original module.")

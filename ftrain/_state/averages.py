@@ -7,6 +7,7 @@ from .._modules.mutable_value import Buffers
 from .._optim_core.leafwise import like
 from .buffer_averages import BufferAverages, first_averages
 from .packed import PackedState
+from .sharding import to_local
 
 _EMA = "ema.average"
 _SCHEDULE_FREE = ("z", "interpolation")
@@ -37,7 +38,7 @@ def _slot(packed: PackedState, name: str, slot: str) -> dict[int, Tensor]:
     layout, key = packed.layout, (name, slot)
     if name in packed.unpacked_slots:
         found = packed.unpacked_slots[name].get(slot, {})
-        return {i: found[layout.paths[i]] for i in layout.members[name] if layout.paths[i] in found}
+        return {i: to_local(found[layout.paths[i]]) for i in layout.members[name] if layout.paths[i] in found}
     values: dict[int, Tensor] = {}
     for group, flat_buffers in packed.flat_buffers.items():
         scalars = packed.scalars[group]

@@ -15,7 +15,7 @@ from .layout import Layout
 
 def half_leaves(policy: Policy, layout: Layout, tensors: Sequence[Tensor]) -> set[int]:
     """The ids of the leaves that a loss gets in half precision. `tensors` go to the selector `keep_fp32`."""
-    if policy.compute not in HALF_DTYPES:
+    if policy.compute not in HALF_DTYPES or layout.model.fsdp:  # FSDP2 casts as it gathers, or else autocast does
         return set()
     kept = {i for site in layout.model.sites for i in _float32_parameters(site)}
     if policy.keep_fp32 is not None:

@@ -25,7 +25,7 @@ from .loss_scale import ScaleState
 from .narrow import NarrowBuffer, NarrowLeaf, as_seen, check_storable, decoded
 from .packed import PackedState
 from .rounding import int32
-from .sharding import full_tensor
+from .sharding import full_tensor, like_leaf
 from .slots import HALF, WEIGHTS, Key
 
 FIELDS = ("params", "buffers", "opt_state", "loss_scale", "scale_counters", "step", "seed")
@@ -150,6 +150,9 @@ def _absorb_opt_state(packed: PackedState, opt_state: Any) -> PackedState:
             unpacked_slots[name] = _read_unpacked_slots(
                 {slot: slots[slot] for slot in slots if slot != COUNT}, packed.unpacked_slots.get(name), where
             )
+            for values in (each for _, each in sorted(unpacked_slots[name].items()) if isinstance(each, dict)):
+                specs = {layout.paths[i]: layout.shard_specs.get(i) for i in members if layout.paths[i] in values}
+                values.update({path: like_leaf(values[path], spec) for path, spec in specs.items()})
         for slot in (*storage.scalars, *storage.slots):
             what = f"{where}[{slot!r}]"
             _check_keys(slots[slot], [layout.paths[i] for i in members], what)
@@ -200,12 +203,9 @@ def _narrow_buffer(base: PackedState, group: FlatGroup, key: Key, values: Sequen
             target.fill(value)
             continue
         tensor = _checked(base, i, value, where)
-        if key == WEIGHTS and isinstance(old, NarrowBuffer):
-            counter = int32(fold_in(base.seed, base.calls, "edit", i))
-            target.fill_with_edit(tensor, old.stored_leaves[k], counter)
-        else:
-            check_storable(tensor, target.spec, f"{base.layout.paths[i]!r} in {where}")
-            target.fill(tensor)
+        check_storable(tensor, target.spec, f"{base.layout.paths[i]!r} in {where}")
+        before = old.stored_leaves[k] if isinstance(old, NarrowBuffer) else None
+        target.fill_with_edit(tensor, before, int32(fold_in(base.seed, base.calls, "edit", i)))
     return new
 
 

@@ -67,18 +67,27 @@ class NarrowLeaf:
         for span, rows in self._rows_of(source):
             encode_rows(self.spec, rows, _noise(rows, span, counter, number), [part[span] for part in self.parts])
 
-    def fill_with_edit(self, source: Tensor, old: "NarrowLeaf", counter: int) -> None:
-        """`fill` with an edit of `old`. A change that rounding to nearest would undo is rounded stochastically."""
+    def fill_with_edit(self, source: Tensor, old: "NarrowLeaf | None", counter: int) -> None:
+        """`fill` with values that the user may have edited, rounded so that small edits add up, as updates do.
+
+        Given the `old` leaf, only a change that rounding to nearest would undo is rounded stochastically. The noise
+        depends on the values too, so that it differs from edit to edit where there is no step between them.
+        """
+        if isinstance(self.spec.codec, Companded):
+            return self.fill(source)
         for span, rows in self._rows_of(source):
-            targets, old_parts = [part[span] for part in self.parts], [part[span] for part in old.parts]
-            before = self.spec.decode(old_parts)
-            if is_readable(rows) and torch.equal(rows, before):
-                internals.copy_all(targets, old_parts)
-                continue
-            nearest, noise = self.spec.encode(rows, NEAREST), _noise(rows, span, counter, 0)
-            is_undone = self.spec.decode(nearest) == before
-            for target, stochastic, plain in zip(targets, self.spec.encode(rows, noise), nearest):
-                target.copy_(torch.where(is_undone, stochastic, plain))
+            targets, before = [part[span] for part in self.parts], None
+            if old is not None:
+                before = self.spec.decode(old_parts := [part[span] for part in old.parts])
+                if is_readable(rows) and torch.equal(rows, before):
+                    internals.copy_all(targets, old_parts)
+                    continue
+            numbers = self.spec.encode(rows, _noise(rows, span, rows.view(torch.int32).sum() + counter, 0))
+            if before is not None:
+                is_undone = self.spec.decode(nearest := self.spec.encode(rows, NEAREST)) == before
+                numbers = [torch.where(is_undone, *pair) for pair in zip(numbers, nearest)]
+            for target, each in zip(targets, numbers):
+                target.copy_(each)
 
     def is_stored_as(self, leaf: Leaf, spec: SlotSpec) -> bool:
         own = self.leaf
@@ -123,11 +132,16 @@ def local_source(value: Stored, leaf: Leaf, spec: SlotSpec) -> Stored:
 
 
 def check_storable(tensor: Tensor, spec: SlotSpec, what: str) -> None:
-    """Refuse a value that an 8-bit slot would silently change, if the host can see it without waiting."""
-    if not isinstance(spec.codec, Companded) or not is_readable(tensor) or not tensor.numel():
+    """Refuse a value that encoding would silently spoil, if the host can see it without waiting."""
+    if not is_readable(tensor) or not tensor.numel():
         return
     low, high = torch.aminmax(tensor)
-    if not (low.isfinite() and high.isfinite()) or (low < 0 and not spec.dtype.is_signed):
+    if not isinstance(spec.codec, Companded):
+        if (largest := torch.maximum(-low, high)).isfinite() and not largest.to(spec.dtype).isfinite():
+            raise ValueError(
+                f"{what} reaches {largest.item():g}, which is too large for {spec.dtype}, in which it is stored."
+            )
+    elif not (low.isfinite() and high.isfinite()) or (low < 0 and not spec.dtype.is_signed):
         raise ValueError(
             f"{what} ranges from {low.item():g} to {high.item():g}, but is stored in 8 bits, which hold only finite "
             f"values{'' if spec.dtype.is_signed else ' that are not negative'}. Correct it, or use slot_bits=32."

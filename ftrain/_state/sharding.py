@@ -26,10 +26,12 @@ class ShardSpec:
     """The shape of the full tensor."""
     given: bool
     """Whether the user passed the leaf as a DTensor. If so, the loss function gets a DTensor too."""
+    data_mesh: Any = None
+    """For a leaf of FSDP2's, the part of the mesh along which ranks have different batches."""
 
     @classmethod
-    def of(cls, dtensor: Any) -> "ShardSpec":
-        return cls(dtensor.device_mesh, tuple(dtensor.placements), tuple(dtensor.shape), True)
+    def of(cls, dtensor: Any, data_mesh: Any = None) -> "ShardSpec":
+        return cls(dtensor.device_mesh, tuple(dtensor.placements), tuple(dtensor.shape), True, data_mesh)
 
     @cached_property
     def axes(self) -> tuple[Any, ...]:
@@ -65,6 +67,10 @@ class ShardSpec:
         """Gather the full tensor from every rank's local shard. This is a collective."""
         return full_tensor(self.as_dtensor(local_shard.contiguous()))
 
+    def sharded(self, tensor: Any) -> Tensor:
+        """A DTensor with a copy of this rank's shard of `tensor`."""
+        return self.as_dtensor(self.to_local(tensor).clone(memory_format=torch.contiguous_format))
+
     def to_local(self, tensor: Any) -> Tensor:
         """This rank's shard of a full tensor or a DTensor. A collective if the DTensor is distributed differently."""
         from torch.distributed.tensor import distribute_tensor
@@ -89,6 +95,13 @@ def full_tensor(tensor: Any) -> Tensor:
 def to_local(tensor: Any) -> Tensor:
     """The local shard of a DTensor. Any other tensor is returned as it is."""
     return tensor.detach().to_local() if is_dtensor(tensor) else tensor
+
+
+def like_leaf(slot: Any, shard_spec: ShardSpec | None) -> Any:
+    """A slot of a rule that needs whole leaves, as it is kept: sharded like its leaf if it has the leaf's shape."""
+    if not shard_spec or not isinstance(slot, Tensor) or tuple(slot.shape) != shard_spec.shape or not slot.ndim:
+        return full_tensor(slot)
+    return shard_spec.sharded(slot)
 
 
 def assign(target: Tensor, source: Tensor) -> None:

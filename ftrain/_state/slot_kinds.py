@@ -14,7 +14,7 @@ from .._base.tensors import CPU
 from .._optim_core.fused_chain import in_state
 from .._optim_core.hyper_values import HyperValues
 from .._optim_core.resolved import Partition, ResolvedSpec
-from .._optim_core.stage import SlotKind, Stage
+from .._optim_core.stage import SlotKind, Slots, Stage
 from .codecs import SIGNED, SQUARES
 from .slots import BLOCK, SlotSpec
 
@@ -107,22 +107,41 @@ class _Trial:
         grads[_STEPS:, 2] = 0  # vanishing
         grads[:, 3] *= torch.logspace(-9, 0, BLOCK, dtype=torch.float32)  # far smaller than their neighbours
         specs = {name: _SPECS[kind] for name, kind in kinds.items() if kind in _SPECS}
-        wide, narrow = (self._run(grads, torch.zeros_like(grads[0]), each)[0] for each in ({}, specs))
+        steady = grads[:_STEPS, 1:2]
+        return self._agree(grads, specs, None) and self._agree(steady, specs, self._settled(steady.mean(0)))
+
+    def _agree(self, grads: Tensor, specs: Mapping[str, SlotSpec], slots: Slots | None) -> bool:
+        wide, narrow = (self._run(grads, torch.zeros_like(grads[0]), each, slots)[0] for each in ({}, specs))
         is_bounded = narrow.abs().amax((0, 2)) <= 3 * wide.abs().amax((0, 2))
         is_close = (narrow - wide).sum(0).norm(dim=1) <= 0.25 * wide.sum(0).norm(dim=1)
         return bool(is_bounded.all() and is_close[:3].all())
 
+    def _settled(self, grad: Tensor) -> Slots:
+        """Where a constant gradient takes the slots, however long their memory, by Aitken's extrapolation."""
+        grad, history = grad.double(), [self.rule.slots(param := torch.zeros_like(grad, dtype=torch.float64))]
+        for _ in range(_STEPS):
+            history.append(
+                self.rule.apply(grad, param, history[-1], {n: c.double() for n, c in self.coefficients[-1].items()})[1]
+            )
+        settled = {}
+        for name, last in history[-1].items():
+            change = last - history[-2][name]
+            ratio = change / (history[-2][name] - history[-3][name])
+            converges = (ratio > 0) & (ratio < 1 - 1e-7)
+            settled[name] = torch.where(converges, last + change * ratio / (1 - ratio), last).float()
+        return settled
+
     def _run(
-        self, grads: Iterable[Tensor], param: Tensor, specs: Mapping[str, SlotSpec]
+        self, grads: Iterable[Tensor], param: Tensor, specs: Mapping[str, SlotSpec], slots: Slots | None = None
     ) -> tuple[Tensor, Mapping[str, Tensor]]:
         """Each step's update and the last slots, with the weights held at `param` and the slots in `specs` rounded."""
-        slots, updates = self.rule.slots(param), []
+        slots, updates = slots or self.rule.slots(param), []
         for grad, c in zip(grads, self.coefficients):
-            value, slots = self.rule.apply(grad, param, slots, c)
-            updates.append(value if self.rule.role == "gradient" else value - param)
             for name, spec in specs.items():
                 noise = torch.rand(param.shape, generator=self.generator, dtype=torch.float32)
-                slots = slots | {name: spec.decode(spec.encode(slots[name], noise))}
+                slots = {**slots, name: spec.decode(spec.encode(slots[name], noise))}
+            value, slots = self.rule.apply(grad, param, slots, c)
+            updates.append(value if self.rule.role == "gradient" else value - param)
         return torch.stack(updates), slots
 
     def _normal(self, *shape: int) -> Tensor:

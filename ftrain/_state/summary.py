@@ -19,6 +19,7 @@ from .._optim_core.fused_chain import COUNT, STEP
 from .flat_group import Leaf
 from .layout import Layout
 from .packed import PackedState
+from .sharding import to_local
 from .slots import HALF, WEIGHTS, Key
 
 PARTITIONS = 10
@@ -39,7 +40,7 @@ class Summary:
         heads = ["partition", "optimizer", "updates", "leaves", "values", "weights", "slots"]
         partitions = Table(self._title(), heads, list(self._partitions()), list(self._notes()), counted)
         has_copies = any(leaf.half for leaf in self.layout.leaves)
-        shown = [True] * 6 + [has_copies, self.layout.is_narrow]
+        shown = [True] * 6 + [has_copies, self.layout.is_narrow and self.packed is not None]
         heads = list(compress(["partition", "path", "leaves", "shape", "values", "dtype", "copy", "narrow"], shown))
         rows = [tuple(compress(row, shown)) for row in self._leaves()]
         return [partitions, Table("Leaves", heads, rows, [*self._ties(), *self._misfits()], counted)]
@@ -194,7 +195,7 @@ class Summary:
 
     def _pytree_bytes(self, pytree: Any) -> int:
         """The bytes of a pytree's tensors, per member if the state is a stack."""
-        return sum(t.numel() * t.element_size() for t in _tensors(pytree)) // max(1, prod(self._stack))
+        return sum(to_local(t).numel() * t.element_size() for t in _tensors(pytree)) // max(1, prod(self._stack))
 
     def _count(self, name: str) -> Any:
         if "opt_state" in self.named or not self.packed:

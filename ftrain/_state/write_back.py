@@ -16,7 +16,7 @@ from .._modules.model import RELEASED, WRITTEN_AT, Model
 from .._modules.mutable_value import MutableValue, attributes_among, why_not_mutable
 from .._modules.runs import note_written_weights
 from .packed import PackedState
-from .sharding import assign, is_dtensor
+from .sharding import assign, is_dtensor, to_local
 
 
 def write_to_modules(packed: PackedState, weights: Sequence[Tensor], runs_load_hooks: bool) -> None:
@@ -26,7 +26,16 @@ def write_to_modules(packed: PackedState, weights: Sequence[Tensor], runs_load_h
     check_buffers_are_known(model, packed.buffers)
     for i in model.owners:
         param, weight = model.parameter(i), weights[i]
-        if is_dtensor(param):
+        is_empty = getattr(param, RELEASED, False) or param.is_meta
+        if model.fsdp and i in model.fsdp.params and is_empty and not weight.is_meta:
+            shard = to_local(weight).to(param.dtype, copy=True)
+            if param.is_meta:
+                model.replace_parameter(i, weight.to(param.dtype))
+            model.fsdp.params[i].hold(model.parameter(i), shard)
+            vars(param).pop(RELEASED, None)
+        elif param.is_meta and not weight.is_meta:
+            model.replace_parameter(i, weight.to(param.dtype, copy=True))
+        elif is_dtensor(param):
             assign(param, weight)
         elif (
             getattr(param, RELEASED, False)
@@ -95,6 +104,6 @@ def _write_buffers(model: Model, tables: dict[str, dict[str, Tensor]]) -> None:
             if new is not None and id(new) not in copies:
                 is_cast = old is not None and old.is_floating_point() and new.is_floating_point()
                 dtype: torch.dtype = old.dtype if old is not None and is_cast else new.dtype
-                copies[id(new)] = new.to(new.device if old is None else old.device, dtype, copy=True)
+                copies[id(new)] = new.to(new.device if old is None or old.is_meta else old.device, dtype, copy=True)
             module_buffers[name] = None if new is None else copies[id(new)]
             vars(site.module).pop(name, None)

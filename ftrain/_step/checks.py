@@ -1,12 +1,14 @@
-"""What a step refuses inside a transform, and as an update alone."""
+"""What a step refuses inside a transform, on a `fully_shard` model, and as an update alone."""
 
 import torch
 
 from .._base.errors import listing
 from .._base.modes import is_differentiating
 from .._base.precision import is_narrow
+from .._base.tensors import HALF_DTYPES
+from .._distributed.process_groups import axis_ranks
 from .._optim_core.controls import Controls
-from .._state.layout import LossKey
+from .._state.layout import Layout, LossKey
 from .config import StepConfig
 
 
@@ -42,6 +44,41 @@ def check_transformable(config: StepConfig, runs_loss: bool) -> None:
                 f"{partition.optimizer!r} works in place and on the host, so it can't run inside a torch.func "
                 "transform. Use one of ftrain's own optimizers."
             )
+
+
+def check_fully_sharded(config: StepConfig, layout: Layout) -> None:
+    if not (fsdp := layout.model.fsdp) or not fsdp.params:
+        return
+    options = {
+        f"shard={config.shard!r}": config.shard,
+        "shared=": config.shared is not None,
+        "jit=True": config.jit is True,
+        "per_example": config.per_example,
+        'autodiff="func"': config.autodiff == "func",
+        f"master_bits={config.policy.master_bits}": config.policy.master_bits < 32,
+        "a mutable weight": fsdp.params.keys() & set(layout.mutable),
+        "CPUOffloadPolicy": any(param.is_offloaded for param in fsdp.params.values()),
+    }
+    for option in filter(options.get, options):
+        raise ValueError(
+            f"The model is sharded by fully_shard, and a step can't combine that with {option}. Leave it out."
+        )
+    data_axes, *others = (axis_ranks(mesh) for mesh in {param.mesh for param in fsdp.params.values()})
+    all_axes = data_axes.union(*(axis_ranks(spec.mesh) for spec in layout.shard_specs.values()))
+    if any(axes != data_axes for axes in others) or (config.mesh is not None and axis_ranks(config.mesh) - all_axes):
+        raise ValueError(
+            "All calls of fully_shard must have one mesh, with every rank that has a batch of its own. The step takes "
+            "that mesh from the model, so leave out mesh=."
+        )
+    for i, param in fsdp.params.items():
+        dtype = param.gathered_dtype or (layout.leaves[i].given if i in layout.partitions_of else None)
+        for loss in config.losses if dtype in HALF_DTYPES else ():
+            needs_autocast = dtype == torch.float16 or layout.leaves[i].given in layout.recast
+            if (compute := config.policy_of(loss).compute) != dtype and (needs_autocast or compute in HALF_DTYPES):
+                raise ValueError(
+                    f"FSDP2 gathers {layout.paths[i]!r} in {dtype}, but the step computes in {compute}. Give the step "
+                    f"""precision="{"fp16" if dtype == torch.float16 else "bf16"}", or change the model to match."""
+                )
 
 
 def check_update_alone(config: StepConfig, controls: Controls) -> None:

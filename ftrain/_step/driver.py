@@ -10,12 +10,14 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from .._base.containers import tensors_in
 from .._base.interrupts import defer_sigint
 from .._base.modes import check_not_capturing, is_transformed, step_modes
 from .._base.tensors import constant
 from .._distributed.comm import Comm, propagate_errors
 from .._grad.forward import LossOutput
 from .._grad.keywords import pack_arguments
+from .._grad.microbatches import Microbatches
 from .._grad.sources import ExternalGrads, LossGrads, Source
 from .._jit.traces import Traces
 from .._modules.binding import check_modules
@@ -24,6 +26,7 @@ from .._state.layout import Layout, LossKey
 from .._state.packed import PackedState
 from .._state.streams import with_rounding_seeds
 from .._state.train_state import TrainState, check_state
+from .._state.unfilled import RECIPE, check_filled
 from .._update.packed import PackedBackend
 from .checks import check_transformable, check_update_alone
 from .compiled import run_compiled
@@ -142,6 +145,10 @@ class Driver:
             check_transformable(self._config, runs_loss=True)
         else:
             warn_of_ignored_edits(packed)
+            if RECIPE in packed.layout.model.caches:
+                check_filled(
+                    packed, tensors_in([[*arg] if isinstance(arg, Microbatches) else arg for arg in args], objects=True)
+                )
         return LossGrads(self._objectives, args, controls.toggles)
 
     def _external_grads(

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .. import tree
 from .._base.errors import warn
+from .._base.generators import fold_in
 from .._base.interrupts import defer_sigint
 from .._base.modes import is_transformed, step_modes
 from .._base.tensors import address
@@ -20,7 +21,10 @@ from .._modules.runs import Run
 from .._modules.saved import SavedModules
 from .._optim_core.resolved import Partition
 from .._state.layout import Layout
+from .._state.narrow import NarrowLeaf, check_storable
 from .._state.packed import PackedState
+from .._state.rounding import int32
+from .._state.slots import WEIGHTS
 from .._state.train_state import TrainState, check_state
 from .._state.write_back import write_to_modules
 from .config import StepConfig
@@ -88,6 +92,14 @@ class _Edited(Migration):
                 values[i] = new.to(master.dtype)
                 rows, old_rows = leading_rows(values[i], master.to(new.device))
                 rows.copy_(torch.where(rows == old_rows.to(new.dtype), old_rows, rows))
+        for i in self.changed:
+            if spec := dict(layout.leaves[i].narrow).get(WEIGHTS):  # rounding to nearest would undo a small edit
+                check_storable(values[i].detach(), spec, f"The edited weight {layout.paths[i]!r}")
+                stored = NarrowLeaf.empty(layout.leaves[i], spec, values[i].device)
+                stored.fill_with_edit(
+                    values[i].detach(), None, int32(fold_in(self.old.seed, self.old.calls, "edit", i))
+                )
+                values[i] = stored.decode()
         return values
 
     def _match_leaves(self, old_model: Model) -> dict[int, int]:

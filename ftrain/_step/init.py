@@ -1,7 +1,9 @@
 """`step.init`: builds the initial state, from parameters or from another step's state."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +16,8 @@ from .._base.numbers import is_integer
 from .._base.precision import check_weight
 from .._base.tensors import alias, constant, widest
 from .._distributed.comm import step_structure
-from .._distributed.initial_state import broadcast_state, broadcast_weights, with_shard_specs
+from .._distributed.gathering import barrier
+from .._distributed.initial_state import broadcast_state, broadcast_weights, given_specs, with_shard_specs
 from .._distributed.process_groups import ProcessGroups
 from .._modules.marks import mark_modules
 from .._modules.model import RELEASED, read_model
@@ -24,14 +27,16 @@ from .._modules.reservations import is_bound
 from .._modules.runs import Run, default_seed, watch_exports
 from .._optim_core.fused_chain import STEP
 from .._optim_core.leafwise import first_slots
+from .._optim_core.resolved import Partition
 from .._state.buffer_averages import averaged_modules, first_averages
 from .._state.flat_group import FlatGroup
 from .._state.layout import Layout
 from .._state.packed import PackedState
-from .._state.sharding import ShardSpec, is_dtensor
+from .._state.sharding import like_leaf
 from .._state.slots import WEIGHTS, Key
 from .._state.train_state import TrainState
-from .checks import check_wide
+from .._state.unfilled import RECIPE, Recipe, unfilled_paths
+from .checks import check_fully_sharded, check_wide
 from .config import StepConfig
 from .first_buffers import first_buffers
 from .layout import first_scales, lay_out
@@ -50,18 +55,19 @@ def build_state(config: StepConfig, old: Migration | None, params: Any, seed: in
     """A state from `old`, or if that is None from `params`."""
     buffers: Buffers
     model, given, buffers = (old.model, old.given, old.buffers) if old else read_model(params)
-    shard_specs = [ShardSpec.of(tensor) for tensor in given if is_dtensor(tensor)]
+    shard_specs = list(given_specs(model, given).values())
     process_groups = ProcessGroups(config.mesh, shard_specs) if config.mesh is not None or shard_specs else None
     with process_groups.propagate_errors() if process_groups else nullcontext():
         dtypes = old.dtypes if old else [tensor.dtype for tensor in given]
         layout = lay_out(config, model, given, dtypes, _untrainable_ids(given) | (old.fixed if old else set()))
-        buffers = config.mutable.first_values(model) | buffers
+        buffers = config.mutable.on(model).first_values(model) | buffers
         buffers = for_mesh(buffers) if process_groups else buffers
         tensors = old.values(layout) if old else given
         _check_not_released(layout, tensors)
         layout = (
             with_shard_specs(layout, config.resolved, tensors, config.mesh, config.shard) if process_groups else layout
         )
+        check_fully_sharded(config, layout)
     if process_groups:
         shapes = {f"the buffer {path!r}": (tuple(buffer.shape), buffer.dtype) for path, buffer in buffers.items()}
         process_groups.check_in_sync(
@@ -72,6 +78,11 @@ def build_state(config: StepConfig, old: Migration | None, params: Any, seed: in
         packed = _initial_packed_state(config, layout, tensors, buffers)
     if process_groups:
         process_groups.check_in_sync({"the call": "step.init"})
+    if not is_transformed() and unfilled_paths(packed):
+        mesh = config.mesh if config.mesh is not None or not shard_specs else shard_specs[0].mesh
+        model.caches[RECIPE] = Recipe(
+            partial(_initial_packed_state, config), None if mesh is None else mesh.device_type
+        )
     if old:
         old.warn_of_losses()
         packed = old.into(packed)
@@ -108,7 +119,9 @@ def _check_not_released(layout: Layout, tensors: list[Tensor]) -> None:
             )
 
 
-def _initial_packed_state(config: StepConfig, layout: Layout, tensors: list[Tensor], buffers: Buffers) -> PackedState:
+def _initial_packed_state(
+    config: StepConfig, layout: Layout, tensors: Sequence[Tensor], buffers: Buffers
+) -> PackedState:
     devices = tuple(tensor.device for tensor in tensors)
     groups = layout.groups(devices)
     scalar_device = groups[0].device
@@ -126,7 +139,7 @@ def _initial_packed_state(config: StepConfig, layout: Layout, tensors: list[Tens
         flat_buffers,
         scalars={group: _initial_scalars(config, group, scalar_device) for group in groups},
         unpacked_slots={
-            name: first_slots(partition, layout.paths, {i: masters[i] for i in layout.members[name]}, scalar_device)
+            name: _first_unpacked_slots(partition, layout, masters, scalar_device)
             for name, partition in config.resolved.kept.items()
             if partition.storage.unfused_rules
         },
@@ -138,6 +151,28 @@ def _initial_packed_state(config: StepConfig, layout: Layout, tensors: list[Tens
         calls=0,
         seed=default_seed(layout.model),
     )
+
+
+def _first_unpacked_slots(
+    partition: Partition, layout: Layout, masters: dict[int, Tensor], scalar_device: torch.device
+) -> dict[str, Any]:
+    """The rules see whole leaves, so sharded ones are gathered, one at a time."""
+    members = layout.members[partition.name]
+    if layout.shard_specs.keys().isdisjoint(members):
+        return first_slots(partition, layout.paths, {i: masters[i] for i in members}, scalar_device)
+    barrier(layout, "step.init")  # another rank may have found a fault in its shards
+    state: dict[str, Any] = {}
+    for i in members:
+        for name, slot in first_slots(
+            partition, layout.paths, {i: layout.full_tensor(i, masters[i])}, scalar_device
+        ).items():
+            if isinstance(slot, dict):
+                state.setdefault(name, {}).update(
+                    {path: like_leaf(t, layout.shard_specs.get(i)) for path, t in slot.items()}
+                )
+            else:
+                state[name] = slot
+    return state
 
 
 def _initial_scalars(config: StepConfig, group: FlatGroup, scalar_device: torch.device) -> dict[Key, Tensor]:

@@ -24,6 +24,7 @@ from .._update.plan import UpdatePlan
 from .._update.polyak import check_counts, polyak_sources
 from .._update.reference import ReferenceUpdate
 from .._update.traced import TracedUpdate
+from .checks import check_fully_sharded
 from .config import StepConfig
 
 Mode: TypeAlias = Literal["eager", "transformed", "traced"]
@@ -60,8 +61,9 @@ class Planner:
             keys = [tuple(loss.key for loss in config.losses if set(loss.partitions) & set(each)) for each in sources]
             check_counts(config.resolved, name, keys)
         self._averaged_modules = averaged_modules(config.resolved, layout)
-        has_choice = config.mutable.selector is not None or config.mutable.has_mesh
-        self.attributes = set(config.mutable.first_values(layout.model)) if has_choice else None
+        self._mutable = mutable = config.mutable.on(layout.model)
+        has_choice = mutable.selector is not None or mutable.has_mesh
+        self.attributes = set(mutable.first_values(layout.model)) if has_choice else None
         """The paths of the mutable attributes that this step needs a state to hold."""
         self._steps: dict[Hashable, StepPlan] = {}
         self._losses: dict[Hashable, LossPlan] = {}
@@ -91,7 +93,7 @@ class Planner:
 
     def with_attributes(self, packed: PackedState) -> PackedState:
         """A state from another step or an older checkpoint gets the attributes that it lacks from its modules."""
-        mutable = self.config.mutable
+        mutable = self._mutable
         if mutable.has_mesh and attributes_among(packed.buffers):
             return packed.replace(buffers=for_mesh(packed.buffers))
         if packed.buffers.keys() >= (self.attributes or set()):
@@ -102,6 +104,7 @@ class Planner:
         if self._comm is None:
             config = self.config
             collectives = Collectives(packed, config.mesh, config.shard)
+            check_fully_sharded(config, packed.layout)
             _require_autograd_for_shards(config, packed.layout, collectives, objectives.values())
             structure = step_structure(config.resolved, packed.layout, config.agreed_options)
             digests = {

@@ -8,6 +8,7 @@ from .._state.streams import Stream
 from .backend import GroupUpdate
 from .batched import BatchedUpdate
 from .closure import LateSkip, make_closure, scaled_grads
+from .gathered import update_gathered
 from .leaf_kernel import Compile
 from .packed import PackedUpdate
 from .reference import ReferenceUpdate
@@ -35,7 +36,8 @@ def update_whole_leaves(
                 continue
             apply_mask, grad_scale = scalars.unfused[name]
             arguments = hyper[name], packed.layout.paths, unpacked_slots[name], packed.counts[name], apply_mask
-            if name in plan.batched:
+            is_sharded = any(group.leaves[0].shard_spec for group in groups)
+            if name in plan.batched and not is_sharded:
                 batched = BatchedUpdate(*arguments, grad_scale, plan.steps_unreached)
                 for group in groups:
                     done[group] = batched.run(group, done[group], norms.grads, _compiler(passes[group]))
@@ -43,10 +45,15 @@ def update_whole_leaves(
                 continue
             found = {i: leaf for group in groups for i, leaf in zip(group.leaf_ids, done[group][WEIGHTS].leaves)}
             params = {i: found[i] for i in packed.layout.members[name]}
-            closure = evaluate and make_closure(update, norms.loss, evaluate, reduce_norm, name)
-            leafwise = LeafwiseUpdate(*arguments)
-            new, _ = leafwise.run(params, scaled_grads(update, norms.grads, params, grad_scale), closure)
-            unpacked_slots[name] = leafwise.state
+            grads = scaled_grads(update, norms.grads, params, grad_scale)
+            if is_sharded:
+                new, unpacked_slots[name] = update_gathered(packed.layout, hyper[name], *arguments[2:], params, grads)
+            else:
+                leafwise = LeafwiseUpdate(*arguments)
+                new, _ = leafwise.run(
+                    params, grads, evaluate and make_closure(update, norms.loss, evaluate, reduce_norm, name)
+                )
+                unpacked_slots[name] = leafwise.state
             for group in groups:
                 done[group] = done[group] | {WEIGHTS: FlatBuffer(group, [new[i] for i in group.leaf_ids])}
                 done[group].pop(HALF, None)

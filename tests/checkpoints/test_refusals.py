@@ -12,7 +12,7 @@ from torch import nn
 
 import ftrain
 from ftrain import make_train_step, optim, tree
-from ftrain._checkpoint import container
+from ftrain._checkpoint import limits
 
 from ..cases import assert_identical, each, ones
 from .runs import Net, assert_same_state, batch, fit, run, squares, started
@@ -226,7 +226,7 @@ def test_stacks_and_transforms(path):
 
 def test_bad_arguments_write_nothing(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(container, "_LARGEST_HEADER", 10_000)
+    monkeypatch.setattr(limits, "LARGEST_HEADER", 10_000)
     state = state_of(ones("w"))
     for call, kind, message in [
         (lambda: ftrain.save(state, path), TypeError, "first argument of save is a path"),

@@ -145,7 +145,7 @@ def test_a_data_parallel_wrapper_is_refused_and_the_module_inside_trains(wrapper
 
 @pytest.mark.usefixtures("_one_process")
 @pytest.mark.filterwarnings("ignore:FSDP is switching")
-@pytest.mark.parametrize("how", ["FullyShardedDataParallel", "fully_shard", "replicate"])
+@pytest.mark.parametrize("how", ["FullyShardedDataParallel", "replicate"])
 def test_a_sharded_or_replicated_module_is_refused(how):
     from torch.distributed import fsdp
     from torch.distributed._composable import replicate
@@ -153,8 +153,6 @@ def test_a_sharded_or_replicated_module_is_refused(how):
     model = zoo.mlp()
     if how == "FullyShardedDataParallel":
         model[0] = fsdp.FullyShardedDataParallel(model[0], device_id=torch.device("cpu"))
-    elif how == "fully_shard":
-        fsdp.fully_shard(model[0], mesh=dist.init_device_mesh("cpu", (1,)))
     else:
         replicate(model[0])
     with pytest.raises(TypeError, match=r"'0' is (sharded by FSDP|replicated).*as it was before"):

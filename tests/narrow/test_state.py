@@ -70,6 +70,30 @@ def test_edits_are_honoured_or_refused():
         step.update(state, leaves())
 
 
+def shrunk(state):
+    state.params["w"].mul_(0.999)
+    state.opt_state["default"]["momentum_buffer"]["w"].mul_(0.999)
+    return state.replace()
+
+
+EDITS = {
+    "in place": lambda step, state: shrunk(state),
+    "after a map": lambda step, state: shrunk(tree.map(torch.clone, state)),
+    "step.edit": lambda step, state: step.edit(state, lambda params: params["w"].mul_(0.999)),
+}
+
+
+@pytest.mark.parametrize("how", EDITS)
+def test_small_edits_add_up_without_a_step_between_them(how):
+    step, ones = narrow_step(optim.sgd(0.0, 0.9), (16, 16)), {"w": torch.ones(64, 64)}
+    state, _ = step.update(step.init(ones), ones)
+    for _ in range(50):
+        state = EDITS[how](step, state)
+    edited = [state.params["w"], state.opt_state["default"]["momentum_buffer"]["w"]][: 1 + (how != "step.edit")]
+    assert [each.mean().item() for each in edited] == pytest.approx([0.999**50] * len(edited), abs=0.002)
+    assert 0.88 < state.params["w"].min() < state.params["w"].max() < 1
+
+
 def test_a_released_model_trains_grows_and_is_written_back():
     model, x = nn.Sequential(nn.Linear(64, 80)), torch.randn(2, 64)
     step = narrow_step(optim.adamw(0.01, no_decay=lambda path, leaf: not leaf.any()), loss=squared, donate=True)
@@ -116,10 +140,10 @@ def test_widths_and_memory_formats_may_change(saved, loaded, tmp_path):
     like = step.init(tree.map(torch.Tensor.contiguous, leaves()))
     for new in (ftrain.load(tmp_path / "run", like), step.init(state), step.update(state, dict.fromkeys("absv"))[0]):
         assert ("narrow" in repr(new)) == (loaded != (32, 32))
-        assert_close(new.params, state.params, rtol={32: 0, 24: 2**-15, 16: 2**-8}[loaded[0]], atol=0)
+        assert_close(new.params, state.params, rtol={32: 0, 24: 2**-14, 16: 2**-7}[loaded[0]], atol=0)
         for slot in ("exp_avg", "exp_avg_sq"):
             a, b = (each.opt_state["default"][slot]["b"] for each in (new, state))
-            assert (a - b).norm() <= {32: 0, 16: 0.003, 8: 0.02}[loaded[1]] * b.norm()
+            assert (a - b).norm() <= {32: 0, 16: 0.004, 8: 0.02}[loaded[1]] * b.norm()
 
 
 def test_only_weights_restarts_the_average_and_fills_a_frozen_leaf(tmp_path):
@@ -129,11 +153,14 @@ def test_only_weights_restarts_the_average_and_fills_a_frozen_leaf(tmp_path):
     assert_identical([new.params, new.opt_state["x"]["ema.average"]["a"]], [state.params, state.params["a"]])
 
 
-def test_a_weight_too_large_for_fp16_is_refused_by_init_and_load(tmp_path):
+def test_a_weight_too_large_for_fp16_is_refused(tmp_path):
     large, step = {"a": torch.full((64, 64), 1e5)}, narrow_step(dtype=torch.float16)
     ftrain.save(tmp_path / "run", narrow_step().init(large))
     with pytest.raises(ValueError, match="'a' reaches 100000"):
         step.init(large)
+    (edited := step.init({"a": torch.ones(64, 64)})).params["a"][0, 0] = 1e5
+    with pytest.raises(ValueError, match=r"'a' in state.params reaches 100000"):
+        step.update(edited, large)
     with pytest.raises(ValueError, match="'a' reaches 100000"):
         ftrain.load(tmp_path / "run", step.init({"a": torch.ones(64, 64)}))
 

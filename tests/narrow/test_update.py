@@ -164,8 +164,10 @@ class own_adam(optim.Rule):
 
 @dataclass(frozen=True)
 class centered(own_adam):
+    intake: float = 0.1
+
     def apply(self, grad, param, slots, c):
-        m, v = slots["m"].lerp(grad, 0.1), slots["v"].lerp(grad * grad, 0.1)
+        m, v = slots["m"].lerp(grad, self.intake), slots["v"].lerp(grad * grad, self.intake)
         return param - c["lr"] * grad / ((v - m * m).abs().sqrt() + 1e-8), slots | {"m": m, "v": v}
 
 
@@ -177,7 +179,7 @@ def declaring(kinds):
     ("rule", "shown"),
     [
         (own_adam(), "24-bit weights; 8-bit m, v"),
-        (centered(), "24-bit weights"),
+        *((centered(intake=intake), "24-bit weights") for intake in (0.1, 0.01, 1e-4)),
         (declaring({"m": "wide"}), "24-bit weights; 8-bit v"),
         (optim.rmsprop(centered=True, momentum=0.9), "24-bit weights; 8-bit momentum_buffer"),
         (optim.lamb(), "bfloat16"),

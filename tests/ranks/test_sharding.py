@@ -48,9 +48,9 @@ def holdings(mesh, shard):
         step(state, torch.randn(3, 12))
     if shard == "params":
         assert max(most) == blocks.MAX_LIVE_BLOCKS
-        assert len(most) == 1 + 8 + 4  # the vectors; each matrix; and those that backward needs and no longer holds
+        assert len(most) == 2 + 8 + 4  # the vectors; each matrix; and those that backward needs and no longer holds
     else:
-        assert len(most) == 1
+        assert len(most) == 2 * 7  # at this size, each trained leaf fills a bucket
 
 
 @pytest.mark.parametrize("shard", SHARDS[1:])
@@ -120,8 +120,8 @@ def tensor_parallel(world, shape, how, shard, precision, folder):
     with ftrain.bind(state) as bound, ftrain.bind(expected) as twin:
         assert_close(result := bound(batches[0]), twin(batches[0]), rtol=tolerance, atol=tolerance)
     assert torch.equal(ftrain.write_back(state)(batches[0]), result)
-    with pytest.raises(ValueError, match=r"'0\.weight' is a DTensor, but lamb needs whole leaves"):
-        step_for(None, None, squared, optim.lamb(0.1)).init(model)
+    with pytest.raises(ValueError, match=r"'0\.weight' is a DTensor, but sam needs whole leaves"):
+        step_for(None, None, squared, optim.sam(optim.sgd(0.1))).init(model)
 
 
 @pytest.mark.parametrize(

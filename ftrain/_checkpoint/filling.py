@@ -1,0 +1,68 @@
+"""`load` into a state that was made from a model on the meta device. No rank holds more than one whole leaf."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .._base.errors import listing
+from .._base.paths import join
+from .._base.selectors import Selector
+from .._distributed.process_groups import ProcessGroups
+from .._state.packed import PackedState
+from .._state.unfilled import RECIPE, Recipe, unfilled_paths
+from .attributes import read_attributes, without_attributes
+from .container import Reader
+from .match import Match
+from .narrow import read_wide
+from .restore import checked, read_buffers, whole_state
+from .weights import chosen_paths
+
+
+def filled(
+    reader: Reader, like: PackedState, selector: Selector, process_groups: ProcessGroups | None, device: torch.device
+) -> PackedState:
+    """`selector` is `only_weights`. What it leaves out may stay unfilled, for another file."""
+    recipe = _recipe(like)
+    device = torch.empty(0, device=recipe.device_type or ("cpu" if device.type == "meta" else device)).device
+    if selector is False:
+        Match(reader, without_attributes(like), None, is_quiet=True)  # any error comes before the memory is taken
+        zeros = [w.new_zeros((), device=device).expand(w.shape) if w.is_meta else w for w in like.weights()]
+        blank = recipe.build(like.layout, zeros, _with_real_buffers(like, like.buffers, device).buffers)
+        return whole_state(reader, blank, overwrites=True)
+    chosen = chosen_paths(reader, without_attributes(like), selector, process_groups)
+    like = _with_real_buffers(like, chosen[1], device)
+    match, weights = Match(reader, without_attributes(like), chosen), list(like.weights())
+    for i, entry in match.weights.items():
+        if entry["value"]:
+            full, shard_spec = read_wide(reader, entry["value"]), like.layout.shard_specs.get(i)
+            own = shard_spec.to_local(full) if shard_spec else full
+            weights[i] = own.to(device if weights[i].is_meta else weights[i].device, copy=bool(shard_spec))
+    buffers = read_buffers(match) | read_attributes(reader, like, chosen[1])
+    reader.verify()
+    new = replace(recipe.build(like.layout, weights, buffers), calls=like.calls, seed=like.seed)
+    if not any(weight.is_meta for weight in weights) and (paths := unfilled_paths(new)):
+        raise ValueError(
+            f"{reader.path} has no values for the buffers {listing(paths)}, which are on the meta device. Give the "
+            "modules real ones before init, as building the model under accelerate.init_empty_weights() does."
+        )
+    return checked(match, new)
+
+
+def _recipe(like: PackedState) -> Recipe:
+    model = like.layout.model
+    attributes = ((join(site.path, name), value) for site in model.sites for name, value in vars(site.module).items())
+    if paths := [path for path, value in attributes if isinstance(value, Tensor) and value.is_meta]:
+        raise ValueError(
+            f"{listing(paths)}: a plain tensor attribute on the meta device, which no checkpoint fills. Make it a "
+            "buffer, or give it real values before init."
+        )
+    if RECIPE not in model.caches:
+        raise ValueError("`like` was pickled, or moved to the meta device. Make it with step.init(model) instead.")
+    return model.caches[RECIPE]
+
+
+def _with_real_buffers(like: PackedState, paths: Collection[str], device: torch.device) -> PackedState:
+    empty = {path: b for path, b in like.buffers.items() if path in paths and isinstance(b, Tensor) and b.is_meta}
+    return like.replace(buffers=like.buffers | {path: torch.zeros_like(b, device=device) for path, b in empty.items()})

@@ -1,0 +1,96 @@
+"""`load` and `load_extra`."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._base.modes import step_modes
+from .._base.selectors import Selector
+from .._distributed.gathering import on_all_ranks
+from .._distributed.process_groups import digest
+from .._modules.runs import Run
+from .._state.packed import PackedState
+from .._state.train_state import TrainState
+from .._state.unfilled import unfilled_paths
+from .arguments import PathLike, current, file_path
+from .background import wait_for_writer
+from .container import ForeignError, Reader, opened
+from .filling import filled
+from .limits import DEEPEST
+from .names import Names, Rename
+from .published import PublishedReader
+from .restore import whole_state
+from .values import decode, read_tensor
+from .weights import weights_alone
+
+
+def load(path: PathLike, like: TrainState, *, only_weights: Selector = False, rename: Rename = None) -> TrainState:
+    """Load a state that `save` wrote. Training resumes exactly where it stopped. No code from the file is run.
+
+    Args:
+        path: The file to read. With `only_weights`, it may be an ordinary safetensors file of weights.
+        like: A state of the same structure, usually `step.init(model)`. It is not changed. The result has its modules,
+            devices and precision. What is on the meta device goes to the mesh's device, or to torch's default one.
+        only_weights: True loads the weights and buffers alone, and a selector only the selected ones. The rest comes
+            from `like`: the other leaves, optimizer state, loss scale, count and seed.
+        rename: A function or a dict from a saved path to `like`'s. A path is kept where that gives None. The names that
+            `torch.compile` and `checkpoint_wrapper` add need no mapping, and `rename` gets each path without them.
+
+    Raises:
+        ValueError: The file is truncated, altered or of a newer format, or doesn't fit `like`.
+    """
+    if only_weights is None:
+        raise TypeError("only_weights must be True, False or a selector, not None.")
+    if not isinstance(like, TrainState):
+        file_path(path, "load")  # gives the clearer error if the arguments were swapped
+    default_device = torch.get_default_device()
+    wait_for_writer()
+    with step_modes(), ExitStack() as stack:
+        packed = current(like, "load")
+        process_groups = stack.enter_context(on_all_ranks(packed.layout, "load"))
+        reader = stack.enter_context(_reader(file_path(path, "load"), packed, only_weights is not False, rename))
+        if process_groups:
+            process_groups.check_in_sync(
+                {"the checkpoint, by its digest": digest(reader.tensors), "only_weights": only_weights is not False}
+            )
+        Run.of(packed.layout.model).has_stepped = True  # as for exports: the modules lack the state's weights
+        if unfilled_paths(packed):
+            return TrainState._of(filled(reader, packed, only_weights, process_groups, default_device))
+        if only_weights is False:
+            return TrainState._of(whole_state(reader, packed))
+        return TrainState._of(weights_alone(reader, packed, only_weights, process_groups))
+
+
+@step_modes()
+def load_extra(path: PathLike) -> Any:
+    """Load the `extra` that `save` was given, with its tensors on the CPU. Reads nothing else, and needs no state."""
+    wait_for_writer()
+    with opened(file_path(path, "load_extra")) as reader:
+        try:
+            return decode(reader.description["extra"], partial(read_tensor, reader))
+        except RecursionError:
+            raise ValueError(
+                f"The `extra` of {reader.path} is nested deeper than the limit of {DEEPEST}. To read it anyway, raise "
+                "Python's limit with sys.setrecursionlimit."
+            ) from None
+
+
+@contextmanager
+def _reader(path: Path, like: PackedState, may_be_published: bool, rename: Rename) -> Iterator[Reader]:
+    """A reader whose description has `like`'s paths."""
+    names = Names(like.layout.model, rename)
+    with ExitStack() as stack:
+        try:
+            reader = stack.enter_context(opened(path))
+            names.rewrite(reader.description)
+        except ForeignError:
+            if not may_be_published:
+                raise
+            reader = stack.enter_context(opened(path, PublishedReader))
+            assert isinstance(reader, PublishedReader)
+            reader.describe_like(like, names)
+        yield reader

@@ -1,0 +1,120 @@
+"""Gradients of a `fully_shard` model. FSDP2 gathers and reduces, and the ranks compare notes before each collective.
+
+Without that, ranks that run different modules would hang, or mix up the weights of two modules of one size.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.fsdp_internals import Group, Param
+from .._base.profiling import phase
+from .._base.tensors import to_device_async
+from .._grad.accumulation import summed
+from .._grad.forward import LossOutput
+from .._grad.fsdp_engine import by_fsdp, reduced_grads
+from .._grad.sources import UNMOVED, warn_of_no_gradient
+from .._modules.fully_sharded import FullySharded
+from .._modules.mutable_value import Buffers
+from .._state.layout import Layout, LossKey
+from .._state.packed import PackedState
+from .._state.streams import Stream
+from .grads import DistributedLossGrads
+from .process_groups import FSDP_CALL, ProcessGroups
+
+
+class FsdpLossGrads(DistributedLossGrads):
+    def evaluate_at(
+        self,
+        packed: PackedState,
+        key: LossKey,
+        wrt: Sequence[int],
+        weights: Sequence[Tensor],
+        args: Sequence[Any],
+        moved: Mapping[int, Tensor] = UNMOVED,
+    ) -> LossOutput:
+        process_groups, objective, fsdp = self.process_groups, self.objectives[key], packed.layout.model.fsdp
+        assert fsdp
+        with phase("collectives"):
+            shares, total = self._shares
+            weights = self.collectives.gather_weights(weights, None)
+        reduction, reduced = _Reduction(process_groups, packed.layout, fsdp, shares), dict[int, Tensor]()
+        if not all(isinstance(share, Tensor) or share for share in shares):  # so that those of weight 0 run too
+            shares = list(map(self._tensor, shares))
+
+        def microbatch(args: Sequence[Any], buffers: Buffers, scale: Tensor, number: int) -> LossOutput:
+            engine = partial(by_fsdp, partial(reduction.watching, number), process_groups.size, bool(self.batch_weight))
+            stream = Stream.of(packed, key, number, *self.labels)
+            output = objective.evaluate(packed, weights, buffers, args, wrt, scale, stream, engine=engine)
+            reduced.update({i: output.grads.pop(i) for i in fsdp.params.keys() & output.grads.keys()})
+            return output
+
+        with self._propagate_errors(None, flags=1):
+            local = summed(microbatch, self.args, packed.buffers, self.scale(packed, key), shares, total)
+        with phase("collectives"):
+            for i, grad in reduction.rest(weights, wrt).items():
+                reduced[i] = reduced[i] + grad if i in reduced else grad
+            output = self._all_reduce(packed, local, wrt, None, reduced)
+        if output.loss is not None and not output.grads:
+            warn_of_no_gradient(objective.spec)
+        return output._replace(aux=output.aux[0]) if self.batch_weight and not self.is_split else output
+
+
+class _Reduction:
+    """Sums whole gradients over the microbatches in float32, and hands them to FSDP2 in the last backward pass."""
+
+    def __init__(self, process_groups: ProcessGroups, layout: Layout, fsdp: FullySharded, shares: list[Any]) -> None:
+        self.process_groups, self.fsdp, self.shares = process_groups, fsdp, shares
+        self._paths = {param: layout.paths[i] for i, param in fsdp.params.items()}
+        self._sums: dict[Param, Tensor] = {}
+
+    @contextmanager
+    def watching(self, number: int) -> Iterator[None]:
+        """Around the forward and backward passes of one microbatch."""
+        with ExitStack() as stack:
+            for group in self.fsdp.engine.groups:
+                callbacks = partial(self._check_in, number, group), partial(self._before_reduce, number, group)
+                stack.enter_context(group.watched(*callbacks))
+            yield
+
+    def rest(self, weights: Sequence[Tensor], wrt: Sequence[int]) -> dict[int, Tensor]:
+        """After the last microbatch: reduce the sums of the modules that it didn't run."""
+        if not self.process_groups.check_in_sync({FSDP_CALL: "none: its passes are over"}, [bool(self._sums)])[0]:
+            return {}
+        with ExitStack() as undo:
+            self.fsdp.lend([weight.detach().requires_grad_(i in wrt) for i, weight in enumerate(weights)], undo)
+            with self.watching(len(self.shares) - 1):
+                self.fsdp.engine.end_backward()
+            return reduced_grads(self.fsdp, weights)
+
+    def _check_in(self, number: int, group: Group, what: str, flag: bool = False) -> bool:
+        call = f"the {what} one for {self._paths[group.params[0]]!r} in microbatch {number}"
+        return bool(self.process_groups.check_in_sync({FSDP_CALL: call}, [flag])[0])
+
+    def _before_reduce(self, number: int, group: Group) -> None:
+        """Every rank gives FSDP2 a gradient, if need be of zeros, for the parameters that any rank has reached."""
+        share, is_only = self.shares[number], len(self.shares) == 1
+        if not (params := [param for param in group.params if param.sharded.requires_grad]):
+            return
+        for param in params:
+            if (grad := param.pop_whole_grad()) is not None and (isinstance(share, Tensor) or share):
+                if isinstance(share, Tensor):
+                    grad = torch.where(to_device_async(share != 0, grad.device), grad, 0.0)
+                if param in self._sums:
+                    self._sums[param] += grad
+                else:
+                    self._sums[param] = grad if is_only else grad.to(torch.promote_types(grad.dtype, torch.float32))
+        if number < len(self.shares) - 1:
+            return
+        reached: Sequence[int] = [param in self._sums for param in params]
+        if self._check_in(number, group, "reducing", not all(reached)):
+            reached = self.process_groups.all_reduce_max(reached)
+        for param in (param for param, flag in zip(params, reached) if flag):
+            assert param.whole is not None
+            grad = self._sums.pop(param) if param in self._sums else torch.zeros_like(param.whole)
+            summed_in = torch.promote_types(grad.dtype, torch.float32)
+            param.reduce_next(grad if is_only else grad.to(group.reduce_dtype or summed_in))

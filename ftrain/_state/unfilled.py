@@ -1,0 +1,36 @@
+"""A state that was made from a model on the meta device, and has no values until `load` fills it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .._base.errors import listing
+from .._modules.mutable_value import Buffers
+from .layout import Layout
+from .packed import PackedState
+
+RECIPE = "recipe"
+"""The key in `Model.caches` of a `Recipe`. Only a model with something on the meta device has one."""
+
+
+class Recipe(NamedTuple):
+    """How `init` would have made the state from real tensors. The meta device has lost the slots' first values."""
+
+    build: Callable[[Layout, Sequence[Tensor], Buffers], PackedState]
+    device_type: str | None
+    """That of the mesh, if there is one."""
+
+
+def unfilled_paths(packed: PackedState) -> list[str]:
+    weights = [path for path, device in zip(packed.layout.paths, packed.devices) if device.type == "meta"]
+    return weights + [path for path, buffer in packed.buffers.items() if isinstance(buffer, Tensor) and buffer.is_meta]
+
+
+def check_filled(packed: PackedState, arguments: Iterable[Tensor]) -> None:
+    """A step on a batch that is on the meta device too is a dry run, and is allowed."""
+    if (paths := unfilled_paths(packed)) and not any(tensor.is_meta for tensor in arguments):
+        raise RuntimeError(
+            f"This state is unfilled: {listing(paths)} came from the meta device, and has no values. Fill it with "
+            "state = ftrain.load(path, like=state), or call model.to_empty(...) and initialize the model before init."
+        )
