@@ -88,11 +88,21 @@ def measure(what: str, name: str, megabytes: float, folder: Path) -> float:
     return seconds if what == "--time" else resident("VmHWM") - before
 
 
+def pause_of_a_save(state: ftrain.TrainState, path: Path) -> float:
+    """The seconds until `save(wait=False)` returns."""
+    start = time.perf_counter()
+    saving = ftrain.save(path, state, wait=False)
+    seconds = time.perf_counter() - start
+    saving.result()
+    return seconds
+
+
 def main(megabytes: float, folder: Path) -> None:
     """A run saves again and again, but loads once, into memory that is new to its process."""
     module, state = "benchmarks.checkpoint", make_state(megabytes)
     size = sum(tensor.nbytes for tensor in named_tensors(state).values()) / 1e6
     saves, names = race(savers(state, folder), rounds=5, calls=1), list(loaders(state, folder))
+    pause = statistics.median(pause_of_a_save(state, folder / "ftrain") for _ in range(5))
     del state
     rounds = [[in_new_process(module, "--time", name, megabytes, folder) for name in names] for _ in range(3)]
     loads = dict(zip(names, map(statistics.median, zip(*rounds))))
@@ -104,6 +114,7 @@ def main(megabytes: float, folder: Path) -> None:
             rows.append((name, f"{seconds:.3f}", f"{seconds / fastest:.2f}x", f"{peak / (states * size):.2f}x"))
     header = ("", "seconds", "time against safetensors", "peak memory against the states")
     show(f"A state of {size:.0f} MB. Loads come from the page cache.", header, rows)
+    print(f"\nwait=False holds the loop for {pause:.3f} s, {pause / saves['ftrain.save']:.2f}x a blocking save.")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ The text is Python's language reference, from the standard library. Every tenth 
 import argparse
 import statistics
 from collections.abc import Callable
+from functools import partial
 from pydoc_data.topics import topics
 
 import torch
@@ -18,7 +19,8 @@ from .measure import show, show_machine
 from .models import next_token_loss
 
 WIDTHS = [(32, 32), (32, 16), (24, 8), (16, 8)]
-RULES = {"AdamW": (optim.adamw, 2e-3), "Lion": (optim.lion, 3e-4)}
+RULES = {"AdamW": (optim.adamw, 2e-3), "Lion": (partial(optim.lion, betas=(0.8, 0.9)), 5e-4)}
+"""With its usual betas, Lion learns little from batches this small, and the seeds' spread would hide any effect."""
 CONTEXT = 64
 
 

@@ -42,13 +42,21 @@ def ddp(mesh: DeviceMesh, model: Transformer, tokens: torch.Tensor) -> Loop:
     return torch_loop(nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True), tokens)
 
 
-def fsdp2(mesh: DeviceMesh, model: Transformer, tokens: torch.Tensor) -> Loop:
+def by_layer(model: Transformer, mesh: DeviceMesh) -> Transformer:
     for module in (*model.layers, model):
         fully_shard(module, mesh=mesh)
-    return torch_loop(model, tokens)
+    return model
 
 
-def ftrain_loop(mesh: DeviceMesh, model: Transformer, tokens: torch.Tensor, shard: Any) -> Loop:
+def fsdp2(mesh: DeviceMesh, model: Transformer, tokens: torch.Tensor) -> Loop:
+    return torch_loop(by_layer(model, mesh), tokens)
+
+
+def ftrain_on_fsdp2(mesh: DeviceMesh, model: Transformer, tokens: torch.Tensor) -> Loop:
+    return ftrain_loop(None, by_layer(model, mesh), tokens, None)
+
+
+def ftrain_loop(mesh: DeviceMesh | None, model: Transformer, tokens: torch.Tensor, shard: Any) -> Loop:
     step = make_train_step(next_token_loss, optim.adamw(1e-4), mesh=mesh, shard=shard, donate=True)
     state = step.init(model)
     ftrain.release(state)
@@ -65,6 +73,7 @@ LOOPS: dict[str, Callable[..., Loop]] = {
     "ftrain, shard=None": partial(ftrain_loop, shard=None),
     'ftrain, shard="optimizer"': partial(ftrain_loop, shard="optimizer"),
     "FSDP2": fsdp2,
+    "ftrain on fully_shard": ftrain_on_fsdp2,
     'ftrain, shard="params"': partial(ftrain_loop, shard="params"),
 }
 
@@ -108,9 +117,9 @@ def on_a_rank(task: str) -> None:
     dist.destroy_process_group()
 
 
-def on_two_ranks(task: str, **environment: str) -> list[float]:
+def on_two_ranks(task: str, module: str = "benchmarks.ranks", **environment: str) -> list[float]:
     launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    command = [sys.executable, "-m", *launcher, "-m", __spec__.name, task]
+    command = [sys.executable, "-m", *launcher, "-m", module, task]
     environment = os.environ | {"OMP_NUM_THREADS": "1"} | environment
     output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True)
     return list(map(float, output.stdout.splitlines()[-1].split()))
