@@ -111,7 +111,7 @@ class Group:
         self._group._init_mp_dtypes()
 
     @contextmanager
-    def watched(self, before_gather: Callable[[str], None], before_reduce: Callable[[], None]) -> Iterator[None]:
+    def watched(self, before_gather: Callable[[str], object], before_reduce: Callable[[], None]) -> Iterator[None]:
         """Call back before each collective, and average the gradients. `before_gather` gets the pass's direction."""
         group = self._group
         unshard, post_backward = group.unshard, group.post_backward

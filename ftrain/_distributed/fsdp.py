@@ -77,8 +77,8 @@ class _Reduction:
         """Around the forward and backward passes of one microbatch."""
         with ExitStack() as stack:
             for group in self.fsdp.engine.groups:
-                callbacks = partial(self._check_in, number, group), partial(self._before_reduce, number, group)
-                stack.enter_context(group.watched(*callbacks))
+                before_gather = partial(self._check_in, number, group)
+                stack.enter_context(group.watched(before_gather, partial(self._before_reduce, number, group)))
             yield
 
     def rest(self, weights: Sequence[Tensor], wrt: Sequence[int]) -> dict[int, Tensor]:

@@ -132,7 +132,7 @@ class Model:
     @cached_property
     def fsdp(self) -> FullySharded | None:
         engine = engine_of(site.module for site in self.sites)
-        return engine and FullySharded(engine, {i: self.parameter(i) for i in self.owners})
+        return FullySharded(engine, {i: self.parameter(i) for i in self.owners}) if engine else None
 
     def parameter(self, i: int) -> nn.Parameter:
         """The `nn.Parameter` that the module holds for leaf `i`."""

@@ -1,6 +1,6 @@
 """A state that was made from a model on the meta device, and has no values until `load` fills it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -27,9 +27,10 @@ def unfilled_paths(packed: PackedState) -> list[str]:
     return weights + [path for path, buffer in packed.buffers.items() if isinstance(buffer, Tensor) and buffer.is_meta]
 
 
-def check_filled(packed: PackedState, arguments: Iterable[Tensor]) -> None:
-    """A step on a batch that is on the meta device too is a dry run, and is allowed."""
-    if (paths := unfilled_paths(packed)) and not any(tensor.is_meta for tensor in arguments):
+def check_filled(packed: PackedState, arguments: Sequence[Tensor]) -> None:
+    """A dry run is allowed: a step on a batch that is on the meta device too, or on plain tensors with no batch."""
+    is_dry_run = any(tensor.is_meta for tensor in arguments) if arguments else not packed.layout.model.sites
+    if not is_dry_run and (paths := unfilled_paths(packed)):
         raise RuntimeError(
             f"This state is unfilled: {listing(paths)} came from the meta device, and has no values. Fill it with "
             "state = ftrain.load(path, like=state), or call model.to_empty(...) and initialize the model before init."

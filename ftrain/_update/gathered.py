@@ -34,9 +34,8 @@ def update_gathered(
             for name, slot in sorted(state.items())
         }
         update = LeafwiseUpdate(hyper, layout.paths, whole, count, apply_mask)
-        moved, _ = update.run(
-            *({i: layout.full_tensor(i, own[i]) for i in leaf_ids if i in own} for own in (params, grads))
-        )
+        whole_params = {i: layout.full_tensor(i, params[i]) for i in leaf_ids}
+        moved, _ = update.run(whole_params, {i: layout.full_tensor(i, grads[i]) for i in leaf_ids if i in grads})
         for i, weight in moved.items():
             spec = layout.shard_specs.get(i)
             weights[i] = spec.to_local(weight).clone(memory_format=torch.contiguous_format) if spec else weight
