@@ -105,7 +105,7 @@ def test_host_time_and_device_time_are_told_apart(host, device, waits, monkeypat
 def test_a_target_is_judged_only_where_both_rows_were_measured():
     walls = {gpu.COPY: 1.0, gpu.UPDATE: 1.1, gpu.PIPELINE: 1.6, gpu.AMP: 30.0}
     verdicts = gpu.verdicts({name: Timing(wall, 0, 0, 0) for name, wall in walls.items()})
-    assert [verdict[-1] for verdict in verdicts] == ["met", "missed", "not measured"]
+    assert [verdict[-1] for verdict in verdicts] == ["met", "missed", "not measured", "not measured"]
 
 
 @pytest.mark.parametrize("rule", gpu_runners.TORCH_RULES)

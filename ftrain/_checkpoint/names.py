@@ -22,7 +22,7 @@ class Names:
         self._rename = rename.get if isinstance(rename, Mapping) else rename
         self._known = {name for names in model.index.names for name in names}
         self._leaves = {_unwrapped(name): name for name in sorted(self._known)}
-        self._modules = {_unwrapped(site.path): site.path for site in model.sites}  # the innermost comes last
+        self._sites = {_unwrapped(site.path): site.path for site in model.sites}  # the innermost comes last
         self._sources: dict[str, str] = {}
 
     def __call__(self, saved: str) -> str:
@@ -32,7 +32,7 @@ class Names:
             raise TypeError(f"rename gave {describe(path)} for {saved!r}. It must give a path, or None to keep it.")
         if (path := saved if path is None else path) not in self._known:
             owner, _, name = _unwrapped(path).rpartition(".")
-            in_module = join(self._modules[owner], name) if owner in self._modules else path
+            in_module = join(self._sites[owner], name) if owner in self._sites else path
             path = self._leaves.get(_unwrapped(path), in_module)
         if self._sources.setdefault(path, saved) != saved:
             raise ValueError(f"The saved {self._sources[path]!r} and {saved!r} both become {path!r}. Correct rename.")
