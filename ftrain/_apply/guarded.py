@@ -20,6 +20,7 @@ from .._modules.binding import Binding
 from .._modules.mutable_value import split_tensors
 from .._modules.saved import SavedContainers
 from .._state.packed import PackedState
+from .._state.unfilled import RECIPE, check_filled
 from .guard import ApplyGuard, unseen_write
 from .loaded import Loaded
 from .quick import QUIET_CALLS, may_be_quiet
@@ -44,6 +45,8 @@ def guarded_call(
     with ExitStack() as stack:
         with step_modes():
             _refuse_derivative(packed)
+            if RECIPE in model.caches:
+                check_filled(packed, tensors_in((args, kwargs)))
             binding = stack.enter_context(Binding(model))
             stack.callback((containers := SavedContainers.of(model.sites)).restore)
             replacements, first_hook = binding.replacements, RemovableHandle.next_id

@@ -91,6 +91,12 @@ class Param:
         """The gathered parameter, if there has been a gather. Its memory is freed between uses."""
         return getattr(self._record, "_unsharded_param", None)
 
+    def forget_inference_tensors(self) -> None:
+        """FSDP2 gathers into the tensors of its first gather, which can't be trained if that was in inference mode."""
+        if any(tensor.is_inference() for tensor in self._record.all_gather_outputs):
+            self._record.all_gather_outputs = []
+            vars(self._record).pop("_unsharded_param", None)
+
     def _padded(self, shard: Tensor) -> Tensor:
         missing = self._record.padded_sharded_param_size.numel() - shard.numel()
         return pad(shard.view(-1), (0, missing)) if missing else shard.view(-1)
@@ -111,10 +117,12 @@ class Group:
         self._group._init_mp_dtypes()
 
     @contextmanager
-    def watched(self, before_gather: Callable[[str], object], before_reduce: Callable[[], None]) -> Iterator[None]:
+    def watched(
+        self, before_gather: Callable[[str], object], before_reduce: Callable[[], None], may_free: Callable[[], bool]
+    ) -> Iterator[None]:
         """Call back before each collective, and average the gradients. `before_gather` gets the pass's direction."""
         group = self._group
-        unshard, post_backward = group.unshard, group.post_backward
+        unshard, post_backward, reshard = group.unshard, group.post_backward, group.reshard
 
         def watched_unshard(*args: Any, **kwargs: Any) -> None:
             if group._all_gather_result is None and not group.is_unsharded:
@@ -126,11 +134,16 @@ class Group:
             post_backward(*args)
 
         settings = {name: vars(group)[name] for name in _WHOLE_MEAN.keys() & vars(group).keys()}
-        vars(group).update(_WHOLE_MEAN, unshard=watched_unshard, post_backward=watched_post_backward)
+        methods = {
+            "unshard": watched_unshard,
+            "post_backward": watched_post_backward,
+            "reshard": lambda: may_free() and reshard(),
+        }
+        vars(group).update(_WHOLE_MEAN | methods)
         try:
             yield
         finally:
-            for name in (*_WHOLE_MEAN, "unshard", "post_backward"):
+            for name in (*_WHOLE_MEAN, *methods):
                 del vars(group)[name]
             vars(group).update(settings)
 
@@ -147,6 +160,12 @@ class Engine:
             if group is not None
         ]
         self.groups = list(map(Group, self._groups))
+
+    def find_roots(self) -> None:
+        """FSDP2 would take the first module that runs for the root, and fail later if that was a part of the model."""
+        if all(state._is_root is None for state in self._states):
+            for state in (state for state in self._states if len(state._modules) == 1):
+                state._lazy_init()
 
     def end_backward(self) -> None:
         """Do what FSDP2 does after a backward pass: reduce the gradients that are left, and drop what it prefetched."""
@@ -167,3 +186,5 @@ class Engine:
         self.end_backward()
         for group in self._groups:
             group._to_sharded()
+        for param in (param for group in self.groups for param in group.params):
+            param.forget_inference_tensors()

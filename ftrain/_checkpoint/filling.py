@@ -42,7 +42,7 @@ def filled(
     buffers = read_buffers(match) | read_attributes(reader, like, chosen[1])
     reader.verify()
     new = replace(recipe.build(like.layout, weights, buffers), calls=like.calls, seed=like.seed)
-    if not any(weight.is_meta for weight in weights) and (paths := unfilled_paths(new)):
+    if selector is True and (paths := unfilled_paths(new)):
         raise ValueError(
             f"{reader.path} has no values for the buffers {listing(paths)}, which are on the meta device. Give the "
             "modules real ones before init, as building the model under accelerate.init_empty_weights() does."

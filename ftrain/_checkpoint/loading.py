@@ -37,8 +37,8 @@ def load(path: PathLike, like: TrainState, *, only_weights: Selector = False, re
             devices and precision. What is on the meta device goes to the mesh's device, or to torch's default one.
         only_weights: True loads the weights and buffers alone, and a selector only the selected ones. The rest comes
             from `like`: the other leaves, optimizer state, loss scale, count and seed.
-        rename: A function or a dict from a saved path to `like`'s. A path is kept where that gives None. The names that
-            `torch.compile` and `checkpoint_wrapper` add need no mapping, and `rename` gets each path without them.
+        rename: A function from a saved path to `like`'s, or None to keep it. Or a dict of leaves' or modules' paths.
+            The names that `torch.compile` and `checkpoint_wrapper` add need no mapping, and `rename` doesn't see them.
 
     Raises:
         ValueError: The file is truncated, altered or of a newer format, or doesn't fit `like`.
@@ -52,7 +52,7 @@ def load(path: PathLike, like: TrainState, *, only_weights: Selector = False, re
     with step_modes(), ExitStack() as stack:
         packed = current(like, "load")
         process_groups = stack.enter_context(on_all_ranks(packed.layout, "load"))
-        reader = stack.enter_context(_reader(file_path(path, "load"), packed, only_weights is not False, rename))
+        reader = stack.enter_context(_reader(file_path(path, "load"), packed, only_weights, rename))
         if process_groups:
             process_groups.check_in_sync(
                 {"the checkpoint, by its digest": digest(reader.tensors), "only_weights": only_weights is not False}
@@ -80,7 +80,7 @@ def load_extra(path: PathLike) -> Any:
 
 
 @contextmanager
-def _reader(path: Path, like: PackedState, may_be_published: bool, rename: Rename) -> Iterator[Reader]:
+def _reader(path: Path, like: PackedState, only_weights: Selector, rename: Rename) -> Iterator[Reader]:
     """A reader whose description has `like`'s paths."""
     names = Names(like.layout.model, rename)
     with ExitStack() as stack:
@@ -88,9 +88,10 @@ def _reader(path: Path, like: PackedState, may_be_published: bool, rename: Renam
             reader = stack.enter_context(opened(path))
             names.rewrite(reader.description)
         except ForeignError:
-            if not may_be_published:
+            if only_weights is False:
                 raise
             reader = stack.enter_context(opened(path, PublishedReader))
             assert isinstance(reader, PublishedReader)
-            reader.describe_like(like, names)
+            reader.describe_like(like, names, takes_all=only_weights is True)
+        names.check_all_used()
         yield reader

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
-from .._base.errors import describe
+from .._base.errors import describe, listing
 from .._base.paths import join
 from .._modules.model import Model
 
@@ -19,7 +19,9 @@ class Names:
             raise TypeError(
                 f"rename must be a function from a saved path to a new one, or a dict, not {describe(rename)}."
             )
-        self._rename = rename.get if isinstance(rename, Mapping) else rename
+        self._rename = self._by_prefix if isinstance(rename, Mapping) else rename
+        self._prefixes = {_unwrapped(old): new for old, new in rename.items()} if isinstance(rename, Mapping) else {}
+        self._unused = set(self._prefixes)
         self._known = {name for names in model.index.names for name in names}
         self._leaves = {_unwrapped(name): name for name in sorted(self._known)}
         self._sites = {_unwrapped(site.path): site.path for site in model.sites}  # the innermost comes last
@@ -50,6 +52,19 @@ class Names:
             description[field] = self._keys(description[field].items())
         for _, averages in description.get("buffer_averages", {"items": ()})["items"]:
             averages["items"] = list(map(list, self._keys(averages["items"]).items()))
+
+    def check_all_used(self) -> None:
+        if self._unused:
+            raise ValueError(f"rename has {listing(sorted(self._unused))}, and the file has no such leaf or module.")
+
+    def _by_prefix(self, path: str) -> str | None:
+        """Apply the dict's entry for the path, or else for the innermost module that holds it."""
+        keys = path.split(".")
+        for count in reversed(range(len(keys) + 1)):
+            if (prefix := ".".join(keys[:count])) in self._prefixes:
+                self._unused.discard(prefix)
+                return ".".join(filter(None, (self._prefixes[prefix], *keys[count:])))
+        return None
 
     def _keys(self, items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         return {self(path): value for path, value in items}

@@ -3,7 +3,7 @@
 from math import prod
 from typing import Any
 
-from .._base.errors import listing
+from .._base.errors import listing, warn
 from .._state.packed import PackedState
 from .container import CODES, METADATA, Reader, Stored, dtype_name
 from .description import buffer_names
@@ -30,16 +30,25 @@ class PublishedReader(Reader):
                 raise self._damaged(f"is truncated: it has {size:,} bytes, and lacks {key!r}")
             self.tensors[key] = Stored(dtype, shape, None, start + first)
 
-    def describe_like(self, like: PackedState, names: Names) -> None:
+    def describe_like(self, like: PackedState, names: Names, takes_all: bool) -> None:
         """Take a tensor for a weight or a buffer as `like` has one of its name. A tied one may be under any name."""
         keys = {names(key): key for key in self.tensors}
         self.description = {"weights": [], "buffers": []}
+        dtypes = {path: leaf.dtype for path, leaf in zip(like.layout.paths, like.layout.leaves)}
         for field, all_paths in (("weights", like.layout.model.index.names), ("buffers", buffer_names(like).values())):
             for paths in all_paths:
-                nodes = [{"type": "tensor", "key": keys[path]} for path in paths if path in keys]
+                nodes = [{"type": "tensor", "key": keys.pop(path)} for path in paths if path in keys]
                 if len(nodes) > 1 and len({fingerprint(read_tensor(self, node)) for node in nodes}) > 1:
                     raise ValueError(f"{listing(paths)} are tied in `like`, and differ in {self.path}. Untie them.")
                 if nodes:
                     stored = self.tensors[nodes[0]["key"]]
+                    is_float8 = stored.dtype.is_floating_point and stored.dtype.itemsize == 1
+                    if is_float8 and dtypes.get(paths[0], stored.dtype) != stored.dtype:
+                        raise ValueError(
+                            f"{self.path} has {paths[0]!r} in {stored.dtype}, which means nothing without its scale. "
+                            "Load it with the library that quantized it, before step.init."
+                        )
                     facts = {"dtype": dtype_name(stored.dtype), "shape": stored.shape, "half": None, "changed": False}
                     self.description[field].append({"names": list(paths), "value": nodes[0], **facts})
+        if keys and takes_all and len(self.description["weights"]) == len(dtypes):
+            warn(f"{self.path} also holds {listing(keys.values())}, which `like` lacks. Is it the same model?")

@@ -15,8 +15,9 @@ from .._base.fsdp_internals import Group, Param
 from .._base.profiling import phase
 from .._base.tensors import to_device_async
 from .._grad.accumulation import summed
+from .._grad.errors import UnsupportedLossError
 from .._grad.forward import LossOutput
-from .._grad.fsdp_engine import by_fsdp, reduced_grads
+from .._grad.fsdp_engine import CALLED_BACKWARD, by_fsdp, reduced_grads
 from .._grad.sources import UNMOVED, warn_of_no_gradient
 from .._modules.fully_sharded import FullySharded
 from .._modules.mutable_value import Buffers
@@ -50,18 +51,21 @@ class FsdpLossGrads(DistributedLossGrads):
             engine = partial(by_fsdp, partial(reduction.watching, number), process_groups.size, bool(self.batch_weight))
             stream = Stream.of(packed, key, number, *self.labels)
             output = objective.evaluate(packed, weights, buffers, args, wrt, scale, stream, engine=engine)
-            reduced.update({i: output.grads.pop(i) for i in fsdp.params.keys() & output.grads.keys()})
+            _add(reduced, {i: output.grads.pop(i) for i in fsdp.params.keys() & output.grads.keys()})
             return output
 
         with self._propagate_errors(None, flags=1):
             local = summed(microbatch, self.args, packed.buffers, self.scale(packed, key), shares, total)
         with phase("collectives"):
-            for i, grad in reduction.rest(weights, wrt).items():
-                reduced[i] = reduced[i] + grad if i in reduced else grad
+            _add(reduced, reduction.rest(weights, wrt))
             output = self._all_reduce(packed, local, wrt, None, reduced)
         if output.loss is not None and not output.grads:
             warn_of_no_gradient(objective.spec)
         return output._replace(aux=output.aux[0]) if self.batch_weight and not self.is_split else output
+
+
+def _add(sums: dict[int, Tensor], grads: dict[int, Tensor]) -> None:
+    sums.update({i: sums[i] + grad if i in sums else grad for i, grad in grads.items()})
 
 
 class _Reduction:
@@ -71,15 +75,21 @@ class _Reduction:
         self.process_groups, self.fsdp, self.shares = process_groups, fsdp, shares
         self._paths = {param: layout.paths[i] for i, param in fsdp.params.items()}
         self._sums: dict[Param, Tensor] = {}
+        self._may_free = True
+        """False once the loss has taken an inner derivative, whose own backward pass has no hook to gather again."""
 
     @contextmanager
-    def watching(self, number: int) -> Iterator[None]:
-        """Around the forward and backward passes of one microbatch."""
+    def watching(self, number: int, is_backward: bool) -> Iterator[None]:
+        """Around the forward or the backward pass of one microbatch."""
+        self._may_free |= not is_backward
         with ExitStack() as stack:
             for group in self.fsdp.engine.groups:
+                before_reduce = partial(self._before_reduce, number) if is_backward else self._in_inner_backward
                 before_gather = partial(self._check_in, number, group)
-                stack.enter_context(group.watched(before_gather, partial(self._before_reduce, number, group)))
+                stack.enter_context(group.watched(before_gather, partial(before_reduce, group), lambda: self._may_free))
             yield
+        for group in self.fsdp.engine.groups if is_backward else ():  # a reentrant checkpoint can leave some behind
+            self._collect(number, group)
 
     def rest(self, weights: Sequence[Tensor], wrt: Sequence[int]) -> dict[int, Tensor]:
         """After the last microbatch: reduce the sums of the modules that it didn't run."""
@@ -87,7 +97,7 @@ class _Reduction:
             return {}
         with ExitStack() as undo:
             self.fsdp.lend([weight.detach().requires_grad_(i in wrt) for i, weight in enumerate(weights)], undo)
-            with self.watching(len(self.shares) - 1):
+            with self.watching(len(self.shares) - 1, True):
                 self.fsdp.engine.end_backward()
             return reduced_grads(self.fsdp, weights)
 
@@ -95,20 +105,29 @@ class _Reduction:
         call = f"the {what} one for {self._paths[group.params[0]]!r} in microbatch {number}"
         return bool(self.process_groups.check_in_sync({FSDP_CALL: call}, [flag])[0])
 
+    def _in_inner_backward(self, group: Group) -> None:
+        self._may_free = False
+        if any(param.pop_whole_grad() is not None for param in group.params):
+            raise UnsupportedLossError(CALLED_BACKWARD)
+
+    def _collect(self, number: int, group: Group) -> None:
+        """Move the group's gradients into the sums, unless the microbatch's weight is 0."""
+        share, is_only = self.shares[number], len(self.shares) == 1
+        for param in group.params:
+            if (grad := param.pop_whole_grad()) is None or not (isinstance(share, Tensor) or share):
+                continue
+            if isinstance(share, Tensor):
+                grad = torch.where(to_device_async(share != 0, grad.device), grad, 0.0)
+            if param in self._sums:
+                self._sums[param] += grad
+            else:
+                self._sums[param] = grad if is_only else grad.to(torch.promote_types(grad.dtype, torch.float32))
+
     def _before_reduce(self, number: int, group: Group) -> None:
         """Every rank gives FSDP2 a gradient, if need be of zeros, for the parameters that any rank has reached."""
-        share, is_only = self.shares[number], len(self.shares) == 1
-        if not (params := [param for param in group.params if param.sharded.requires_grad]):
-            return
-        for param in params:
-            if (grad := param.pop_whole_grad()) is not None and (isinstance(share, Tensor) or share):
-                if isinstance(share, Tensor):
-                    grad = torch.where(to_device_async(share != 0, grad.device), grad, 0.0)
-                if param in self._sums:
-                    self._sums[param] += grad
-                else:
-                    self._sums[param] = grad if is_only else grad.to(torch.promote_types(grad.dtype, torch.float32))
-        if number < len(self.shares) - 1:
+        self._collect(number, group)
+        params, is_only = [param for param in group.params if param.sharded.requires_grad], len(self.shares) == 1
+        if not params or number < len(self.shares) - 1:
             return
         reached: Sequence[int] = [param in self._sums for param in params]
         if self._check_in(number, group, "reducing", not all(reached)):

@@ -133,6 +133,8 @@ class Binding(Reservation):
                 self._watch(put_back, owner)
             self._versions = replacements.versions()
             replacements.swap(replacements.dicts)
+        if self.model.fsdp:
+            self.model.fsdp.engine.find_roots()
         return self.model.given(weights)
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:

@@ -36,6 +36,10 @@ def test_rename(tmp_path):
     ftrain.save(tmp_path / "run", state := STEP(STEP.init(batchnorm_net()), X)[0])
     like = STEP.init(nn.Sequential(batchnorm_net()))
     assert_identical(ftrain.load(tmp_path / "run", like, rename=lambda path: f"0.{path}"), state)
+    by_module = {key: f"0.{key}" for key in "013"}
+    assert_identical(ftrain.load(tmp_path / "run", like, rename=by_module), state)
+    with pytest.raises(ValueError, match="rename has 'head', and the file has no such"):
+        ftrain.load(tmp_path / "run", like, rename=by_module | {"head": "0.3"})
     with pytest.raises(ValueError, match="map them with rename="):
         ftrain.load(tmp_path / "run", like)
     with pytest.raises(ValueError, match=r"'1.weight' and '1.bias' both become '1.bias'"):
@@ -84,6 +88,16 @@ def test_a_published_language_model_with_tied_weights(tmp_path):
     like = STEP.init(on_meta(lambda: transformers.GPT2LMHeadModel(config)))
     state, tokens = ftrain.load(tmp_path / "model.safetensors", like, only_weights=True), torch.arange(5)[None]
     assert_identical(STEP.apply(state, lambda model: model(tokens).logits), source.eval()(tokens).logits.detach())
+
+
+def test_a_published_file_of_another_model_is_not_loaded_silently(tmp_path):
+    like, weight = STEP.init(nn.Linear(2, 2, bias=False)), torch.ones(2, 2)
+    save_file({"weight": weight.to(torch.float8_e4m3fn), "weight_scale": torch.ones(())}, tmp_path / "fp8")
+    with pytest.raises(ValueError, match="means nothing without its scale"):
+        ftrain.load(tmp_path / "fp8", like, only_weights=True)
+    save_file({"weight": weight, "bias": torch.ones(2)}, tmp_path / "more")
+    with pytest.warns(UserWarning, match="also holds 'bias'"):
+        ftrain.load(tmp_path / "more", like, only_weights=True)
 
 
 def test_what_no_file_can_fill_is_refused(tmp_path):

@@ -3,6 +3,7 @@
 import copy
 import os
 import signal
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -90,6 +91,26 @@ def batches_for(ranks, steps=2):
     return [[batch_of(route=(k % 2,)) for k in range(ranks)] for _ in range(steps)]
 
 
+def gradient_penalty(model, batch):
+    x = batch["x"].clone().requires_grad_()
+    (slope,) = torch.autograd.grad(model(x, batch["route"]).sum(), x, create_graph=True)
+    return slope.square().mean() + regression(model, batch)
+
+
+def called_twice(model, batch):
+    x = batch["x"].repeat(1, 2)[:, :7].requires_grad_()
+    run = lambda: checkpoint(model.blocks[0], x.clone(), batch["route"], use_reentrant=True).square().mean()
+    return run() + 3 * run()
+
+
+def weight_penalty(model, batch):
+    total = model.blocks[0].up.weight.sum()
+    return regression(model, batch) + (total.full_tensor() if hasattr(total, "full_tensor") else total)
+
+
+LOSSES = {"a gradient penalty": gradient_penalty, "called twice": called_twice, "a weight penalty": weight_penalty}
+
+
 def variant(mesh, name):
     twin, ranks, options, fsdp = Net(), mesh.size(), {}, {}
     calls = batches_for(ranks)
@@ -112,6 +133,8 @@ def variant(mesh, name):
     elif name == "lamb":
         parts = {"matrices": (lambda path, leaf: leaf.ndim == 2, optim.lamb(0.02, eps=1e-3)), "rest": (..., SPEC)}
         options["spec"] = optim.partition(parts)
+    elif name in LOSSES:
+        options["loss"], calls[0] = LOSSES[name], [Microbatches([batch_of(), batch_of()]) for _ in range(ranks)]
     elif name == "lora":
         for path, param in twin.named_parameters():
             param.requires_grad_("experts" in path)
@@ -129,11 +152,18 @@ def variant(mesh, name):
         model.set_gradient_divide_factor(1.0)
         with torch.no_grad():
             model(torch.ones(1, 4))  # which leaves the root gathered
-    compare(model, twin, calls, **options)
+    elif name == "evaluated first":
+        step = make_train_step(regression, SPEC)
+        step.apply(state := step.init(model), lambda model: model.blocks[1](torch.ones(1, 7), ()))
+        with ftrain.bind(state), torch.inference_mode():
+            model(torch.ones(1, 4))
+    with pytest.warns(UserWarning, match="same on all ranks") if name == "a weight penalty" else nullcontext():
+        compare(model, twin, calls, **options)
 
 
 VARIANTS = """plain, overlapping partitions and toggles, two losses, weighted microbatches, a last microbatch without a
-    loss, lamb, lora, checkpointing, checkpointing reentrant, blocks alone, kept gathered, the user's own settings"""
+    loss, lamb, lora, checkpointing, checkpointing reentrant, blocks alone, kept gathered, the user's own settings,
+    evaluated first, a gradient penalty, called twice, a weight penalty"""
 
 
 @pytest.mark.parametrize("name", " ".join(VARIANTS.split()).split(", "))
