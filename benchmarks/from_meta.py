@@ -42,6 +42,7 @@ def on_a_rank(folder: Path) -> None:
     dist.all_reduce(peak, dist.ReduceOp.MAX)
     if not dist.get_rank():
         print(peak.item())
+    dist.barrier()
     dist.destroy_process_group()
 
 

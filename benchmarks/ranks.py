@@ -114,6 +114,7 @@ def on_a_rank(task: str) -> None:
     dist.all_reduce(largest := torch.tensor(numbers, dtype=torch.float64), dist.ReduceOp.MAX)
     if not dist.get_rank():
         print(*largest.tolist())
+    dist.barrier()
     dist.destroy_process_group()
 
 
