@@ -39,7 +39,7 @@ def test_adamw_follows_torchs(bits, most, dtype):
     assert_close(state.params["s"], twin["s"].detach())
 
 
-@pytest.mark.parametrize("case", [case for case in ELEMENTWISE if not case.needs_loss], ids=str)
+@pytest.mark.parametrize("case", [case for case in ELEMENTWISE if not case.needs_loss], ids=lambda case: case.name)
 def test_every_elementwise_rule_follows_its_wide_self(case):
     params = {"w": 0.05 * torch.randn(64, 65), "wide": torch.randn(2, 2), "bias": torch.randn(2)}
     history = [{name: torch.randn_like(leaf) + 0.5 for name, leaf in params.items()} for _ in range(12)]
