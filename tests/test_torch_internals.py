@@ -16,7 +16,7 @@ from .cases import run_python
 def test_no_other_file_uses_a_private_torch_api():
     private = re.compile(r"\btorch(\.\w+)*\._(?!_)|\w\._(parameters|modules|backward_hooks)\b")
     users = [path.name for path in Path(ftrain.__file__).parent.rglob("*.py") if private.search(path.read_text())]
-    assert sorted(users) == ["compiler_internals.py", "internals.py"]
+    assert sorted(users) == ["compiler_internals.py", "fsdp_internals.py", "internals.py"]
 
 
 def test_module_tables():
