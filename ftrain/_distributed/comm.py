@@ -130,7 +130,7 @@ def step_structure(resolved: ResolvedSpec, layout: Layout, options: Mapping[str,
     facts: dict[str, Any] = {
         f"the leaf {path!r}": f"number {i}, {leaf.dtype} {leaf.full_shape} in {[*layout.partitions_of.get(i, ())]}"
         + f", copied to {leaf.half}" * bool(leaf.half)
-        + "".join(f", {name} in {8 * int(spec.bytes_per_value)} bits" for (_, name), spec in leaf.narrow)
+        + "".join(f", {name} in {spec.bits} bits" for (_, name), spec in leaf.narrow)
         for i, (path, leaf) in enumerate(zip(layout.paths, layout.leaves))
     }
     for name in resolved.kept:

@@ -1,4 +1,4 @@
-"""Gradients of a `fully_shard` model. FSDP2 gathers and reduces, and the ranks compare notes before each collective.
+"""Gradients of a `fully_shard` model. FSDP2 gathers and reduces, once the ranks agree on which collective is next.
 
 Without that, ranks that run different modules would hang, or mix up the weights of two modules of one size.
 """
@@ -18,25 +18,23 @@ from .._grad.accumulation import summed
 from .._grad.errors import UnsupportedLossError
 from .._grad.forward import LossOutput
 from .._grad.fsdp_engine import CALLED_BACKWARD, by_fsdp, reduced_grads
-from .._grad.sources import UNMOVED, warn_of_no_gradient
 from .._modules.fully_sharded import FullySharded
 from .._modules.mutable_value import Buffers
 from .._state.layout import Layout, LossKey
 from .._state.packed import PackedState
 from .._state.streams import Stream
-from .grads import DistributedLossGrads
+from .grads import DistributedLossGrads, add_grads
 from .process_groups import FSDP_CALL, ProcessGroups
 
 
 class FsdpLossGrads(DistributedLossGrads):
-    def evaluate_at(
+    def _mean_over_ranks(
         self,
         packed: PackedState,
         key: LossKey,
         wrt: Sequence[int],
         weights: Sequence[Tensor],
-        args: Sequence[Any],
-        moved: Mapping[int, Tensor] = UNMOVED,
+        moved: Mapping[int, Tensor],
     ) -> LossOutput:
         process_groups, objective, fsdp = self.process_groups, self.objectives[key], packed.layout.model.fsdp
         assert fsdp
@@ -51,21 +49,14 @@ class FsdpLossGrads(DistributedLossGrads):
             engine = partial(by_fsdp, partial(reduction.watching, number), process_groups.size, bool(self.batch_weight))
             stream = Stream.of(packed, key, number, *self.labels)
             output = objective.evaluate(packed, weights, buffers, args, wrt, scale, stream, engine=engine)
-            _add(reduced, {i: output.grads.pop(i) for i in fsdp.params.keys() & output.grads.keys()})
+            add_grads(reduced, {i: output.grads.pop(i) for i in fsdp.params.keys() & output.grads.keys()})
             return output
 
         with self._propagate_errors(None, flags=1):
             local = summed(microbatch, self.args, packed.buffers, self.scale(packed, key), shares, total)
         with phase("collectives"):
-            _add(reduced, reduction.rest(weights, wrt))
-            output = self._all_reduce(packed, local, wrt, None, reduced)
-        if output.loss is not None and not output.grads:
-            warn_of_no_gradient(objective.spec)
-        return output._replace(aux=output.aux[0]) if self.batch_weight and not self.is_split else output
-
-
-def _add(sums: dict[int, Tensor], grads: dict[int, Tensor]) -> None:
-    sums.update({i: sums[i] + grad if i in sums else grad for i, grad in grads.items()})
+            add_grads(reduced, reduction.rest(weights, wrt))
+            return self._all_reduce(packed, local, wrt, None, reduced)
 
 
 class _Reduction:

@@ -27,7 +27,10 @@ from .buffers import sync_buffers
 from .collectives import Collectives
 from .lazy_gather import materialize
 from .overlap import OverlappedReduction
-from .process_groups import RankInterrupted, RanksDisagree
+
+
+def add_grads(sums: dict[int, Tensor], grads: Mapping[int, Tensor]) -> None:
+    sums.update({i: sums[i] + grad if i in sums else grad for i, grad in grads.items()})
 
 
 class DistributedLossGrads(LossGrads):
@@ -66,7 +69,20 @@ class DistributedLossGrads(LossGrads):
         args: Sequence[Any],
         moved: Mapping[int, Tensor] = UNMOVED,
     ) -> LossOutput:
-        collectives, process_groups, objective = self.collectives, self.process_groups, self.objectives[key]
+        output = self._mean_over_ranks(packed, key, wrt, weights, moved)
+        if output.loss is not None and not output.grads:
+            warn_of_no_gradient(self.objectives[key].spec)
+        return output._replace(aux=output.aux[0]) if self.batch_weight and not self.is_split else output
+
+    def _mean_over_ranks(
+        self,
+        packed: PackedState,
+        key: LossKey,
+        wrt: Sequence[int],
+        weights: Sequence[Tensor],
+        moved: Mapping[int, Tensor],
+    ) -> LossOutput:
+        collectives, process_groups = self.collectives, self.process_groups
         with phase("collectives"):
             shares, total = self._shares
             blocks = (
@@ -96,20 +112,14 @@ class DistributedLossGrads(LossGrads):
             while overlap and local.output.grads:  # torch.func gives them all at the end
                 overlap.take(*local.output.grads.popitem())
         with phase("collectives"):
-            output = self._all_reduce(packed, local, wrt, blocks or overlap, {})
-        if output.loss is not None and not output.grads:
-            warn_of_no_gradient(objective.spec)
-        return output._replace(aux=output.aux[0]) if self.batch_weight and not self.is_split else output
+            return self._all_reduce(packed, local, wrt, blocks or overlap, {})
 
     @contextmanager
     def _propagate_errors(self, sink: BlockScheduler | OverlappedReduction | None, flags: int) -> Iterator[None]:
         """Raise an error in the block on every rank, unless the others may be waiting in a collective of the loss."""
-        try:
+        reporting = self.process_groups.propagate_errors(flags, first=sink.close if sink else None)
+        with NO_CONTEXT if self.process_groups.model else reporting:
             yield
-        except (Exception, KeyboardInterrupt) as error:
-            if not self.process_groups.model and not isinstance(error, RanksDisagree | RankInterrupted):
-                self.process_groups.report_failure(error, flags, first=sink.close if sink else None)
-            raise
         if sink:
             sink.close()
 
@@ -121,7 +131,10 @@ class DistributedLossGrads(LossGrads):
         sink: BlockScheduler | OverlappedReduction | None,
         reduced: dict[int, Tensor],
     ) -> LossOutput:
-        """The mean loss and gradients over all ranks, and the buffers that they agree on. `reduced` is summed."""
+        """The mean loss and gradients over all ranks, and the buffers that they agree on.
+
+        `reduced` has the gradients that FSDP2 has summed over the ranks already.
+        """
         process_groups, (local, counted, is_short) = self.process_groups, local_sum
         blocks, overlap = (None, sink) if isinstance(sink, OverlappedReduction) else (sink, None)
         own = overlap.late if overlap else local.grads
@@ -138,8 +151,7 @@ class DistributedLossGrads(LossGrads):
         if not has_loss:
             return local
         grads = overlap.grads(list(compress(wrt, reached))) if overlap else reduced
-        for i, grad in self.collectives.reduce_grads(own, [i for i, n in zip(wrt, reached) if n == 2], blocks).items():
-            grads[i] = grads[i] + grad if i in grads else grad
+        add_grads(grads, self.collectives.reduce_grads(own, [i for i, n in zip(wrt, reached) if n == 2], blocks))
         loss, counted = process_groups.all_reduce_sum(
             torch.stack([self._tensor(0 if local.loss is None else local.loss), self._tensor(counted)])
         )

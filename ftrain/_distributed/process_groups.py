@@ -109,13 +109,13 @@ class ProcessGroups:
         return flags
 
     @contextmanager
-    def propagate_errors(self, flags: int = 1) -> Iterator[None]:
+    def propagate_errors(self, flags: int = 1, first: Callable[[], None] | None = None) -> Iterator[None]:
         """Wrap code that ends just before `agree`. If the code raises on this rank, `agree` raises on the others."""
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
             if not isinstance(error, RanksDisagree | RankInterrupted):
-                self.report_failure(error, flags)
+                self.report_failure(error, flags, first)
             raise
 
     def report_failure(self, error: BaseException, flags: int, first: Callable[[], None] | None = None) -> None:

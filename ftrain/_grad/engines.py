@@ -88,7 +88,7 @@ def by_func(
     if not keep and not untracked and (plain := torch.func.debug_unwrap(loss)).grad_fn:
         forward.refuse_originals(leaves_beneath(plain)[0])
     with phase("backward"):
-        grads = interruptible(pull_back, _cotangent(loss, scale), retain_graph=keep, create_graph=keep)
+        grads = interruptible(pull_back, cotangent_of(loss, scale), retain_graph=keep, create_graph=keep)
     if untracked and untracked.used:
         raise original_was_used(dict.fromkeys(untracked.used))
     return loss, aux, {i: grad for i, grad in zip(wrt, grads) if i in reached}
@@ -218,7 +218,7 @@ def _backward(
     wrt = leaves
     if sink or not all(map(_requires_grad, leaves.values())):
         wrt = {i: leaf for i, leaf in leaves.items() if (may_hide_leaves or id(leaf) in found) and leaf.requires_grad}
-    cotangent, keeps_graph = _cotangent(loss, scale), bool(forward.shared and forward.shared.keeps_graph)
+    cotangent, keeps_graph = cotangent_of(loss, scale), bool(forward.shared and forward.shared.keeps_graph)
     guard.in_backward, guard.protects_weights = True, not (sink and sink.refills_weights)
     grads: Sequence[Any] = ()
     if may_hide_leaves or sink:
@@ -238,7 +238,7 @@ def _backward(
     return dict(compress(zip(wrt, grads), map(operator.is_not, grads, repeat(None)))), bool(custom_nodes)
 
 
-def _cotangent(loss: Tensor, scale: Tensor) -> Tensor:
+def cotangent_of(loss: Tensor, scale: Tensor) -> Tensor:
     """A copy of the loss scale, since a hook may edit its gradient in place."""
     return to_device_async(scale, loss.device).to(loss.dtype, copy=True)
 

@@ -16,9 +16,8 @@ from .._base.errors import listing, warn
 from .._base.graph import leaves_beneath
 from .._base.interrupts import interruptible
 from .._base.profiling import phase
-from .._base.tensors import to_device_async
 from .._modules.fully_sharded import FullySharded
-from .engines import Differentiated
+from .engines import Differentiated, cotangent_of
 from .errors import UnsupportedLossError
 from .forward import Forward
 from .weight_check import WeightCheck
@@ -59,9 +58,7 @@ def by_fsdp(
             for leaf, _ in foreign:
                 leaf.grad = None
             with phase("backward"), watching(True):  # FSDP2 divides by the number of ranks
-                interruptible(
-                    internals.run_backward, loss, to_device_async(scale * ranks, loss.device).to(loss.dtype), None
-                )
+                interruptible(internals.run_backward, loss, cotangent_of(loss, scale * ranks), None)
         finally:
             for leaf, grad in foreign:
                 leaf.grad = grad

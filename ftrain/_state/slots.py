@@ -42,6 +42,11 @@ class SlotSpec:
     def bytes_per_value(self) -> float:
         return sum(dtype.itemsize * width for dtype, width in self.parts) / BLOCK
 
+    @property
+    def bits(self) -> int:
+        """The width that a `Policy` names, which leaves out the rows' scales."""
+        return 8 * int(self.bytes_per_value)
+
     def decode(self, parts: Sequence[Tensor]) -> Tensor:
         return parts[0] if self.codec is None else self.codec.decode(*[part.float() for part in parts])
 

@@ -216,7 +216,7 @@ def _widths(leaves: Sequence[Leaf]) -> str:
     """Which buffers of these leaves are narrow, as in "24-bit weights; 8-bit exp_avg, exp_avg_sq"."""
     by_bits: dict[int, dict[str, None]] = {}
     for (_, name), spec in (pair for leaf in leaves for pair in leaf.narrow):
-        by_bits.setdefault(8 * int(spec.bytes_per_value), {})[name] = None
+        by_bits.setdefault(spec.bits, {})[name] = None
     text = "; ".join(f"{bits}-bit {', '.join(names)}" for bits, names in by_bits.items())
     count = sum(bool(leaf.narrow) for leaf in leaves)
     return f"{count:,} with {text}" if 0 < count < len(leaves) else text
