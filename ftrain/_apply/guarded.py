@@ -20,7 +20,7 @@ from .._modules.binding import Binding
 from .._modules.mutable_value import split_tensors
 from .._modules.saved import SavedContainers
 from .._state.packed import PackedState
-from .._state.unfilled import RECIPE, check_filled
+from .._state.unfilled import check_filled, is_unfilled
 from .guard import ApplyGuard, unseen_write
 from .loaded import Loaded
 from .quick import QUIET_CALLS, may_be_quiet
@@ -45,7 +45,7 @@ def guarded_call(
     with ExitStack() as stack:
         with step_modes():
             _refuse_derivative(packed)
-            if RECIPE in model.caches:
+            if is_unfilled(packed):
                 check_filled(packed, tensors_in((args, kwargs)))
             binding = stack.enter_context(Binding(model))
             stack.callback((containers := SavedContainers.of(model.sites)).restore)

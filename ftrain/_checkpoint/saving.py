@@ -77,7 +77,8 @@ def save_and_then(
         else:
             header_size(text, sources, version)
             copies = on_first(process_groups, packed, _copied, sources)
-        check_whole()
+        if not wait or (process_groups and not process_groups.is_first):  # `_write` has checked, before its rename
+            check_whole()
     saving = None
     if wait:
         then()

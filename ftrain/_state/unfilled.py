@@ -27,6 +27,10 @@ def unfilled_paths(packed: PackedState) -> list[str]:
     return weights + [path for path, buffer in packed.buffers.items() if isinstance(buffer, Tensor) and buffer.is_meta]
 
 
+def is_unfilled(packed: PackedState) -> bool:
+    return RECIPE in packed.layout.model.caches and bool(unfilled_paths(packed))
+
+
 def check_filled(packed: PackedState, arguments: Sequence[Tensor]) -> None:
     """A dry run is allowed: a step on a batch that is on the meta device too, or on plain tensors with no batch."""
     is_dry_run = any(tensor.is_meta for tensor in arguments) if arguments else not packed.layout.model.sites

@@ -26,7 +26,7 @@ from .._state.layout import Layout, LossKey
 from .._state.packed import PackedState
 from .._state.streams import with_rounding_seeds
 from .._state.train_state import TrainState, check_state
-from .._state.unfilled import RECIPE, check_filled
+from .._state.unfilled import check_filled, is_unfilled
 from .._update.packed import PackedBackend
 from .checks import check_transformable, check_update_alone
 from .compiled import run_compiled
@@ -145,7 +145,7 @@ class Driver:
             check_transformable(self._config, runs_loss=True)
         else:
             warn_of_ignored_edits(packed)
-            if RECIPE in packed.layout.model.caches:
+            if is_unfilled(packed):
                 check_filled(
                     packed, tensors_in([[*arg] if isinstance(arg, Microbatches) else arg for arg in args], objects=True)
                 )

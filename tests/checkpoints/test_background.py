@@ -30,6 +30,13 @@ def test_a_save_of_a_state_that_is_donated_meanwhile_writes_nothing(tmp_path, mo
     assert ftrain.load(tmp_path / "run", after(0)).step == 0
 
 
+def test_a_donation_after_the_state_was_read_is_no_error(tmp_path, monkeypatch):
+    state, successors = after(1), []
+    monkeypatch.setattr(atomic, "_sync_folder", lambda folder: successors.append(STEP(state)))
+    ftrain.save(tmp_path / "run", state)
+    assert (len(successors), ftrain.load(tmp_path / "run", after(0)).step) == (1, 1)
+
+
 def test_a_save_that_does_not_wait_holds_what_it_was_given(tmp_path, monkeypatch):
     go_on, sweep = threading.Event(), atomic._sweep
     monkeypatch.setattr(atomic, "_sweep", lambda folder: go_on.wait(30) and sweep(folder))
