@@ -1,6 +1,8 @@
 """A functional training step for PyTorch: pure, mixed-precision and fused."""
 
+import importlib as _importlib
 import sys as _sys
+import typing as _typing
 
 from . import _pickles, optim, schedules, tree
 from ._base.precision import Policy
@@ -50,6 +52,17 @@ __all__ = [
     "tree",
     "write_back",
 ]
+
+if _typing.TYPE_CHECKING:
+    from . import huggingface as huggingface
+    from . import lightning as lightning
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import a trainer at its first use, since each needs a large optional package."""
+        if name in ("huggingface", "lightning"):
+            return _importlib.import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 _pickles.publish(_sys.modules[__name__], optim, schedules)

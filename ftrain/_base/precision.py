@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -62,7 +62,10 @@ def is_narrow(policy: Policy) -> bool:
     return min(policy.master_bits, policy.slot_bits) < 32
 
 
-def as_policy(precision: str | Policy) -> Policy:
+Precision: TypeAlias = Literal["fp32", "bf16", "fp16"] | Policy
+
+
+def as_policy(precision: Precision) -> Policy:
     if isinstance(precision, Policy):
         return precision
     if not isinstance(precision, str) or precision not in _DTYPES:

@@ -14,7 +14,7 @@ from .._distributed.gathering import on_all_ranks
 from .._distributed.process_groups import digest
 from .._modules.runs import Run
 from .._state.packed import PackedState
-from .._state.train_state import TrainState
+from .._state.train_state import ModelT, ParamsT, TrainState
 from .._state.unfilled import unfilled_paths
 from .arguments import PathLike, current, file_path
 from .background import wait_for_writer
@@ -28,7 +28,9 @@ from .values import decode, read_tensor
 from .weights import weights_alone
 
 
-def load(path: PathLike, like: TrainState, *, only_weights: Selector = False, rename: Rename = None) -> TrainState:
+def load(
+    path: PathLike, like: TrainState[ModelT, ParamsT], *, only_weights: Selector = False, rename: Rename = None
+) -> TrainState[ModelT, ParamsT]:
     """Load a state that `save` wrote. Training resumes exactly where it stopped. No code from the file is run.
 
     Args:

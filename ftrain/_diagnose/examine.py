@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, overload
 
 import torch
 
@@ -15,8 +15,9 @@ from .._optim_core.controls import Active, read_active
 from .._optim_core.hyper_values import HyperValues
 from .._state.packed import PackedState
 from .._state.train_state import TrainState, check_state
-from .._step.api import TrainStep
+from .._step.api import KeyT, TrainStep
 from .._step.ignored_edits import warn_of_ignored_edits
+from .._step.info import Info
 from .._step.plan import Planner
 from .draws import OneStream
 from .forward import nonfinite_inputs
@@ -28,6 +29,14 @@ _EXPONENTS = (-40, 64)
 """The base-2 exponents of the smallest and largest loss scales to try."""
 
 
+@overload
+def diagnose(
+    step: TrainStep[Info], state: TrainState, *args: Any, active: Active = None, **kwargs: Any
+) -> Diagnosis: ...
+@overload
+def diagnose(
+    step: TrainStep[dict[KeyT, Info]], state: TrainState, *args: Any, active: Active = None, **kwargs: Any
+) -> dict[KeyT, Diagnosis]: ...
 def diagnose(step: TrainStep, state: TrainState, *args: Any, active: Active = None, **kwargs: Any) -> Any:
     """Report on the loss and each leaf's gradient in `step(state, *args)`, and locate the source of any NaN or inf.
 

@@ -25,6 +25,7 @@ from .autograd_guard import AutogradGuard, sum_of_grads
 from .errors import NeedsAutograd, NeedsGuard, UnsupportedLossError, original_was_used
 from .forward import Forward, ForwardPlan
 from .func_guard import FuncGuard
+from .injected import WATCHED_PASSES, watch_for_injected_loss
 from .leaves import ConstantCache
 from .untracked import UntrackedGraphs
 from .weight_check import WeightCheck, WeightSnapshot
@@ -221,11 +222,15 @@ def _backward(
     cotangent, keeps_graph = cotangent_of(loss, scale), bool(forward.shared and forward.shared.keeps_graph)
     guard.in_backward, guard.protects_weights = True, not (sink and sink.refills_weights)
     grads: Sequence[Any] = ()
+    watch: Any = NO_CONTEXT
+    if custom_nodes and forward.is_eager and forward.plan.watched_passes < WATCHED_PASSES:
+        forward.plan.watched_passes += 1
+        watch = watch_for_injected_loss(loss, cotangent)
     if may_hide_leaves or sink:
         for i in sink.begin_backward(wrt) if sink else ():
             wrt[i].register_post_accumulate_grad_hook(partial(_on_grad_ready, sink, i))
         with guard.preserve_grads(found.values()) as reached:
-            with guard, guard.forbid_swapped_weights():
+            with watch, guard, guard.forbid_swapped_weights():
                 interruptible(internals.run_backward, loss, cotangent, None, keeps_graph)
             forward.refuse_originals(reached())
         grads = [leaf.grad for leaf in wrt.values()]

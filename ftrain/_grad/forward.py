@@ -87,6 +87,8 @@ class ForwardPlan:
         """Whether the next pass is the first, in which most caches are built."""
         self.has_node_hooks: bool | None = None
         """Whether the loss hooks a leaf's accumulator node, which only `backward()` runs. None until a first pass."""
+        self.watched_passes = 0
+        """How many backward passes were watched for an injected auxiliary loss."""
         self.meets_inference_tensors = False
         """Whether the loss has used a tensor made in inference mode, which autograd can't save as it is."""
         self.edits_large_inputs: bool | None = None

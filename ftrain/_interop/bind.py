@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,12 +18,12 @@ from .._modules.saved import SavedContainers
 from .._state.averages import averaged_buffers, averaged_weights
 from .._state.packed import PackedState
 from .._state.sharding import is_dtensor, to_local
-from .._state.train_state import TrainState, check_state
+from .._state.train_state import ModelT, TrainState, check_state
 from .._state.write_back import write_to_modules
 
 
 @contextmanager
-def bind(state: TrainState, *, train: bool = False, averaged: bool = False) -> Iterator[Any]:
+def bind(state: TrainState[ModelT], *, train: bool = False, averaged: bool = False) -> Iterator[ModelT]:
     """Yield the model that `init` was given, holding copies of the state's weights and buffers in the original dtypes.
 
     The modules are in eval mode, unless `train`. Nothing done inside the block changes the state, and the modules are
@@ -54,7 +53,7 @@ def bind(state: TrainState, *, train: bool = False, averaged: bool = False) -> I
         yield params
 
 
-def write_back(state: TrainState, *, averaged: bool = False) -> Any:
+def write_back(state: TrainState[ModelT], *, averaged: bool = False) -> ModelT:
     """Copy the state's weights and buffers into its modules, permanently. Returns the model that `init` was given.
 
     Each parameter stays the same object, with its dtype and device, but gets new memory: its old memory may be a frozen

@@ -24,7 +24,7 @@ OTHER_STAGES = "To drop the slots of other stages, export step.init(state) of a 
 
 @dataclass(frozen=True, eq=False)
 class ParamGroup:
-    """One entry of a torch optimizer's `param_groups`. It is unrelated to the `ParamGroup` of a packed state."""
+    """One entry of a torch optimizer's `param_groups`. It is unrelated to the `FlatGroup` of a packed state."""
 
     name: str
     """The name of the group's partition."""

@@ -43,7 +43,8 @@ def import_torch(
     Args:
         model: What `step.init` takes. It must hold every tensor that the optimizers train.
         optimizer: A `torch.optim.Optimizer`, or a list or dict of them in the order in which they step.
-        scaler: A `GradScaler`. For a step with a dict of losses, a dict of scalers with the same keys.
+        scaler: A `GradScaler`. For a step with a dict of losses, a dict of scalers with the same keys. Without a
+            scaler, the returned `loss_scale` is `"auto"`.
         hyper: Values or schedules that override the groups': `{"lr": x}`, or `{"gen": {"lr": x}}` for one optimizer
             or partition. It must cover whatever a scheduler has been setting.
         count: The updates so far, where schedules resume. The default is the highest `step` in each optimizer.

@@ -25,11 +25,16 @@ def attached(groups: Sequence[ParamGroup]) -> dict[str, list[LRScheduler]]:
     return {g.name: [obj for obj in alive if getattr(obj, "optimizer", None) is g.optimizer] for g in groups}
 
 
+def scheduled(group: ParamGroup, has_scheduler: bool) -> list[str]:
+    """The names of the group's hyperparameters that a scheduler sets."""
+    names = ["lr"] if has_scheduler or SCHEDULER_KEYS & group.settings.keys() else []
+    cycled = "betas" if "betas" in group.settings else "momentum"
+    return [*names, cycled] if "max_momentum" in group.settings else names
+
+
 def check_replaced(group: ParamGroup, schedulers: Sequence[LRScheduler], hyper: Mapping[str, Any]) -> None:
     """Raise an error if a scheduler has been setting a hyperparameter that `hyper` doesn't override."""
-    driven = ["lr"] if schedulers or SCHEDULER_KEYS & group.settings.keys() else []
-    driven += ["betas" if "betas" in group.settings else "momentum"] if "max_momentum" in group.settings else []
-    if missing := [name for name in driven if name not in hyper]:
+    if missing := [name for name in scheduled(group, bool(schedulers)) if name not in hyper]:
         which = ", ".join(sorted({type(scheduler).__name__ for scheduler in schedulers})) or "a scheduler"
         now: dict[str, Any] = {name: group.settings[name] for name in missing}
         now = now if group.name == DEFAULT else {group.name: now}

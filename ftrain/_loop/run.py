@@ -8,24 +8,25 @@ from typing import Any
 from .._base.errors import describe
 from .._base.interrupts import defer_sigint
 from .._optim_core.controls import Active, Overrides
-from .._state.train_state import TrainState, check_state
+from .._state.train_state import ModelT, ParamsT, TrainState, check_state
+from .._step.info import InfoT
 from .bar import Bar
 from .batches import Batches
 from .history import History
 
 
 def fit(
-    step: Callable[..., tuple[TrainState, Any]],
-    state: TrainState,
+    step: Callable[..., tuple[TrainState, InfoT]],
+    state: TrainState[ModelT, ParamsT],
     loader: Iterable[Any] | Callable[[int], Iterable[Any]],
     *,
     epochs: int | None = None,
     steps: int | None = None,
     active: Active | Callable[[int], Active] = None,
     hyper: Overrides | Callable[[int], Overrides] = None,
-    callback: Callable[[TrainState, Any], Any] | None = None,
+    callback: Callable[[TrainState[ModelT, ParamsT], InfoT], Any] | None = None,
     progress: bool | None = None,
-) -> tuple[TrainState, History]:
+) -> tuple[TrainState[ModelT, ParamsT], History]:
     """Call `step(state, batch)` for each batch. Returns the last state and a `History`.
 
     After a Ctrl-C it returns the state of the last completed step, and `history.interrupted` is true. Any other

@@ -3,10 +3,11 @@
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
+from typing_extensions import TypeVar
 
 from .. import tree
 from .._base import internals
@@ -28,8 +29,13 @@ from .summary import Summary
 
 _KEEP: Any = object()
 
+ModelT = TypeVar("ModelT", default=Any, covariant=True)
+"""The type of what `step.init` was given."""
+ParamsT = TypeVar("ParamsT", default=Any, covariant=True)
+"""The type of `state.params`."""
 
-class TrainState:
+
+class TrainState(Generic[ModelT, ParamsT]):
     """Everything that changes in training, made by `step.init`. It is a pytree, and can be pickled and copied.
 
     Editing the tensors or dicts that its properties return changes this state, and no other. Frozen leaves are the
@@ -66,13 +72,16 @@ class TrainState:
         raise TypeError("A TrainState comes from step.init(params).")
 
     @property
-    def params(self) -> Any:
+    def params(self) -> ParamsT:
         """The master weights, in the pytree given to `init`. A module becomes a dict of its `named_parameters()`."""
         return self._field("params")
 
     @property
     def buffers(self) -> Any:
-        """The modules' buffers and mutable attributes, in the pytree given to `init`, with a dict for a module."""
+        """The modules' buffers and mutable attributes, in the pytree given to `init`, with a dict for a module.
+
+        A plain tensor's place holds None. A state without modules has `{}`.
+        """
         return self._field("buffers")
 
     @property
@@ -93,7 +102,7 @@ class TrainState:
     @step_modes()
     def replace(
         self, *, params: Any = _KEEP, buffers: Any = _KEEP, opt_state: Any = _KEEP, loss_scale: Any = _KEEP
-    ) -> "TrainState":
+    ) -> "TrainState[ModelT, ParamsT]":
         """Return a new state with copies of the given fields, which must have the same structure as this state's."""
         given = {"params": params, "buffers": buffers, "opt_state": opt_state, "loss_scale": loss_scale}
         if loss_scale is not _KEEP and not self._layout.dynamic:
@@ -112,7 +121,7 @@ class TrainState:
                     raise ValueError(f"loss_scale must be positive and finite, not {scale.item()}.")
         return TrainState._of(new)
 
-    def to(self, device: torch.device | str | int) -> "TrainState":
+    def to(self, device: torch.device | str | int) -> "TrainState[ModelT, ParamsT]":
         """A new state on `device`. The modules stay where they are."""
         if not isinstance(device, torch.device | str | int):
             raise TypeError(f"state.to takes a device, not {device!r}. The precision is an argument of the step.")

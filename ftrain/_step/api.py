@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Concatenate, Generic, Literal, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._apply.apply import apply
 from .._base.errors import warn
 from .._base.interrupts import defer_sigint
 from .._base.modes import is_transformed, step_modes
-from .._base.precision import Policy, as_policy
+from .._base.precision import Precision, as_policy
 from .._base.selectors import Selector
 from .._distributed.initial_state import Shard
 from .._grad.callers import temporaries
@@ -23,13 +24,14 @@ from .._grad.per_example import ClipPerExample
 from .._modules.mutable import Mutable
 from .._optim_core.controls import Active, Controls, Overrides
 from .._state.loss_scale import DynamicScale, as_loss_scale
-from .._state.train_state import TrainState
+from .._state.train_state import ModelT, ParamsT, TrainState
 from ..optim import Spec
 from ..optim._spec import resolve_spec
 from .config import StepConfig
 from .driver import Driver
 from .edit import edit_state
 from .grad import as_tree, moved_buffers, of_examples
+from .info import Info, InfoT
 from .init import first_state
 from .layout import leaves_for_selectors
 from .losses import Loss, read_losses
@@ -37,24 +39,45 @@ from .plan import Planner
 from .summary import Summary
 from .value import Value, with_scales
 
-_OPTIONS = (
-    "unused",
-    "batch_weight",
-    "per_example",
-    "jit",
-    "donate",
-    "autodiff",
-    "mesh",
-    "shard",
-    "shared",
-    "leaf_norms",
-)
+KeyT = TypeVar("KeyT")
+"""The keys of a dict of losses."""
+_Module = TypeVar("_Module", bound=nn.Module)
+_Modules = TypeVar("_Modules", bound=Mapping[str, nn.Module])
+_Tensors = TypeVar("_Tensors", bound=Tensor | Mapping[str, Tensor] | Sequence[Tensor])
+_T = TypeVar("_T")
+_ByModule: TypeAlias = dict[str, dict[str, Tensor]]
 
 
+class _Options(TypedDict, total=False):
+    loss_scale: Literal["auto"] | float | DynamicScale | None
+    unused: Literal["skip", "zero"]
+    batch_weight: Callable[..., Any] | None
+    per_example: ClipPerExample | None
+    jit: bool | Literal["update", "auto"]
+    donate: bool
+    autodiff: Autodiff
+    mesh: DeviceMesh | None
+    shard: Shard
+    mutable: Selector
+    shared: Callable[..., Any] | None
+    leaf_norms: bool
+
+
+@overload
+def make_train_step(
+    loss_fn: Callable[..., Any], opt_spec: Spec, precision: Precision = "fp32", **options: Unpack[_Options]
+) -> TrainStep[Info]: ...
+@overload
+def make_train_step(
+    loss_fn: Mapping[KeyT, Callable[..., Any] | Loss],
+    opt_spec: Spec,
+    precision: Precision = "fp32",
+    **options: Unpack[_Options],
+) -> TrainStep[dict[KeyT, Info]]: ...
 def make_train_step(
     loss_fn: Callable[..., Any] | Mapping[Any, Callable[..., Any] | Loss],
     opt_spec: Spec,
-    precision: str | Policy = "fp32",
+    precision: Precision = "fp32",
     *,
     loss_scale: Literal["auto"] | float | DynamicScale | None = "auto",
     unused: Literal["skip", "zero"] = "skip",
@@ -125,7 +148,7 @@ def make_train_step(
     )
 
 
-class TrainStep(Driver):
+class TrainStep(Driver, Generic[InfoT]):
     """What `make_train_step` returns. It holds caches, and nothing that a result depends on."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -134,7 +157,7 @@ class TrainStep(Driver):
         if config.arguments is None:
             return TrainStep, (config,)
         loss_fn, opt_spec, loss_scale = config.arguments
-        options = {name: getattr(config, name) for name in _OPTIONS}
+        options = {name: getattr(config, name) for name in _Options.__annotations__}
         options |= {"loss_scale": loss_scale, "mutable": config.mutable.selector}
         return partial(make_train_step, **options), (loss_fn, opt_spec, config.policy)
 
@@ -144,6 +167,16 @@ class TrainStep(Driver):
     def _repr_html_(self) -> str:
         return Summary(self._config, self._objectives, self._backend, self._compiled).html()
 
+    @overload
+    def init(self, params: TrainState[ModelT, ParamsT], *, seed: int | None = None) -> TrainState[ModelT, ParamsT]: ...
+    @overload
+    def init(self, params: _Module, *, seed: int | None = None) -> TrainState[_Module, dict[str, Tensor]]: ...
+    @overload
+    def init(self, params: _Modules, *, seed: int | None = None) -> TrainState[_Modules, _ByModule]: ...
+    @overload
+    def init(self, params: _Tensors, *, seed: int | None = None) -> TrainState[_Tensors, _Tensors]: ...
+    @overload
+    def init(self, params: _T, *, seed: int | None = None) -> TrainState[_T, Any]: ...
     @step_modes()
     def init(self, params: Any, *, seed: int | None = None) -> TrainState:
         """The first state, with its own copy of the trainable weights.
@@ -164,7 +197,7 @@ class TrainStep(Driver):
             objective.has_modules = bool(state._layout.model.sites) and not is_transformed()
         return state
 
-    def edit(self, state: TrainState, fn: Callable[[Any], Any]) -> TrainState:
+    def edit(self, state: TrainState[ModelT, ParamsT], fn: Callable[[ModelT], Any]) -> TrainState[ModelT, ParamsT]:
         """Return a new state, after `fn(params)` has changed the model in place while it held the state's weights.
 
         All optimizer state that still fits carries over, also for a weight that was renamed, and for the leading rows
@@ -178,8 +211,13 @@ class TrainStep(Driver):
         return edit_state(self._config, state, fn)
 
     def __call__(
-        self, state: TrainState, *args: Any, active: Active = None, hyper: Overrides = None, **kwargs: Any
-    ) -> tuple[TrainState, Any]:
+        self,
+        state: TrainState[ModelT, ParamsT],
+        *args: Any,
+        active: Active = None,
+        hyper: Overrides = None,
+        **kwargs: Any,
+    ) -> tuple[TrainState[ModelT, ParamsT], InfoT]:
         """Call `loss_fn(params, *args, **kwargs)` and update. Gives the next state, and an `Info` or a dict of them.
 
         Args:
@@ -197,14 +235,14 @@ class TrainStep(Driver):
 
     def update(
         self,
-        state: TrainState,
+        state: TrainState[ModelT, ParamsT],
         grads: Any,
         *,
         value: Any = None,
         scale: Any = 1.0,
         active: Active = None,
         hyper: Overrides = None,
-    ) -> tuple[TrainState, Any]:
+    ) -> tuple[TrainState[ModelT, ParamsT], InfoT]:
         """The second half of a step alone: divide `grads` by `scale`, check, clip and update.
 
         `grads` is shaped like `state.params`, and a leaf of it may be None or a `Zero`. With a dict of losses, `scale`
@@ -214,6 +252,12 @@ class TrainStep(Driver):
         new, info = self._step("step.update", state, partial(self._external_grads, grads, scale, value), active, hyper)
         return new, info if value is None else with_scales(info, value)
 
+    @overload
+    def value_and_grad(self: TrainStep[Info], state: TrainState, *args: Any, **kwargs: Any) -> tuple[Value, Any]: ...
+    @overload
+    def value_and_grad(
+        self: TrainStep[dict[KeyT, Info]], state: TrainState, *args: Any, **kwargs: Any
+    ) -> tuple[dict[KeyT, Value], Any]: ...
     def value_and_grad(
         self, state: TrainState, *args: Any, dense: bool = False, active: Active = None, **kwargs: Any
     ) -> tuple[Any, Any]:
@@ -251,14 +295,14 @@ class TrainStep(Driver):
 
     def apply(
         self,
-        state: TrainState,
-        fn: Callable[..., Any],
+        state: TrainState[ModelT],
+        fn: Callable[Concatenate[ModelT, ...], _T],
         /,
         *args: Any,
         train: bool = False,
         averaged: bool = False,
         **kwargs: Any,
-    ) -> Any:
+    ) -> _T:
         """Return `fn(params, *args, **kwargs)` on the state's weights, with no copy and no graph.
 
         It is for evaluating, acting and generating, and runs in the step's precision. The modules are in eval mode
@@ -275,7 +319,8 @@ class TrainStep(Driver):
     def per_example_grad(self, state: TrainState, batch: Any, *args: Any, chunk_size: int | None = None) -> Any:
         """Like `grad`, for each row of `batch` by itself: every gradient has a leading batch axis.
 
-        `loss_fn` gets batches of one row, and `args` whole. `chunk_size` rows are in memory at a time.
+        `loss_fn` gets batches of one row, and `args` whole. `chunk_size` rows are in memory at a time. A leaf that is
+        frozen or not reached has a `Zero`.
         """
         with defer_sigint(), step_modes():
             packed, _ = self._open(state)
@@ -286,3 +331,9 @@ class TrainStep(Driver):
             return of_examples(
                 self._config, packed, self._loss_grads((batch, *args), packed, Controls({}, {})), chunk_size
             )
+
+
+def with_options(step: TrainStep[InfoT], **options: Unpack[_Options]) -> TrainStep[InfoT]:
+    """Make `step` again, with some of its keywords replaced."""
+    make, arguments = step.__reduce__()
+    return make(*arguments, **options)

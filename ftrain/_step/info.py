@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from typing_extensions import TypeVar
 
 from .._base.paths import register_node
 from .._display.short_repr import read, short_repr
@@ -14,7 +15,7 @@ from .._display.tables import Table
 class Info:
     """The metrics of one loss in one step. The tensors are 0-d, detached and on the device."""
 
-    loss: Tensor | None
+    loss: Tensor | Any  # with `| None`, a type checker would refuse `info.loss.item()`
     """The unscaled loss, or None if no loss was computed."""
     applied: Tensor
     """Whether the update was applied to the weights."""
@@ -25,7 +26,8 @@ class Info:
     grad_norm: Tensor
     """The gradient norm over the active partitions, unscaled and before clipping."""
     skipped_in_a_row: Tensor
-    lr: Any
+    """The number of skipped steps since the last applied update."""
+    lr: Tensor | Any
     """The learning rate: a tensor, or where there are partitions, a dict of them."""
     aux: Any
     """What `loss_fn` returned beside the loss, detached."""
@@ -50,6 +52,10 @@ class Info:
             return ": applied" if applied else ": skipped, as something was not finite"
         is_spike = bool(read(self.grad_norm)) and bool(read(self.skipped_in_a_row))
         return ": skipped, as the gradient norm was too large" if is_spike else ": sat out"
+
+
+InfoT = TypeVar("InfoT", default=Any, covariant=True)
+"""What a step returns beside the state: an `Info`, or for a dict of losses, a dict of them."""
 
 
 def _flatten(info: Info) -> tuple[dict[str, Any], None]:

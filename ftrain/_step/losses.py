@@ -8,7 +8,7 @@ import torch
 
 from .._base.errors import describe, listing, unknown
 from .._base.numbers import check_count
-from .._base.precision import Policy, as_policy, is_narrow
+from .._base.precision import Policy, Precision, as_policy, is_narrow
 from .._grad.objective import LossSpec
 from .._optim_core.resolved import ResolvedSpec
 from .._state.loss_scale import as_loss_scale
@@ -20,10 +20,10 @@ class Loss:
 
     Args:
         fn: The loss function.
-        trains: A partition's name, or a tuple of names. The default is the loss's key. Several losses may train one
-            partition, and each takes a step of its optimizer.
+        trains: A partition's name, or a tuple of names. The default is the loss's key, or the one optimizer if the spec
+            has no partitions. Several losses may train one partition, and each takes a step of its optimizer.
         every: The loss runs when `state.step % every == 0`, and otherwise sits out.
-        precision: The default is the step's. With `"fp32"` the loss runs on the master weights.
+        precision: The default is the step's. With `"fp32"` the loss runs on the master weights, without autocast.
         loss_scale: As for `make_train_step`. The default is the step's.
 
     >>> penalty = ftrain.Loss(lambda w: w.square().sum(), every=2)
@@ -37,7 +37,7 @@ class Loss:
     trains: str | tuple[str, ...] | None = None
     _: KW_ONLY
     every: int = 1
-    precision: str | Policy | None = None
+    precision: Precision | None = None
     loss_scale: Any = ...
 
     def __post_init__(self) -> None:

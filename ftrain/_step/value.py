@@ -20,7 +20,7 @@ from .info import Info
 class Value:
     """One loss's result, from `step.value_and_grad`. Give it to `step.update` as `value=`."""
 
-    loss: Tensor | None
+    loss: Tensor | Any
     """The unscaled loss, or None if no loss was computed."""
     aux: Any
     """What `loss_fn` returned beside the loss, detached."""

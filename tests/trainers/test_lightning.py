@@ -1,0 +1,210 @@
+"""`ftrain.lightning.StepModule` against a plain loop over the same step, and against torch's optimizers."""
+
+import copy
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import softplus
+from torch.testing import assert_close
+
+import ftrain
+from ftrain import make_train_step, optim, tree
+
+from ..cases import squared
+
+L = pytest.importorskip("lightning")
+IGNORED = [
+    "ignore:GPU available but not used",
+    "ignore:Using ModelCheckpoint with manual optimization",
+    "ignore:Be aware that when using `ckpt_path`, callbacks",
+    "ignore:You're resuming from a checkpoint that ended before the epoch ended",
+]
+pytestmark = pytest.mark.filterwarnings(*IGNORED)
+
+BATCHES = torch.randn(5, 8, 2, generator=torch.Generator().manual_seed(0)) + 3
+BATCHES[1] = (BATCHES[1] - 3) * 300  # its gradients overflow in fp16
+
+
+def disc_loss(nets, real):
+    return softplus(torch.cat([-nets["disc"](real), nets["disc"](nets["gen"](torch.randn_like(real)))]).float()).mean()
+
+
+def gen_loss(nets, real):
+    return softplus(-nets["disc"](nets["gen"](torch.randn_like(real))).float()).mean()
+
+
+class GAN(ftrain.lightning.StepModule):
+    def __init__(self, seed=0, disc_spec=None, **options):
+        torch.manual_seed(seed)
+        gen = nn.Sequential(nn.Linear(2, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 2))
+        disc = nn.Sequential(nn.Linear(2, 16), nn.ReLU(), nn.Dropout(0.1), nn.Linear(16, 1))
+        spec = optim.partition({"disc": ("disc.*", disc_spec or optim.adam(4e-3)), "gen": ("gen.*", optim.adam(1e-3))})
+        step = make_train_step({"disc": disc_loss, "gen": gen_loss}, spec, "fp16", donate=True)
+        super().__init__({"gen": gen, "disc": disc}, step, **options)
+        self.seen = {}
+
+    def training_step(self, real, batch_idx):
+        self.log_dict(ftrain.to_floats(self.advance(real, active={"gen": self.global_step % 2 == 0, ...: True})))
+
+    def on_validation_start(self):
+        pass  # a subclass needn't call the base class's hooks
+
+    def validation_step(self, real, batch_idx):
+        self.seen[self.global_step] = values(self.nets)
+
+
+class Plain(ftrain.lightning.StepModule):
+    def training_step(self, batch, batch_idx):
+        self.info = self.advance(batch)
+
+
+def values(module):
+    return {name: value.clone() for name, value in module.state_dict().items()}
+
+
+def trainer(root, **options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    options = {"accelerator": "cpu", "devices": 1, "enable_checkpointing": "callbacks" in options, **quiet, **options}
+    return L.Trainer(default_root_dir=root, **options)
+
+
+def assert_same(a, b):
+    assert_close((a.state_dict(), tree.leaves(a.state)), (b.state_dict(), tree.leaves(b.state)), rtol=0, atol=0)
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """Three epochs, with a checkpoint after every step."""
+    root, module = tmp_path_factory.mktemp("whole"), GAN()
+    checkpoints = L.pytorch.callbacks.ModelCheckpoint(root, "{step}", every_n_train_steps=1, save_top_k=-1)
+    fitted = trainer(root, max_epochs=3, callbacks=[checkpoints])
+    fitted.fit(module, BATCHES, BATCHES[:1])
+    return types.SimpleNamespace(module=module, trainer=fitted, root=root)
+
+
+@pytest.mark.parametrize("sync_every_step", [True, False])
+def test_it_trains_as_a_plain_loop_does_and_validation_and_callbacks_see_the_weights(sync_every_step, tmp_path):
+    module, twin, seen = GAN(), GAN(), []
+    module.sync_every_step = sync_every_step
+    watch = L.pytorch.callbacks.LambdaCallback(on_train_batch_end=lambda *_: seen.append(values(module.nets)))
+    trainer(tmp_path, max_steps=12, callbacks=[watch], enable_checkpointing=False).fit(module, BATCHES, BATCHES[:1])
+    state = twin.step.init(twin.nets)
+    for k, batch in enumerate(BATCHES.repeat(3, 1, 1)[:12]):
+        state, _ = twin.step(state, batch, active={"disc": True, "gen": k % 2 == 0})
+        expected = values(ftrain.write_back(state))
+        if (k + 1) % 5 == 0:
+            assert_close(module.seen[k + 1], expected, rtol=0, atol=0)
+        if sync_every_step:
+            assert_close(seen[k], expected, rtol=0, atol=0)
+    assert_close(values(module.nets), expected, rtol=0, atol=0)
+    assert state.loss_scale["disc"] < 2**16
+    assert state.opt_state["gen"]["count"] > 3
+
+
+def test_global_step_and_the_checkpoints_advance(whole):
+    assert whole.trainer.global_step == 15
+    assert {path.name for path in whole.root.iterdir()} == {f"step={k}.ckpt" for k in range(1, 16)}
+    assert torch.load(whole.root / "step=7.ckpt", weights_only=True)["global_step"] == 7
+
+
+@pytest.mark.parametrize("disc_spec", [None, optim.from_torch(torch.optim.RAdam)], ids=["adam", "from_torch"])
+def test_a_resumed_run_is_bit_identical(disc_spec, tmp_path):
+    trainer(tmp_path, max_epochs=2).fit(whole := GAN(0, disc_spec), BATCHES, BATCHES[:1])
+    (first := trainer(tmp_path, max_epochs=1)).fit(GAN(0, disc_spec), BATCHES, BATCHES[:1])
+    first.save_checkpoint(path := tmp_path / "epoch.ckpt")
+    trainer(tmp_path, max_epochs=2).fit(module := GAN(1, disc_spec), BATCHES, BATCHES[:1], ckpt_path=path)
+    assert_same(module, whole)
+
+
+def test_so_is_one_that_resumes_inside_an_epoch_on_the_same_batches(whole, tmp_path):
+    module, rest = GAN(seed=1), list(BATCHES.repeat(3, 1, 1))[7:]
+    module.on_before_batch_transfer = lambda batch, _: rest.pop(0) if module.training else batch
+    trainer(tmp_path, max_steps=15).fit(module, BATCHES, BATCHES[:1], ckpt_path=whole.root / "step=7.ckpt")
+    assert_same(module, whole.module)
+
+
+def test_so_is_one_from_a_checkpoint_of_the_first_releases_recipe(whole, tmp_path):
+    (first := trainer(tmp_path, max_epochs=1)).fit(module := GAN(), BATCHES, BATCHES[:1])
+    first.save_checkpoint(path := tmp_path / "old.ckpt")
+    paths, leaves, _ = tree.flatten_with_path(module.state)
+    old = {"ftrain": {path: leaf for path, leaf in zip(paths, leaves) if path[0] not in ("params", "buffers")}}
+    torch.save(torch.load(path) | old | {"optimizer_states": [torch.optim.SGD([torch.zeros(())]).state_dict()]}, path)
+    trainer(tmp_path, max_epochs=3).fit(module := GAN(seed=1), BATCHES, BATCHES[:1], ckpt_path=path)
+    assert_same(module, whole.module)
+
+
+def test_loading_weights_alone_starts_the_optimizers_afresh(whole, tmp_path):
+    module = GAN.load_from_checkpoint(whole.root / "step=5.ckpt")
+    assert_close(values(module.nets), whole.module.seen[5], rtol=0, atol=0)
+    (fitted := trainer(tmp_path, max_steps=1)).fit(module, BATCHES, BATCHES[:1])
+    assert module.state.step == 1
+    fitted.validate(module, BATCHES[:1], ckpt_path=whole.root / "step=10.ckpt", verbose=False)
+    assert_close(values(module.nets), whole.module.seen[10], rtol=0, atol=0)
+
+
+def test_two_optimizers_over_the_same_parameters_both_train_in_fp16(tmp_path):
+    twin, batches = copy.deepcopy(model := nn.Linear(4, 2)), torch.randn(5, 8, 4)
+    spec = optim.partition({"adam": ("*", optim.adam(0.01)), "sgd": ("*", optim.sgd(0.1))}, overlap=True)
+    step = make_train_step({"adam": squared, "sgd": squared}, spec, "fp16", loss_scale=64.0)
+    trainer(tmp_path, max_epochs=1).fit(Plain(model, step), batches)
+    optimizers = [torch.optim.Adam(twin.parameters(), 0.01), torch.optim.SGD(twin.parameters(), 0.1)]
+    for x in batches:
+        for optimizer in optimizers:
+            twin.zero_grad()
+            squared(twin, x).backward()
+            optimizer.step()
+    assert_close(values(model), values(twin), rtol=0, atol=1e-3)
+
+
+def test_an_optimizer_that_sits_out_in_fp16_does_not_move(tmp_path):
+    nets = nn.ModuleDict({"a": nn.Linear(2, 2), "b": nn.Linear(2, 2)})
+    losses = {"a": lambda nets, x: None, "b": lambda nets, x: squared(nets["b"], x)}
+    step = make_train_step(losses, optim.partition({name: (f"{name}.*", optim.adamw(0.1)) for name in nets}), "fp16")
+    before = values(nets)
+    trainer(tmp_path, max_epochs=1).fit(module := Plain(nets, step), torch.randn(6, 8, 2) / 4)
+    assert [name for name, value in values(nets).items() if not value.equal(before[name])] == ["b.weight", "b.bias"]
+    assert (module.state.loss_scale["a"], module.state.opt_state["a"]["count"]) == (2**16, 0)
+
+
+def test_an_optimizer_whose_closure_runs_under_no_grad_trains_in_fp16(tmp_path):
+    class Careless(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self, closure):
+            loss = closure()
+            super().step()
+            return loss
+
+    twin, batches = copy.deepcopy(model := nn.Linear(4, 2)), torch.randn(5, 8, 4)
+    step = make_train_step(squared, optim.from_torch(Careless, lr=0.1), "fp16", loss_scale=64.0)
+    trainer(tmp_path, max_epochs=1).fit(Plain(model, step), batches)
+    optimizer = torch.optim.SGD(twin.parameters(), 0.1)
+    for x in batches:
+        optimizer.zero_grad()
+        squared(twin, x).backward()
+        optimizer.step()
+    assert_close(values(model), values(twin), rtol=0, atol=1e-3)
+
+
+def test_the_state_of_another_optimizer_or_of_none_is_refused(whole, tmp_path):
+    with pytest.raises(ValueError, match="exp_avg"):
+        trainer(tmp_path, max_epochs=3).fit(GAN(0, optim.sgd()), BATCHES, BATCHES, ckpt_path=whole.root / "step=5.ckpt")
+    torch.save(torch.load(whole.root / "step=5.ckpt") | {"optimizer_states": [{}]}, tmp_path / "stock.ckpt")
+    with pytest.raises(ValueError, match="load_from_checkpoint"):
+        trainer(tmp_path, max_epochs=3).fit(GAN(), BATCHES, BATCHES, ckpt_path=tmp_path / "stock.ckpt")
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"precision": "bf16-mixed"}, "precision='bf16-mixed'"),
+        ({"gradient_clip_val": 1.0}, "gradient_clip_val"),
+        ({"accumulate_grad_batches": 2}, "accumulate_grad_batches"),
+        ({"callbacks": [L.pytorch.callbacks.StochasticWeightAveraging(0.1)]}, "StochasticWeightAveraging"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_it_cannot_honour_is_refused_by_name(options, named, tmp_path):
+    with pytest.raises((ValueError, L.pytorch.utilities.exceptions.MisconfigurationException), match=named):
+        trainer(tmp_path, max_epochs=1, **options).fit(GAN(), BATCHES, BATCHES[:1])
