@@ -1,16 +1,36 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+QUICK := TBD
+# With ruff on the path, the reference's long signatures are wrapped.
+ZENSICAL := PATH="$(CURDIR)/$(BIN):$$PATH" zensical
+
+.PHONY: demo docs format lint serve-docs test test-quick
 
 demo: .venv/.demo
-	$(BIN)/python -m benchmarks.demo
+	$(BIN)/python examples/digits.py
 
-test: .venv/.test
+docs: .venv/.docs
+	$(ZENSICAL) build --clean --strict
+
+serve-docs: .venv/.docs
+	$(ZENSICAL) serve
+
+format: .venv/.test
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+test: lint docs
+	$(PYTEST)
+
+test-quick: .venv/.test
+	$(PYTEST) $(QUICK)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

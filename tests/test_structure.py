@@ -9,6 +9,8 @@ import pytest
 
 import ftrain
 
+from .cases import run_python
+
 ROOT = Path(__file__).parent.parent
 PUBLIC = {
     ftrain: """Checkpoints ClipPerExample DynamicScale Info Microbatches Policy TrainState TrainStep Zero bind
@@ -21,6 +23,8 @@ PUBLIC = {
         schedule_free_adamw sgd skip_large_gradients soap sparse_adam trace""",
     ftrain.schedules: """constant cosine cosine_restarts exponential inverse_sqrt join linear one_cycle piecewise
         polynomial reduce_on_plateau warmup warmup_stable_decay""",
+    ftrain.lightning: "StepModule",
+    ftrain.huggingface: "Trainer",
     ftrain.tree: "flatten flatten_with_path leaves map map_with_path paths reduce register_node structure unflatten",
 }
 """A name that has been released stays here for good."""
@@ -58,13 +62,25 @@ def test_imports_form_no_cycle():
 @pytest.mark.parametrize("module", PUBLIC, ids=lambda module: module.__name__)
 def test_the_public_names_are_these_and_each_is_in_the_reference(module):
     assert sorted(module.__all__) == sorted(PUBLIC[module].split())
-    if module is not ftrain.tree:
-        assert {name for name in vars(module) if not name.startswith("_")} == set(module.__all__)
+    if hasattr(module, "__path__"):
+        names = {name for name in vars(module) if not name.startswith("_")}
+        assert names - {"lightning", "huggingface"} == set(module.__all__)
     section = (ROOT / "docs" / "reference.md").read_text().partition(f"## {module.__name__}\n")[2].partition("\n## ")[0]
     assert [name for name in module.__all__ if not re.search(rf"`{name}[`(]", section)] == []
     assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []
 
 
-def test_the_readme_lists_every_page():
+def test_the_generated_reference_has_every_name_of_the_package():
+    listed = re.findall(r"\w+", (ROOT / "docs" / "api" / "ftrain.md").read_text())
+    assert set(ftrain.__all__) - set(listed) == {"optim", "schedules", "tree"}
+
+
+def test_importing_ftrain_imports_no_trainer():
+    run_python("import sys, ftrain; assert not {'lightning', 'transformers'} & set(sys.modules)")
+
+
+def test_the_site_and_the_readme_list_every_page():
+    pages = {path.relative_to(ROOT / "docs").as_posix() for path in (ROOT / "docs").rglob("*.md")}
+    assert set(re.findall(r"[\w/-]+\.md", (ROOT / "mkdocs.yml").read_text())) == pages
     listed = set(re.findall(r"\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text()))
     assert listed == {page.name for page in (ROOT / "docs").glob("*.md")}

@@ -30,7 +30,8 @@ class Policy:
             half copy alone. Updates are then rounded stochastically, from the state's seed.
         slot_bits: With 16 or 8, the slots of an elementwise rule are stored that narrow. The rule runs in float32.
 
-    >>> seven_bytes = ftrain.Policy(torch.bfloat16, master_bits=24, slot_bits=8)
+    Examples:
+        >>> seven_bytes = ftrain.Policy(torch.bfloat16, master_bits=24, slot_bits=8)
     """
 
     compute: torch.dtype = torch.float16

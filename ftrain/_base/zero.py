@@ -21,8 +21,9 @@ class Zero:
 
     `Zero` acts as 0 in addition and scaling, so trees of gradients can be added and averaged.
 
-    >>> (Zero() / 2 + torch.ones(2), -Zero())
-    (tensor([1., 1.]), Zero())
+    Examples:
+        >>> (Zero() / 2 + torch.ones(2), -Zero())
+        (tensor([1., 1.]), Zero())
     """
 
     def __add__(self, other: Any) -> Any:

@@ -25,13 +25,14 @@ class Checkpoints:
         folder: Created at the first save. Files with other names are left alone.
         keep: How many checkpoints to keep, or None for all. An old one is deleted only when the new one is on disk.
 
-    >>> step = make_train_step(lambda p, x: (p["w"] * x).sum(), optim.sgd(0.5))
-    >>> state, checkpoints = step.init({"w": torch.ones(2)}), ftrain.Checkpoints("run", keep=2)
-    >>> if path := checkpoints.latest():
-    ...     state = ftrain.load(path, like=state)
-    >>> state, info = step(state, torch.ones(2))
-    >>> checkpoints.save(state).name
-    'step-00000001.safetensors'
+    Examples:
+        >>> step = make_train_step(lambda p, x: (p["w"] * x).sum(), optim.sgd(0.5))
+        >>> state, checkpoints = step.init({"w": torch.ones(2)}), ftrain.Checkpoints("run", keep=2)
+        >>> if path := checkpoints.latest():
+        ...     state = ftrain.load(path, like=state)
+        >>> state, info = step(state, torch.ones(2))
+        >>> checkpoints.save(state).name
+        'step-00000001.safetensors'
     """
 
     def __init__(self, folder: PathLike, *, keep: int | None = None) -> None:

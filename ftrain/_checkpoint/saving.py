@@ -43,13 +43,14 @@ def save(
         wait: False copies the state to host memory, and returns a `Future` of the path while a thread writes the file.
             A failure that nobody asks the future for is raised by the next save, or logged at exit.
 
-    >>> step = make_train_step(lambda p, x: (p["w"] * x).sum(), optim.sgd(0.5))
-    >>> state, info = step(step.init({"w": torch.ones(2)}), torch.tensor([1.0, 2.0]))
-    >>> ftrain.save("run.safetensors", state, extra={"epoch": 3})
-    >>> ftrain.load("run.safetensors", like=step.init({"w": torch.ones(2)})).params
-    {'w': tensor([0.5000, 0.0000])}
-    >>> ftrain.load_extra("run.safetensors")
-    {'epoch': 3}
+    Examples:
+        >>> step = make_train_step(lambda p, x: (p["w"] * x).sum(), optim.sgd(0.5))
+        >>> state, info = step(step.init({"w": torch.ones(2)}), torch.tensor([1.0, 2.0]))
+        >>> ftrain.save("run.safetensors", state, extra={"epoch": 3})
+        >>> ftrain.load("run.safetensors", like=step.init({"w": torch.ones(2)})).params
+        {'w': tensor([0.5000, 0.0000])}
+        >>> ftrain.load_extra("run.safetensors")
+        {'epoch': 3}
     """
     return save_and_then(path, state, extra, frozen, wait, lambda: None)
 

@@ -44,10 +44,11 @@ def diagnose(step: TrainStep, state: TrainState, *args: Any, active: Active = No
     as the step. It calls the loss several times, and waits for the device. Every loss is evaluated at the state's
     weights, whatever its `every`.
 
-    >>> step = make_train_step(lambda p, x: (p["w"] * x.log()).sum(), optim.sgd(0.5))
-    >>> report = ftrain.diagnose(step, step.init({"w": torch.ones(2), "b": torch.ones(2)}), torch.zeros(2))
-    >>> report.found_inf, report.fault.operation, report.nonfinite, report.unreached
-    (True, 'log', ('w',), ('b',))
+    Examples:
+        >>> step = make_train_step(lambda p, x: (p["w"] * x.log()).sum(), optim.sgd(0.5))
+        >>> report = ftrain.diagnose(step, step.init({"w": torch.ones(2), "b": torch.ones(2)}), torch.zeros(2))
+        >>> report.found_inf, report.fault.operation, report.nonfinite, report.unreached
+        (True, 'log', ('w',), ('b',))
     """
     _check(step, state)
     with defer_sigint(), step_modes():

@@ -25,9 +25,10 @@ def outline(paths: Sequence[str], sizes: Sequence[int], most: int, kinds: Sequen
     Each path is in exactly one line. Braces list exactly the numbers that occur, as in a shell. A `*` stands for
     whatever else differs. If lines are left over, paths that differ only in their numbers are split by their `kinds`.
 
-    >>> paths = [f"h.{k}.{name}" for k in range(12) for name in ("mlp.weight", "mlp.bias", "norm.weight")]
-    >>> [line.pattern for line in outline(paths, [1] * 36, 2)]
-    ['h.{0..11}.mlp.*', 'h.{0..11}.norm.weight']
+    Examples:
+        >>> paths = [f"h.{k}.{name}" for k in range(12) for name in ("mlp.weight", "mlp.bias", "norm.weight")]
+        >>> [line.pattern for line in outline(paths, [1] * 36, 2)]
+        ['h.{0..11}.mlp.*', 'h.{0..11}.norm.weight']
     """
     if len(paths) <= most:
         return [Line(path, [i]) for i, path in enumerate(paths)]

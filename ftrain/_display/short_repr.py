@@ -20,8 +20,9 @@ MOST = 6
 def short_repr(value: Any, *, depth: int = 3) -> str:
     """Like `repr`, with small tensors as their numbers, functions as their names, and no more than a line or two.
 
-    >>> short_repr({"accuracy": torch.tensor(0.98768), "logits": torch.ones(8, 10), "ids": list(range(100))})
-    "{'accuracy': 0.9877, 'logits': <float32 8x10>, 'ids': [0, 1, 2, 3, 4, 5, ... 94 more]}"
+    Examples:
+        >>> short_repr({"accuracy": torch.tensor(0.98768), "logits": torch.ones(8, 10), "ids": list(range(100))})
+        "{'accuracy': 0.9877, 'logits': <float32 8x10>, 'ids': [0, 1, 2, 3, 4, 5, ... 94 more]}"
     """
     try:
         return clipped(_short_repr(value, depth), 240)

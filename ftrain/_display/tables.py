@@ -16,12 +16,13 @@ _RULE = "border-top:1px solid rgba(128,128,128,0.35)"
 class Table:
     """A titled table with notes. Every string is plain text, which may come from a user: both renderings escape it.
 
-    >>> print(Table("Leaves", ("path", "values"), [("w", "1,024"), ("bias", "8")], ["None is tied."], {"values"}))
-    Leaves
-      path  values
-      w      1,024
-      bias       8
-      None is tied.
+    Examples:
+        >>> print(Table("Leaves", ("path", "values"), [("w", "1,024"), ("bias", "8")], ["None is tied."], {"values"}))
+        Leaves
+          path  values
+          w      1,024
+          bias       8
+          None is tied.
     """
 
     title: str
@@ -77,8 +78,9 @@ def escape(text: str) -> str:
 def number(value: float) -> str:
     """Format a number: rounded to an integer from 1,000 up to 1e10, and otherwise to four significant digits.
 
-    >>> [number(value) for value in (65536.0, 0.123456, 3e-5, float("nan"))]
-    ['65,536', '0.1235', '3e-05', 'nan']
+    Examples:
+        >>> [number(value) for value in (65536.0, 0.123456, 3e-5, float("nan"))]
+        ['65,536', '0.1235', '3e-05', 'nan']
     """
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e10 else f"{value:.4g}"
 

@@ -26,10 +26,11 @@ class Microbatches:
     The microbatches have equal weights, unless they come from `split` or the step has a `batch_weight`.
     From a generator or a data loader, the step draws each microbatch when it needs it, where it can.
 
-    >>> step = make_train_step(lambda w, x: (w * x).mean(), optim.sgd(1.0))
-    >>> state, info = step(step.init(torch.zeros(())), ftrain.Microbatches.split(torch.arange(5.0), 2))
-    >>> state.params
-    tensor(-2.)
+    Examples:
+        >>> step = make_train_step(lambda w, x: (w * x).mean(), optim.sgd(1.0))
+        >>> state, info = step(step.init(torch.zeros(())), ftrain.Microbatches.split(torch.arange(5.0), 2))
+        >>> state.params
+        tensor(-2.)
     """
 
     def __init__(self, batches: Iterable[Any]) -> None:

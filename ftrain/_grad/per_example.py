@@ -36,10 +36,11 @@ class ClipPerExample:
         expected_batch_size: `n`, for batches of random size. The default is the number of examples in the step.
         chunk_size: How many examples' gradients are in memory at a time. The default is a whole microbatch.
 
-    >>> clip = ftrain.ClipPerExample(1.0)
-    >>> step = make_train_step(lambda w, x: (w * x).sum(), optim.sgd(1.0), per_example=clip)
-    >>> step(step.init(torch.zeros(())), torch.tensor([0.5, 100.0]))[0].params
-    tensor(-0.7500)
+    Examples:
+        >>> clip = ftrain.ClipPerExample(1.0)
+        >>> step = make_train_step(lambda w, x: (w * x).sum(), optim.sgd(1.0), per_example=clip)
+        >>> step(step.init(torch.zeros(())), torch.tensor([0.5, 100.0]))[0].params
+        tensor(-0.7500)
     """
 
     max_norm: float

@@ -30,10 +30,11 @@ def bind(state: TrainState[ModelT], *, train: bool = False, averaged: bool = Fal
     restored afterwards. Grad mode is left to the caller. With `averaged`, a leaf that has an average uses it: the
     average that `optim.ema` keeps, or else that of `optim.schedule_free_adamw`.
 
-    >>> step = make_train_step(lambda model, x: model(x).sum(), optim.sgd(0.1))
-    >>> with ftrain.bind(step.init(torch.nn.Linear(3, 2))) as model, torch.no_grad():
-    ...     model(torch.ones(3)).shape
-    torch.Size([2])
+    Examples:
+        >>> step = make_train_step(lambda model, x: model(x).sum(), optim.sgd(0.1))
+        >>> with ftrain.bind(step.init(torch.nn.Linear(3, 2))) as model, torch.no_grad():
+        ...     model(torch.ones(3)).shape
+        torch.Size([2])
     """
     with ExitStack() as stack:
         with defer_sigint(), step_modes():

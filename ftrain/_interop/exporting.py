@@ -33,13 +33,14 @@ def export_torch(state: TrainState, optimizer: Optimizers, scaler: Scalers = Non
             of its partition, or where partitions overlap, of the one that has its group's name.
         scaler: A `GradScaler`, or a dict of them by loss. One that serves several losses gets the lowest scale.
 
-    >>> model = torch.nn.Linear(3, 2)
-    >>> step = make_train_step(lambda model, x: model(x).sum(), optim.adam(0.01))
-    >>> state, info = step(step.init(model), torch.ones(3))
-    >>> optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    >>> ftrain.export_torch(state, optimizer)
-    >>> optimizer.state_dict()["state"][1]["exp_avg"]
-    tensor([0.1000, 0.1000])
+    Examples:
+        >>> model = torch.nn.Linear(3, 2)
+        >>> step = make_train_step(lambda model, x: model(x).sum(), optim.adam(0.01))
+        >>> state, info = step(step.init(model), torch.ones(3))
+        >>> optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+        >>> ftrain.export_torch(state, optimizer)
+        >>> optimizer.state_dict()["state"][1]["exp_avg"]
+        tensor([0.1000, 0.1000])
     """
     check_state(state, "export_torch")
     with defer_sigint(), step_modes():

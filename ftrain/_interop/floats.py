@@ -28,11 +28,12 @@ def to_floats(info: Info | Mapping[Any, Info], prefix: str = "") -> dict[str, fl
         info: What a step returned beside the state.
         prefix: Prepended verbatim to every name, such as `"train/"`.
 
-    >>> step = make_train_step(lambda p, x: ((p * x).sum(), {"rows": len(x)}), optim.sgd(0.5))
-    >>> state, info = step(step.init(torch.ones(2)), torch.tensor([3.0, 4.0]))
-    >>> floats = ftrain.to_floats(info)
-    >>> floats["loss"], floats["grad_norm"], floats["lr"], floats["aux/rows"]
-    (7.0, 5.0, 0.5, 2.0)
+    Examples:
+        >>> step = make_train_step(lambda p, x: ((p * x).sum(), {"rows": len(x)}), optim.sgd(0.5))
+        >>> state, info = step(step.init(torch.ones(2)), torch.tensor([3.0, 4.0]))
+        >>> floats = ftrain.to_floats(info)
+        >>> floats["loss"], floats["grad_norm"], floats["lr"], floats["aux/rows"]
+        (7.0, 5.0, 0.5, 2.0)
     """
     found = scalars_of(info)
     return {prefix + name: value for name, value in zip(found, fetch(list(found.values())))}

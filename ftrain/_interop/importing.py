@@ -50,15 +50,16 @@ def import_torch(
         count: The updates so far, where schedules resume. The default is the highest `step` in each optimizer.
         seed: As in `step.init`.
 
-    >>> model = torch.nn.Linear(3, 2)
-    >>> optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    >>> model(torch.ones(3)).sum().backward()
-    >>> optimizer.step()
-    >>> spec, state, loss_scale = ftrain.import_torch(model, optimizer)
-    >>> step = make_train_step(lambda model, x: model(x).sum(), spec, loss_scale=loss_scale)
-    >>> state, info = step(state, torch.ones(3))
-    >>> state.opt_state["default"]["count"]
-    tensor(2)
+    Examples:
+        >>> model = torch.nn.Linear(3, 2)
+        >>> optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+        >>> model(torch.ones(3)).sum().backward()
+        >>> optimizer.step()
+        >>> spec, state, loss_scale = ftrain.import_torch(model, optimizer)
+        >>> step = make_train_step(lambda model, x: model(x).sum(), spec, loss_scale=loss_scale)
+        >>> state, info = step(state, torch.ones(3))
+        >>> state.opt_state["default"]["count"]
+        tensor(2)
     """
     if count is not None and (isinstance(count, bool) or not isinstance(count, int) or count < 0):
         raise ValueError(f"count must be a whole number, at least 0, not {count!r}.")

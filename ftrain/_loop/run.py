@@ -43,10 +43,11 @@ def fit(
         callback: Called with the new state and the info after each step. If it returns True, the run ends.
         progress: Whether to show a tqdm bar. The default is to do so if tqdm is installed.
 
-    >>> step = make_train_step(lambda w, x: (w * x).sum(), optim.sgd(0.5))
-    >>> state, history = ftrain.fit(step, step.init(torch.ones(())), [1.0, 2.0], epochs=2, progress=False)
-    >>> history["loss"].tolist()
-    [1.0, 1.0, -0.5, -2.0]
+    Examples:
+        >>> step = make_train_step(lambda w, x: (w * x).sum(), optim.sgd(0.5))
+        >>> state, history = ftrain.fit(step, step.init(torch.ones(())), [1.0, 2.0], epochs=2, progress=False)
+        >>> history["loss"].tolist()
+        [1.0, 1.0, -0.5, -2.0]
     """
     if not callable(step):
         raise TypeError(f"fit takes a step first, as in fit(step, state, loader), not {describe(step)}.")

@@ -29,11 +29,12 @@ def stack(states: Iterable[TrainState]) -> TrainState:
     The states may come from different instances of one module class. The stack, and each member taken from it, has the
     first state's modules. Frozen leaves that all the states share are not copied.
 
-    >>> step = make_train_step(lambda w, x: (w * x).sum(), optim.sgd(0.5))
-    >>> states = ftrain.stack(step.init(torch.full((2,), w)) for w in (1.0, 2.0))
-    >>> states, infos = torch.func.vmap(step, in_dims=(0, None))(states, torch.ones(2))
-    >>> infos.loss, ftrain.member(states, 1).params
-    (tensor([2., 4.]), tensor([1.5000, 1.5000]))
+    Examples:
+        >>> step = make_train_step(lambda w, x: (w * x).sum(), optim.sgd(0.5))
+        >>> states = ftrain.stack(step.init(torch.full((2,), w)) for w in (1.0, 2.0))
+        >>> states, infos = torch.func.vmap(step, in_dims=(0, None))(states, torch.ones(2))
+        >>> infos.loss, ftrain.member(states, 1).params
+        (tensor([2., 4.]), tensor([1.5000, 1.5000]))
     """
     if not isinstance(states, Iterable):
         raise TypeError(f"stack takes a list of states, not {describe(states)}.")
@@ -60,9 +61,10 @@ def stack(states: Iterable[TrainState]) -> TrainState:
 def member(stacked: T, index: int) -> T:
     """Copy one member out of a stack, as an ordinary state to step, bind or save. Also works on a stacked `Info`.
 
-    >>> step = make_train_step(lambda w: w.sum(), optim.sgd())
-    >>> ftrain.member(ftrain.stack([step.init(torch.zeros(2)), step.init(torch.ones(2))]), -1).params
-    tensor([1., 1.])
+    Examples:
+        >>> step = make_train_step(lambda w: w.sum(), optim.sgd())
+        >>> ftrain.member(ftrain.stack([step.init(torch.zeros(2)), step.init(torch.ones(2))]), -1).params
+        tensor([1., 1.])
     """
     index = operator.index(index)
     counts = {len(leaf) if leaf.ndim else None for leaf in tree.leaves(stacked) if isinstance(leaf, Tensor)}

@@ -119,10 +119,11 @@ def make_train_step(
             once, and each loss gets the result as the argument after `params`.
         leaf_norms: Whether `info.leaf_norms` has each leaf's gradient norm.
 
-    >>> step = make_train_step(lambda p, x: (p["w"] * x).sum(), optim.sgd(0.5))
-    >>> state, info = step(step.init({"w": torch.ones(2)}), torch.tensor([1.0, 2.0]))
-    >>> state.params, info.loss
-    ({'w': tensor([0.5000, 0.0000])}, tensor(3.))
+    Examples:
+        >>> step = make_train_step(lambda p, x: (p["w"] * x).sum(), optim.sgd(0.5))
+        >>> state, info = step(step.init({"w": torch.ones(2)}), torch.tensor([1.0, 2.0]))
+        >>> state.params, info.loss
+        ({'w': tensor([0.5000, 0.0000])}, tensor(3.))
     """
     resolved, policy = resolve_spec(opt_spec, "opt_spec"), as_policy(precision)
     scale, losses = as_loss_scale(loss_scale, policy), read_losses(loss_fn, resolved, policy, loss_scale)
@@ -203,10 +204,11 @@ class TrainStep(Driver, Generic[InfoT]):
         All optimizer state that still fits carries over, also for a weight that was renamed, and for the leading rows
         of one that was resized. If `fn` raises an error, the modules are put back and `state` is still usable.
 
-        >>> step = make_train_step(lambda p: p["w"].sum(), optim.sgd(0.5))
-        >>> state, _ = step(step.init({"w": torch.ones(1)}))
-        >>> step.edit(state, lambda p: p.update(w=torch.cat([p["w"], torch.zeros(1)]))).params
-        {'w': tensor([0.5000, 0.0000])}
+        Examples:
+            >>> step = make_train_step(lambda p: p["w"].sum(), optim.sgd(0.5))
+            >>> state, _ = step(step.init({"w": torch.ones(1)}))
+            >>> step.edit(state, lambda p: p.update(w=torch.cat([p["w"], torch.zeros(1)]))).params
+            {'w': tensor([0.5000, 0.0000])}
         """
         return edit_state(self._config, state, fn)
 
@@ -266,11 +268,12 @@ class TrainStep(Driver, Generic[InfoT]):
         The gradients are as `grad` gives them, with zeros for each `Zero` if `dense`. With a dict of losses, the first
         result is a dict of values.
 
-        >>> step = make_train_step(lambda w: w.square().sum(), optim.sgd(0.5))
-        >>> value, grads = step.value_and_grad(state := step.init(torch.ones(2)))
-        >>> state, info = step.update(state, grads / 4, value=value)
-        >>> state.params, info.loss
-        (tensor([0.7500, 0.7500]), tensor(2.))
+        Examples:
+            >>> step = make_train_step(lambda w: w.square().sum(), optim.sgd(0.5))
+            >>> value, grads = step.value_and_grad(state := step.init(torch.ones(2)))
+            >>> state, info = step.update(state, grads / 4, value=value)
+            >>> state.params, info.loss
+            (tensor([0.7500, 0.7500]), tensor(2.))
         """
         with defer_sigint(), step_modes():
             packed, source, outputs, grads = self._differentiate("step.value_and_grad", state, args, kwargs, active)
@@ -309,10 +312,11 @@ class TrainStep(Driver, Generic[InfoT]):
         unless `train`, random numbers come from the caller's generators, and the state stays as it was. `averaged` is
         as in `bind`.
 
-        >>> step = make_train_step(lambda p, x: (p["w"] * x).sum(), optim.sgd(0.5))
-        >>> state, _ = step(step.init({"w": torch.ones(2)}), torch.tensor([1.0, 2.0]))
-        >>> step.apply(state, lambda p, x: p["w"] * x, 4)
-        tensor([2., 0.])
+        Examples:
+            >>> step = make_train_step(lambda p, x: (p["w"] * x).sum(), optim.sgd(0.5))
+            >>> state, _ = step(step.init({"w": torch.ones(2)}), torch.tensor([1.0, 2.0]))
+            >>> step.apply(state, lambda p, x: p["w"] * x, 4)
+            tensor([2., 0.])
         """
         return apply(self._open, self._config.policy, state, fn, args, kwargs, train, averaged)
 

@@ -26,11 +26,12 @@ class Loss:
         precision: The default is the step's. With `"fp32"` the loss runs on the master weights, without autocast.
         loss_scale: As for `make_train_step`. The default is the step's.
 
-    >>> penalty = ftrain.Loss(lambda w: w.square().sum(), every=2)
-    >>> step = make_train_step({"main": lambda w: w.sum(), "penalty": penalty}, optim.sgd(0.25))
-    >>> state, info = step(step.init(torch.ones(())))
-    >>> state.params, step(state)[1]["penalty"].loss
-    (tensor(0.3750), None)
+    Examples:
+        >>> penalty = ftrain.Loss(lambda w: w.square().sum(), every=2)
+        >>> step = make_train_step({"main": lambda w: w.sum(), "penalty": penalty}, optim.sgd(0.25))
+        >>> state, info = step(step.init(torch.ones(())))
+        >>> state.params, step(state)[1]["penalty"].loss
+        (tensor(0.3750), None)
     """
 
     fn: Callable[..., Any]

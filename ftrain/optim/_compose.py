@@ -16,7 +16,8 @@ from ._summary import PARTITIONS
 class chain(Spec):
     """Run specs in order: gradient transforms, then one optimizer or a `partition`, then constraints on the weights.
 
-    >>> spec = optim.chain(optim.clip_by_global_norm(1.0), optim.sgd(0.1))
+    Examples:
+        >>> spec = optim.chain(optim.clip_by_global_norm(1.0), optim.sgd(0.1))
     """
 
     specs: tuple[Spec, ...]
@@ -132,7 +133,8 @@ class partition(Spec):
             `(path, leaf) -> bool`, a pytree of bools, or `...` for every leaf that no other partition selects.
         overlap: Whether a leaf may be in several partitions. The partitions apply in order, with separate slots.
 
-    >>> spec = optim.partition({"biases": ("*.bias", optim.adam(1e-3)), "rest": (..., optim.adamw(1e-3))})
+    Examples:
+        >>> spec = optim.partition({"biases": ("*.bias", optim.adam(1e-3)), "rest": (..., optim.adamw(1e-3))})
     """
 
     parts: Mapping[str, tuple[Selector, Spec]]

@@ -20,10 +20,11 @@ from . import _protocol, _summary
 class Spec(ABC):
     """The description of an optimizer. Give it to `make_train_step`, or use it alone as in optax.
 
-    >>> spec, params = optim.sgd(0.5), {"w": torch.ones(2)}
-    >>> updates, opt_state = spec.update({"w": torch.ones(2)}, spec.init(params), params)
-    >>> optim.apply_updates(params, updates)
-    {'w': tensor([0.5000, 0.5000])}
+    Examples:
+        >>> spec, params = optim.sgd(0.5), {"w": torch.ones(2)}
+        >>> updates, opt_state = spec.update({"w": torch.ones(2)}, spec.init(params), params)
+        >>> optim.apply_updates(params, updates)
+        {'w': tensor([0.5000, 0.5000])}
     """
 
     _has_plain_repr: ClassVar[bool] = True

@@ -28,8 +28,9 @@ class warmup(Schedule):
 
     `schedule` is a schedule, a number, or any function of the count.
 
-    >>> schedules.warmup(schedules.linear(1.0, 0.0, 4), 2)(torch.arange(8)).tolist()
-    [0.0, 0.5, 1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
+    Examples:
+        >>> schedules.warmup(schedules.linear(1.0, 0.0, 4), 2)(torch.arange(8)).tolist()
+        [0.0, 0.5, 1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
     """
 
     schedule: ScheduleLike
@@ -54,8 +55,9 @@ class join(Schedule):
     Each entry is a schedule, a number, or any function of the count. All are called at every update, each with the
     count clamped to its span.
 
-    >>> schedules.join([1.0, schedules.linear(0.5, 0.0, 2)], [3])(torch.arange(7)).tolist()
-    [1.0, 1.0, 1.0, 0.5, 0.25, 0.0, 0.0]
+    Examples:
+        >>> schedules.join([1.0, schedules.linear(0.5, 0.0, 2)], [3])(torch.arange(7)).tolist()
+        [1.0, 1.0, 1.0, 0.5, 0.25, 0.0, 0.0]
     """
 
     schedules: Sequence[ScheduleLike]
@@ -75,8 +77,9 @@ class piecewise(Schedule):
 
         value = values[i]        # where boundaries[i - 1] <= count < boundaries[i]
 
-    >>> schedules.piecewise([1.0, 0.1, 0.01], [2, 3])(torch.arange(5)).tolist()
-    [1.0, 1.0, 0.1, 0.01, 0.01]
+    Examples:
+        >>> schedules.piecewise([1.0, 0.1, 0.01], [2, 3])(torch.arange(5)).tolist()
+        [1.0, 1.0, 0.1, 0.01, 0.01]
     """
 
     values: Sequence[float]

@@ -14,8 +14,9 @@ class exponential(Schedule):
 
         value = start * factor**(count / every)        # with staircase, count // every
 
-    >>> schedules.exponential(1.0, 0.5, every=2, staircase=True, end=0.2)(torch.arange(8)).tolist()
-    [1.0, 1.0, 0.5, 0.5, 0.25, 0.25, 0.2, 0.2]
+    Examples:
+        >>> schedules.exponential(1.0, 0.5, every=2, staircase=True, end=0.2)(torch.arange(8)).tolist()
+        [1.0, 1.0, 0.5, 0.5, 0.25, 0.25, 0.2, 0.2]
     """
 
     start: float
@@ -54,8 +55,9 @@ class inverse_sqrt(Schedule):
 
     `warmup(inverse_sqrt(peak, n), n)` is the Transformer's schedule, `peak * min(count / n, sqrt(n / count))`.
 
-    >>> schedules.inverse_sqrt(1.0, 100)(torch.tensor([0, 300, 1500])).tolist()
-    [1.0, 0.5, 0.25]
+    Examples:
+        >>> schedules.inverse_sqrt(1.0, 100)(torch.tensor([0, 300, 1500])).tolist()
+        [1.0, 0.5, 0.25]
     """
 
     start: float

@@ -22,9 +22,10 @@ class one_cycle(Schedule):
     `start` defaults to `peak / 25`, and `end` to `start / 1e4`. With `three_phase` the value returns to `start` as fast
     as it rose, then goes to `end`. `OneCycleLR`'s momentum is `one_cycle(0.85, steps, start=0.95, end=0.95)`.
 
-    >>> schedule = schedules.one_cycle(1.0, 7, start=0.5, end=0.0, warmup_fraction=3 / 7, shape="linear")
-    >>> schedule(torch.arange(8)).tolist()
-    [0.5, 0.75, 1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
+    Examples:
+        >>> schedule = schedules.one_cycle(1.0, 7, start=0.5, end=0.0, warmup_fraction=3 / 7, shape="linear")
+        >>> schedule(torch.arange(8)).tolist()
+        [0.5, 0.75, 1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
     """
 
     peak: float
@@ -66,9 +67,10 @@ class warmup_stable_decay(Schedule):
         count       0        warmup_steps        steps - decay_steps        steps
         value       start    peak                peak                       end
 
-    >>> schedule = schedules.warmup_stable_decay(1.0, 8, warmup_steps=2, decay_steps=4, shape="linear")
-    >>> schedule(torch.arange(10)).tolist()
-    [0.0, 0.5, 1.0, 1.0, 1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
+    Examples:
+        >>> schedule = schedules.warmup_stable_decay(1.0, 8, warmup_steps=2, decay_steps=4, shape="linear")
+        >>> schedule(torch.arange(10)).tolist()
+        [0.0, 0.5, 1.0, 1.0, 1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
     """
 
     peak: float

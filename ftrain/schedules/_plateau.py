@@ -19,11 +19,12 @@ class reduce_on_plateau:
 
     and the next `cooldown` metrics can't count as bad. `best`, `num_bad_epochs` and `cooldown_counter` are its state.
 
-    >>> plateau = schedules.reduce_on_plateau(0.1, factor=0.5, patience=1)
-    >>> for loss in (3.0, 2.0, 2.0, 2.0):
-    ...     plateau = plateau.update(loss)
-    >>> plateau.lr
-    0.05
+    Examples:
+        >>> plateau = schedules.reduce_on_plateau(0.1, factor=0.5, patience=1)
+        >>> for loss in (3.0, 2.0, 2.0, 2.0):
+        ...     plateau = plateau.update(loss)
+        >>> plateau.lr
+        0.05
     """
 
     lr: float

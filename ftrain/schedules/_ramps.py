@@ -51,8 +51,9 @@ class linear(_Ramp):
         p = min(count / steps, 1)
         value = end + (start - end) * (1 - p)
 
-    >>> schedules.linear(1.0, 0.0, 4)(torch.arange(6)).tolist()
-    [1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
+    Examples:
+        >>> schedules.linear(1.0, 0.0, 4)(torch.arange(6)).tolist()
+        [1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
     """
 
     def _at(self, count: Tensor) -> Tensor:
@@ -66,8 +67,9 @@ class cosine(_Ramp):
         p = min(count / steps, 1)
         value = end + (start - end) * (1 + cos(pi * p)) / 2
 
-    >>> schedules.cosine(1.0, 0.0, 3)(torch.arange(5)).round(decimals=6).tolist()
-    [1.0, 0.75, 0.25, 0.0, 0.0]
+    Examples:
+        >>> schedules.cosine(1.0, 0.0, 3)(torch.arange(5)).round(decimals=6).tolist()
+        [1.0, 0.75, 0.25, 0.0, 0.0]
     """
 
     def _at(self, count: Tensor) -> Tensor:
@@ -81,8 +83,9 @@ class polynomial(_Ramp):
         p = min(count / steps, 1)
         value = end + (start - end) * (1 - p)**power
 
-    >>> schedules.polynomial(1.0, 0.0, 4, power=2)(torch.arange(6)).tolist()
-    [1.0, 0.5625, 0.25, 0.0625, 0.0, 0.0]
+    Examples:
+        >>> schedules.polynomial(1.0, 0.0, 4, power=2)(torch.arange(6)).tolist()
+        [1.0, 0.5625, 0.25, 0.0625, 0.0, 0.0]
     """
 
     power: float

@@ -19,8 +19,9 @@ class cosine_restarts(Schedule):
 
     It is `CosineAnnealingWarmRestarts`, with `steps` for `T_0` and `stretch` for `T_mult`.
 
-    >>> schedules.cosine_restarts(1.0, 0.0, 2, stretch=2)(torch.arange(7)).round(decimals=2).tolist()
-    [1.0, 0.5, 1.0, 0.85, 0.5, 0.15, 1.0]
+    Examples:
+        >>> schedules.cosine_restarts(1.0, 0.0, 2, stretch=2)(torch.arange(7)).round(decimals=2).tolist()
+        [1.0, 0.5, 1.0, 0.85, 0.5, 0.15, 1.0]
     """
 
     start: float

@@ -53,8 +53,9 @@ def filled(count: Tensor, value: float) -> Tensor:
 class constant(Schedule):
     """`value` at every count.
 
-    >>> schedules.constant(0.1)(1000).item()
-    0.1
+    Examples:
+        >>> schedules.constant(0.1)(1000).item()
+        0.1
     """
 
     value: float

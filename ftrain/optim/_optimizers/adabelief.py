@@ -24,7 +24,8 @@ class adabelief(Rule):
 
     `eps` is also added under the root, so its default is about Adam's squared. There is no rectification.
 
-    >>> spec = optim.adabelief(1e-3, weight_decay=0.01)
+    Examples:
+        >>> spec = optim.adabelief(1e-3, weight_decay=0.01)
     """
 
     lr: Hyper = hyperparameter(1e-3)

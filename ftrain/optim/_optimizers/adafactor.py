@@ -28,7 +28,8 @@ class adafactor(Rule):
 
     `eps` is a pair of plain numbers. The first defaults to the machine epsilon of the master weights.
 
-    >>> spec = optim.adafactor(1e-2)
+    Examples:
+        >>> spec = optim.adafactor(1e-2)
     """
 
     scope = "leaf"

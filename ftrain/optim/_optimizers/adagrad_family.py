@@ -24,7 +24,8 @@ class adagrad(Rule):
         s = s + g**2                                # from initial_accumulator_value
         w = w - lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
 
-    >>> spec = optim.adagrad(0.1, initial_accumulator_value=0.1)
+    Examples:
+        >>> spec = optim.adagrad(0.1, initial_accumulator_value=0.1)
     """
 
     lr: Hyper = hyperparameter(1e-2)
@@ -68,7 +69,8 @@ class rmsprop(Rule):
 
     Where rounding makes `v - m**2` negative it counts as 0. torch gives NaN there.
 
-    >>> spec = optim.rmsprop(1e-3, momentum=0.9, centered=True)
+    Examples:
+        >>> spec = optim.rmsprop(1e-3, momentum=0.9, centered=True)
     """
 
     lr: Hyper = hyperparameter(1e-2)
@@ -120,7 +122,8 @@ class adadelta(Rule):
         u = rho * u + (1 - rho) * d**2
         w = w - lr * d
 
-    >>> spec = optim.adadelta(rho=0.95)
+    Examples:
+        >>> spec = optim.adadelta(rho=0.95)
     """
 
     lr: Hyper = hyperparameter(1.0)

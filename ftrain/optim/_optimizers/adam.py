@@ -26,7 +26,8 @@ class adam(Rule):
 
     `bias_correction=False` leaves out both `1 - beta**t`, as Apex's FusedAdam can.
 
-    >>> spec = optim.adam(2e-4, betas=(0.5, 0.999))
+    Examples:
+        >>> spec = optim.adam(2e-4, betas=(0.5, 0.999))
     """
 
     lr: Hyper = hyperparameter(1e-3)
@@ -69,7 +70,8 @@ class adam(Rule):
 class adamw(adam):
     """`torch.optim.AdamW`: `adam`, with the decay `w = (1 - lr * weight_decay) * w` kept out of the gradient.
 
-    >>> spec = optim.adamw(3e-4, weight_decay=0.1, no_decay="*.bias")
+    Examples:
+        >>> spec = optim.adamw(3e-4, weight_decay=0.1, no_decay="*.bias")
     """
 
     weight_decay: Hyper = hyperparameter(1e-2)

@@ -24,7 +24,8 @@ class adamax(Rule):
         u = max(beta2 * u, abs(g) + eps)
         w = w - lr * m / (1 - beta1**t) / u
 
-    >>> spec = optim.adamax(2e-3)
+    Examples:
+        >>> spec = optim.adamax(2e-3)
     """
 
     lr: Hyper = hyperparameter(2e-3)
@@ -67,7 +68,8 @@ class nadam(Rule):
         n = mu(t + 1) * m / (1 - p(t + 1)) + (1 - mu(t)) * g / (1 - p(t))
         w = w - lr * n / (sqrt(v / (1 - beta2**t)) + eps)
 
-    >>> spec = optim.nadam(2e-3, weight_decay=0.01, decoupled_weight_decay=True)
+    Examples:
+        >>> spec = optim.nadam(2e-3, weight_decay=0.01, decoupled_weight_decay=True)
     """
 
     lr: Hyper = hyperparameter(2e-3)
@@ -118,7 +120,8 @@ class radam(Rule):
         r = sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
         w = w - lr * m / (1 - beta1**t) * (r * sqrt(1 - beta2**t) / (sqrt(v) + eps) if rho > 5 else 1)
 
-    >>> spec = optim.radam(1e-3)
+    Examples:
+        >>> spec = optim.radam(1e-3)
     """
 
     lr: Hyper = hyperparameter(1e-3)

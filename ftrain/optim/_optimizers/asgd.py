@@ -25,7 +25,8 @@ class asgd(Rule):
 
     As in torch, each update sets the rate of the next, so a change of `lr` acts one update late.
 
-    >>> spec = optim.asgd(0.01, t0=1000)
+    Examples:
+        >>> spec = optim.asgd(0.01, t0=1000)
     """
 
     lr: Hyper = hyperparameter(1e-2)

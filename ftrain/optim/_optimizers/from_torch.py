@@ -36,7 +36,8 @@ class from_torch(Rule):
     The optimizer finds unscaled gradients in `.grad`. If its `step` takes a closure it gets one, which works in any
     grad mode and draws the same random numbers each time. Buffers move once, and an overflow in any call is one skip.
 
-    >>> spec = optim.from_torch(torch.optim.LBFGS, line_search_fn="strong_wolfe")
+    Examples:
+        >>> spec = optim.from_torch(torch.optim.LBFGS, line_search_fn="strong_wolfe")
     """
 
     scope: ClassVar[Literal["external"]] = "external"

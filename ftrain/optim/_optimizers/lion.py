@@ -22,7 +22,8 @@ class lion(Rule):
 
     Its steps are larger than AdamW's: start from a tenth to a third of that `lr`, and raise the decay to match.
 
-    >>> spec = optim.lion(1e-4, weight_decay=1.0, no_decay="*.bias")
+    Examples:
+        >>> spec = optim.lion(1e-4, weight_decay=1.0, no_decay="*.bias")
     """
 
     lr: Hyper = hyperparameter(1e-4)

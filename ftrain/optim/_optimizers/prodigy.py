@@ -32,7 +32,8 @@ class prodigy(GlobalRule):
     `use_bias_correction` multiplies `lr` by Adam's correction, and `decouple=False` adds the decay to the gradient.
     The estimate is `state.opt_state[partition]["d"]`.
 
-    >>> spec = optim.prodigy(ftrain.schedules.cosine(1.0, 0.0, 1000), weight_decay=0.01)
+    Examples:
+        >>> spec = optim.prodigy(ftrain.schedules.cosine(1.0, 0.0, 1000), weight_decay=0.01)
     """
 
     lr: Hyper = hyperparameter(1.0)

@@ -27,7 +27,8 @@ class schedule_free_adamw(Rule):
     `state.params` holds `w`, where gradients are taken. Evaluate and export `x`: `bind(state, averaged=True)` and
     `write_back(state, averaged=True)` give it. `lr` rises linearly over `warmup_steps`, which `info.lr` doesn't show.
 
-    >>> spec = optim.schedule_free_adamw(2.5e-3, warmup_steps=1000)
+    Examples:
+        >>> spec = optim.schedule_free_adamw(2.5e-3, warmup_steps=1000)
     """
 
     lr: Hyper = hyperparameter(2.5e-3)

@@ -34,7 +34,8 @@ class soap(Rule):
     On an accelerator, each rotated leaf forces a host-device sync, to skip the decompositions that are not due. A step
     that uses SOAP can't be differentiated.
 
-    >>> spec = optim.soap(3e-3, precondition_frequency=10)
+    Examples:
+        >>> spec = optim.soap(3e-3, precondition_frequency=10)
     """
 
     scope = "leaf"

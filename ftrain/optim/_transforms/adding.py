@@ -20,7 +20,8 @@ class trace(Rule):
         b = decay * b + g
         g = g + decay * b if nesterov else b
 
-    >>> spec = optim.chain(optim.trace(0.9), optim.clip_by_value(1.0), optim.sgd(0.1))
+    Examples:
+        >>> spec = optim.chain(optim.trace(0.9), optim.clip_by_value(1.0), optim.sgd(0.1))
     """
 
     role = "gradient"
@@ -44,7 +45,8 @@ class add_decayed_weights(Rule):
 
     Before the scaling stages it is an L2 penalty. After them it is decoupled, as in AdamW.
 
-    >>> spec = optim.chain(optim.scale_by_rms(), optim.add_decayed_weights(0.1, no_decay="*.bias"), optim.sgd(1e-3))
+    Examples:
+        >>> spec = optim.chain(optim.scale_by_rms(), optim.add_decayed_weights(0.1, no_decay="*.bias"), optim.sgd(1e-3))
     """
 
     role = "gradient"

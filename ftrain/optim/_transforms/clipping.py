@@ -19,7 +19,8 @@ class clip_by_value(Rule):
 
     An infinite gradient is not clamped. It skips the step, so that a loss scale can back off.
 
-    >>> spec = optim.chain(optim.clip_by_value(1.0), optim.adam(1e-3))
+    Examples:
+        >>> spec = optim.chain(optim.clip_by_value(1.0), optim.adam(1e-3))
     """
 
     role = "gradient"
@@ -33,7 +34,8 @@ class clip_by_value(Rule):
 class clip_by_leaf_norm(Rule):
     """`clip_by_global_norm` for each leaf alone: `g = g * min(1, max_norm / (norm(g) + 1e-6))`.
 
-    >>> spec = optim.chain(optim.clip_by_leaf_norm(1.0), optim.adam(1e-3))
+    Examples:
+        >>> spec = optim.chain(optim.clip_by_leaf_norm(1.0), optim.adam(1e-3))
     """
 
     role = "gradient"
@@ -56,7 +58,8 @@ class adaptive_grad_clip(Rule):
     A unit is one index of the first dimension: an output of a `Linear` or a convolution, or a row of an embedding.
     (JAX keeps the outputs last.) A leaf with at most one dimension above 1 is a single unit.
 
-    >>> spec = optim.chain(optim.adaptive_grad_clip(0.01), optim.sgd(0.1, momentum=0.9))
+    Examples:
+        >>> spec = optim.chain(optim.adaptive_grad_clip(0.01), optim.sgd(0.1, momentum=0.9))
     """
 
     role = "gradient"

@@ -15,7 +15,8 @@ from .._rule import Rule
 class clip_weights(Rule):
     """After the optimizer in a chain: clamp every weight of the partition to `[low, high]`, as in a WGAN's critic.
 
-    >>> spec = optim.chain(optim.rmsprop(5e-5), optim.clip_weights(-0.01, 0.01))
+    Examples:
+        >>> spec = optim.chain(optim.rmsprop(5e-5), optim.clip_weights(-0.01, 0.01))
     """
 
     role = "weights"

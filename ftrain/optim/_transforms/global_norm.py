@@ -22,7 +22,8 @@ class clip_by_global_norm(GlobalRule):
     partition. Clipping is free as the first stage of a chain, since a step computes the norm anyway. After another
     stage, it prevents the chain from being fused.
 
-    >>> spec = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(3e-4))
+    Examples:
+        >>> spec = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(3e-4))
     """
 
     role = "gradient"
@@ -54,7 +55,8 @@ class skip_large_gradients(GlobalRule):
     The skip is atomic. `info.applied` and `info.found_inf` are both false, and the loss scale stays. The norm is that
     of `clip_by_global_norm` in the same place, so put this stage first to judge the norm before clipping.
 
-    >>> spec = optim.chain(optim.skip_large_gradients(100.0), optim.clip_by_global_norm(1.0), optim.adamw(3e-4))
+    Examples:
+        >>> spec = optim.chain(optim.skip_large_gradients(100.0), optim.clip_by_global_norm(1.0), optim.adamw(3e-4))
     """
 
     role = "gradient"

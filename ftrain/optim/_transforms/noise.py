@@ -29,7 +29,8 @@ class add_noise(Rule):
     The noise depends only on `seed`, `t`, the leaf's position in the tree and the element's index in the leaf. So a
     resumed run and all ranks draw the same noise, and no global generator advances. It isn't secure enough for privacy.
 
-    >>> spec = optim.chain(optim.add_noise(0.01, 0.55, seed=0), optim.adam(1e-3))
+    Examples:
+        >>> spec = optim.chain(optim.add_noise(0.01, 0.55, seed=0), optim.adam(1e-3))
     """
 
     role = "gradient"

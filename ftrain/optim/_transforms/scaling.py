@@ -25,7 +25,8 @@ class scale_by_adam(Rule):
         n = m / (1 - b1**t)         # with nesterov, b1 * m / (1 - b1**(t + 1)) + (1 - b1) * g / (1 - b1**t)
         g = n / (sqrt(v / (1 - b2**t) + eps_root) + eps)
 
-    >>> adamw = optim.chain(optim.scale_by_adam(), optim.add_decayed_weights(0.01), optim.sgd(1e-3))
+    Examples:
+        >>> adamw = optim.chain(optim.scale_by_adam(), optim.add_decayed_weights(0.01), optim.sgd(1e-3))
     """
 
     role = "gradient"
@@ -66,7 +67,8 @@ class scale_by_rms(Rule):
 
     With `bias_correction`, the last line uses `v / (1 - decay**t)` at the leaf's update `t`.
 
-    >>> spec = optim.chain(optim.scale_by_rms(0.99), optim.sgd(1e-3, momentum=0.9))
+    Examples:
+        >>> spec = optim.chain(optim.scale_by_rms(0.99), optim.sgd(1e-3, momentum=0.9))
     """
 
     role = "gradient"
@@ -106,7 +108,8 @@ class scale_by_trust_ratio(Rule):
     Both norms count as at least `min_norm`. If either is still 0, or `no_trust` selects the leaf, the gradient passes
     unchanged.
 
-    >>> spec = optim.chain(optim.scale_by_adam(), optim.scale_by_trust_ratio(), optim.sgd(1e-3))
+    Examples:
+        >>> spec = optim.chain(optim.scale_by_adam(), optim.scale_by_trust_ratio(), optim.sgd(1e-3))
     """
 
     role = "gradient"

@@ -23,7 +23,8 @@ class layerwise(Wrapper):
         factors: `{glob: factor}`, where a leaf's first matching glob counts and an unmatched leaf gets 1, or a
             function `(path, leaf) -> factor`, which is called only for the leaves that `spec` trains.
 
-    >>> spec = optim.layerwise(optim.adamw(1e-4), {"embeddings.*": 0.1, "head.*": 10})
+    Examples:
+        >>> spec = optim.layerwise(optim.adamw(1e-4), {"embeddings.*": 0.1, "head.*": 10})
     """
 
     factors: Mapping[str, float] | Callable[[str, Tensor], float]

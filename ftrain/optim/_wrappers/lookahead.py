@@ -19,7 +19,8 @@ class lookahead(After):
 
         w = slow = slow + alpha * (w - slow)
 
-    >>> spec = optim.lookahead(optim.radam(1e-3), k=5, alpha=0.5)
+    Examples:
+        >>> spec = optim.lookahead(optim.radam(1e-3), k=5, alpha=0.5)
     """
 
     k: int = 5

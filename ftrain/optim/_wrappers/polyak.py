@@ -22,7 +22,8 @@ class polyak(Rule):
     applied update of its source, and gets no gradient. It has a float32 master even if it doesn't require grad: in half
     precision a step of `tau = 0.005` would mostly round to nothing. Buffers are not averaged.
 
-    >>> spec = optim.partition({"q": ("q.*", optim.adam(3e-4)), "target": ("target.*", optim.polyak("q", tau=0.005))})
+    Examples:
+        >>> spec = optim.partition({"q": ("q.*", optim.adam(3e-4)), "target": ("target.*", optim.polyak("q", 0.005))})
     """
 
     source: Selector

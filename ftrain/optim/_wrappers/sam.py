@@ -17,7 +17,8 @@ class sam(Wrapper):
     The loss runs twice per step, with the same random numbers. The buffers, `info.loss` and `info.aux` come from the
     first pass, and `info.grad_norm` from the second. An overflow in either pass counts as one skipped step.
 
-    >>> spec = optim.sam(optim.sgd(0.1, momentum=0.9), rho=0.05)
+    Examples:
+        >>> spec = optim.sam(optim.sgd(0.1, momentum=0.9), rho=0.05)
     """
 
     rho: Hyper = hyperparameter(0.05)
