@@ -1,5 +1,11 @@
-"""Trains a small BatchNorm network on handwritten digits in fp16, with two optimizers and the compiled update."""
+"""Trains a small BatchNorm network on handwritten digits in fp16, with two optimizers and the compiled update.
 
+    python examples/digits.py
+
+It ends by checking the accuracy on held-out digits.
+"""
+
+import argparse
 import sys
 import time
 
@@ -45,36 +51,41 @@ def optimizer(steps: int) -> optim.Spec:
 
 
 @torch.no_grad()
-def accuracy(model: nn.Module, data: TensorDataset) -> float:
-    images, labels = data.tensors
+def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
     return (model(images).argmax(1) == labels).float().mean().item()
 
 
-def main(epochs: int = EPOCHS, seed: int = 0) -> None:
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--epochs", type=int, default=EPOCHS)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    args = parser.parse_args(argv)
+
     start = time.perf_counter()
-    torch.manual_seed(seed)
+    torch.manual_seed(args.seed)
     train, held_out = digits()
-    loader, model = DataLoader(train, batch_size=64, shuffle=True, drop_last=True), network()
+    loader, model = DataLoader(train, batch_size=64, shuffle=True, drop_last=True), network().to(args.device)
+    exam = [tensor.to(args.device) for tensor in held_out.tensors]
 
     # The scale starts too high and grows often, so that a run this short shows it backing off and skipping steps.
     scale = ftrain.DynamicScale(init_scale=2.0**20, growth_interval=50)
-    step = make_train_step(loss_fn, optimizer(epochs * len(loader)), "fp16", loss_scale=scale, jit="update")
+    step = make_train_step(loss_fn, optimizer(args.epochs * len(loader)), "fp16", loss_scale=scale, jit="update")
     state = step.init(model)
 
     print(f"Training on {len(train)} digits in fp16, {len(held_out)} held out. The first step compiles the update.")
     print("epoch    loss  loss scale  skipped steps  held-out accuracy", flush=True)
-    for epoch in range(1, epochs + 1):
+    for epoch in range(1, args.epochs + 1):
         total_loss, skipped = 0.0, 0
         for images, labels in loader:
-            state, info = step(state, images, labels)
+            state, info = step(state, images.to(args.device), labels.to(args.device))
             total_loss, skipped = total_loss + info.loss, skipped + info.found_inf
-        with ftrain.bind(state) as current:  # the model with the state's weights, in eval mode
-            score = accuracy(current, held_out)
+        score = step.apply(state, accuracy, *exam)  # the model with the state's weights, in eval mode
         row = f"{epoch:5} {total_loss / len(loader):7.3f} {state.loss_scale:11,.0f} {skipped:14} {score:18.1%}"
         print(row, flush=True)
 
     ftrain.write_back(state)  # from here on `model` is an ordinary trained module
-    score = accuracy(model.eval(), held_out)
+    score = accuracy(model.eval(), *exam)
     print(f"\n{step}\n")
     print(f"Held-out accuracy {score:.1%} after {state.step} steps and {time.perf_counter() - start:.0f} s.")
     if score < TARGET:

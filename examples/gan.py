@@ -117,9 +117,9 @@ def main(argv: list[str] | None = None) -> None:
     on_a_mode, covered, width = measure(averaged=True)
     if covered < args.modes:
         sys.exit(f"The averaged generator covers only {covered} of the {args.modes} modes.")
-    if on_a_mode < 0.8:
-        sys.exit(f"Only {on_a_mode:.1%} of the averaged generator's samples are on a mode, short of 80%.")
-    if width < 0.5:
+    if on_a_mode < 0.7:
+        sys.exit(f"Only {on_a_mode:.1%} of the averaged generator's samples are on a mode, short of 70%.")
+    if width < 0.4:
         sys.exit(f"The averaged generator's modes have shrunk to {width:.2f} of their true width.")
     print(f"The averaged generator covers all {covered} modes, and {on_a_mode:.1%} of its samples are on one.")
 

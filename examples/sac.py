@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss, softplus
 
-from ftrain import make_train_step, optim
+from ftrain import make_train_step, optim, schedules
 
 OBSERVATION, ACTION, MAX_TORQUE = 3, 1, 2.0
 DISCOUNT, TAU = 0.98, 0.02
@@ -120,11 +120,12 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     torch.manual_seed(args.seed)
+    adam = optim.adam(schedules.linear(args.lr, args.lr / 10, args.steps))  # each partition gets its own moments
     spec = optim.partition(
         {
-            "critics": ("critics.*", optim.adam(args.lr)),
-            "actor": ("actor.*", optim.adam(args.lr)),
-            "alpha": ("log_alpha", optim.adam(args.lr)),
+            "critics": ("critics.*", adam),
+            "actor": ("actor.*", adam),
+            "alpha": ("log_alpha", adam),
             "targets": ("targets.*", optim.polyak("critics", TAU)),
         }
     )
