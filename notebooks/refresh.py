@@ -12,6 +12,13 @@ from nbclient import NotebookClient
 
 NOTEBOOKS = sorted(Path(__file__).parent.glob("*.ipynb"))
 
+# peft imports torchao if it is installed, and that logs the paths of the GPU libraries that it couldn't load.
+STARTUP = """
+import logging
+for name in ("torchao", "torch.utils._pytree"):
+    logging.getLogger(name).addFilter(lambda record: record.levelno > logging.WARNING)
+"""
+
 
 def execute(path: Path) -> nbformat.NotebookNode:
     """The notebook with fresh outputs, from this interpreter in an empty folder. A cell that fails raises."""
@@ -21,7 +28,10 @@ def execute(path: Path) -> nbformat.NotebookNode:
         kernel = AsyncKernelManager(kernel_name="python3", kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
         if os.name == "posix":  # no ports for parallel tests to race for
             kernel.transport, kernel.ip = "ipc", f"{folder}/kernel"
+        startup = Path(folder, "startup.py")
+        startup.write_text(STARTUP)
         settings = {
+            "PYTHONSTARTUP": str(startup),
             "IPYTHONDIR": folder,  # not the user's profile
             "MPLBACKEND": "module://matplotlib_inline.backend_inline",
             "PYTHONWARNINGS": "ignore:IProgress not found",  # tqdm's plea for widgets, when transformers imports it
