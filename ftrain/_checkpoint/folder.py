@@ -54,7 +54,7 @@ class Checkpoints:
     ) -> Path | Future[Path]:
         """Save to a file named after `state.step`, then delete earlier checkpoints beyond `keep`.
 
-        Returns the path, or with `wait=False` a `Future` of it, as `ftrain.save` does.
+        The arguments are those of `ftrain.save`. Returns the path, or with `wait=False` a `Future` of it.
         """
         step = int(to_save(state).calls)
         path = self._folder / f"step-{step:08}.safetensors"

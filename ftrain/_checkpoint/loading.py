@@ -1,4 +1,4 @@
-"""`load` and `load_extra`."""
+"""`load` and `load_extra`: open a checkpoint, and choose how much of it to restore."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -39,8 +39,9 @@ def load(
             devices and precision. What is on the meta device goes to the mesh's device, or to torch's default one.
         only_weights: True loads the weights and buffers alone, and a selector only the selected ones. The rest comes
             from `like`: the other leaves, optimizer state, loss scale, count and seed.
-        rename: A function from a saved path to `like`'s, or None to keep it. Or a dict of leaves' or modules' paths.
-            The names that `torch.compile` and `checkpoint_wrapper` add need no mapping, and `rename` doesn't see them.
+        rename: Maps the file's paths to `like`'s. It is a dict `{saved: new}` of leaves' or modules' paths, or a
+            function that returns the new path, or None to keep the saved one. The names that `torch.compile` and
+            `checkpoint_wrapper` add need no mapping, and `rename` doesn't see them.
 
     Raises:
         ValueError: The file is truncated, altered or of a newer format, or doesn't fit `like`.

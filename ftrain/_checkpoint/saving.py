@@ -1,4 +1,4 @@
-"""`save`."""
+"""`save`: writes a state to a checkpoint, at once or in the background."""
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future

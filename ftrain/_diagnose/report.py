@@ -21,6 +21,7 @@ class LeafReport:
     """Statistics of one leaf's gradient."""
 
     reached: bool
+    """Whether the loss gives the leaf a gradient."""
     grad_norm: float = 0.0
     """Unscaled and before clipping."""
     nonfinite: float = 0.0
@@ -48,6 +49,7 @@ class Fault:
     line: str | None
     """The innermost line outside torch, as `file:number`."""
     message: str
+    """All of that in one sentence, which is also `str(fault)`."""
 
     def __str__(self) -> str:
         return self.message
@@ -58,15 +60,22 @@ class Diagnosis:
     """The report on one loss and one batch. It holds Python values only, and no tensors."""
 
     loss: float | None
+    """None if the loss sits out: it returns None, or none of its partitions is active. `leaves` is then empty."""
     loss_scale: float
+    """The scale that the step would multiply the loss by."""
     grad_norm: float
+    """The norm of all the gradients together, unscaled and before clipping."""
     found_inf: bool
     """Whether the step would be skipped for a value that isn't finite."""
     leaves: dict[str, LeafReport]
     """The leaves that this loss trains, by path, worst first."""
     fault: Fault | None
+    """Where a NaN or infinity in the loss or in a gradient came from. None if none was found."""
     largest_scale: float | None
-    """In fp16, the largest scale, among the present one's doublings and halvings, that gives finite gradients."""
+    """In fp16, the largest loss scale with finite gradients, found by doubling or halving `loss_scale`.
+
+    It is `inf` if no scale overflows, and None if every scale does or the step is not in fp16.
+    """
     nonfinite_buffers: tuple[str, ...]
     """The paths of the buffers that the pass turns NaN or infinite."""
     _dtype: torch.dtype
@@ -75,15 +84,16 @@ class Diagnosis:
 
     @property
     def unreached(self) -> tuple[str, ...]:
+        """The paths of the leaves that get no gradient."""
         return tuple(path for path, leaf in self.leaves.items() if not leaf.reached)
 
     @property
     def nonfinite(self) -> tuple[str, ...]:
-        """The leaves whose gradients hold NaN or infinity."""
+        """The paths of the leaves whose gradients hold NaN or infinity."""
         return tuple(path for path, leaf in self.leaves.items() if leaf.nonfinite)
 
     def table(self) -> dict[str, list[Any]]:
-        """Every leaf, as columns that `pandas.DataFrame` takes."""
+        """The fields of every `LeafReport` and its `path`, as a dict of columns that `pandas.DataFrame` takes."""
         fields = {name: [getattr(leaf, name) for leaf in self.leaves.values()] for name in LeafReport.__annotations__}
         return {"path": list(self.leaves), **fields}
 

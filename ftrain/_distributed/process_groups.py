@@ -98,7 +98,7 @@ class ProcessGroups:
     def check_in_sync(self, must_match: Mapping[str, Any], flags: Sequence[int] = (0,), details: Any = ()) -> Any:
         """Raise on every rank if `must_match` differs between ranks or a rank has failed. Returns each flag's maximum.
 
-        Every ftrain call that needs the other ranks begins with `agree` and one flag, so ranks that are in different
+        Every ftrain call that needs the other ranks begins here, with a single flag, so ranks that are in different
         calls meet in this collective and don't hang. `details` spells out, for the error message, the entries of
         `must_match` that are digests.
         """
@@ -110,7 +110,7 @@ class ProcessGroups:
 
     @contextmanager
     def propagate_errors(self, flags: int = 1, first: Callable[[], None] | None = None) -> Iterator[None]:
-        """Wrap code that ends just before `agree`. If the code raises on this rank, `agree` raises on the others."""
+        """Wrap code that ends just before `check_in_sync`, which raises on the other ranks if the code raises here."""
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
@@ -119,7 +119,7 @@ class ProcessGroups:
             raise
 
     def report_failure(self, error: BaseException, flags: int, first: Callable[[], None] | None = None) -> None:
-        """Report `error` to the other ranks by joining their `agree`, which has `flags` flags. `first` runs before."""
+        """Call `first`, then report `error` by joining the other ranks' `check_in_sync`, which has `flags` flags."""
         try:
             if first:
                 first()
@@ -177,7 +177,7 @@ def _flat_rank(axes: Sequence[Any]) -> int:
 
 
 def _disagreement(reports: dict[int, Any]) -> BaseException:
-    """The exception for a failed `agree`. Each rank reports the text of its error, or the values it compared."""
+    """The exception for a failed `check_in_sync`. Each rank reports its error's text, or the values it compared."""
     for rank, report in reports.items():
         if isinstance(report, str) and report.startswith("KeyboardInterrupt:"):
             return RankInterrupted(f"Rank {rank} was interrupted. Every rank has stopped there, and keeps its state.")

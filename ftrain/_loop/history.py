@@ -21,7 +21,7 @@ FETCH_EVERY = 64
 
 
 class History:
-    """What `fit` returns: a row for each step, with its `step`, its `epoch` and what `to_floats` gives of its info.
+    """What `fit` returns: a row for each step, with the columns `step`, `epoch` and those of `to_floats(info)`.
 
     `history["loss"]` is a column, as a NumPy array, and `len(history)` the number of steps.
     """
@@ -55,7 +55,7 @@ class History:
         return values == 1 if self._is_field(name, "applied", "found_inf") else values
 
     def table(self) -> dict[str, NDArray[Any]]:
-        """The columns by name, as `pandas.DataFrame` takes them. NaN stands where a step had no value."""
+        """The columns by name, as `pandas.DataFrame` takes them. A step that had no value has NaN."""
         self._fetch()
         return {name: self[name] for name in self._columns}
 

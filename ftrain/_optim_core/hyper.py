@@ -60,8 +60,13 @@ def hyperparameter(
 ) -> Any:
     """Declare a field of a rule as a hyperparameter: it takes a number, a tensor or a schedule, and obeys `hyper=`.
 
-    It must lie between `low` and `high`, each included if `with_` says so. A tuple as the default makes it a tuple.
-    None as the default makes it optional: while it is None, it is not a hyperparameter.
+    Args:
+        default: Without one, the argument is required. With a tuple, such as Adam's `betas`, the argument is a tuple
+            of that length. With None it is optional, and is not a hyperparameter while it is None.
+        low: The lower bound. A value out of range raises an error.
+        high: The upper bound.
+        with_low: Whether `low` itself is allowed.
+        with_high: Whether `high` itself is allowed.
     """
     return dataclasses.field(default=default, metadata={"range": Range(low, high, with_low, with_high)})
 

@@ -1,1 +1,1 @@
-"""From gradients to the next state: what is decided once, and the engines that carry it out."""
+"""From gradients to the next state: the scalar work, and the backends that apply its result."""

@@ -1,4 +1,11 @@
-"""Optimizers, as frozen dataclasses that describe an update and hold no state."""
+"""Optimizers, as frozen dataclasses that describe an update and hold no state.
+
+In the equations, `w` is one weight tensor, or *leaf*, and `grad` is its gradient. `t` is the number of the leaf's
+update, from 1. A *slot* is optimizer state, and is found at `state.opt_state[partition][slot][path]`.
+
+`no_decay` selects the leaves that get no weight decay. It takes a glob such as `"*.bias"`, or any other selector of
+`partition`. `maximize=True` negates the gradient, as in torch.
+"""
 
 from .._optim_core.hyper import hyperparameter
 from ._compose import chain, frozen, partition

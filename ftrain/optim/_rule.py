@@ -27,8 +27,7 @@ class Rule(Spec, Stage):
     """
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
-        """Reject a torch-style `adam(model.parameters(), lr=...)`, for which `__init__` would give a confusing
-        error."""
+        """Reject a torch-style `adam(model.parameters(), lr=...)`, where `__init__`'s error would confuse."""
         if args and _are_parameters(args[0]):
             raise TypeError(
                 f"{cls.__name__} takes no parameters: a spec only describes the update. Give the model to "

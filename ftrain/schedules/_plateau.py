@@ -57,8 +57,10 @@ class reduce_on_plateau:
             )
 
     def update(self, metric: float | Tensor) -> Self:
-        """Return the instance that follows `metric`. A tensor forces a host-device sync, so don't call this per
-        step."""
+        """Record `metric`, and return a new instance, whose `lr` may be lower.
+
+        A tensor forces a host-device sync, so don't call this at every step.
+        """
         if isinstance(metric, Tensor) and metric.numel() == 1:
             metric = metric.item()
         metric = number(metric, "The metric for reduce_on_plateau")

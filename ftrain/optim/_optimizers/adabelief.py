@@ -24,6 +24,8 @@ class adabelief(Rule):
 
     `eps` is also added under the root, so its default is about Adam's squared. There is no rectification.
 
+    Slots: `exp_avg` (`m`) and `exp_avg_var` (`s`).
+
     Examples:
         >>> spec = optim.adabelief(1e-3, weight_decay=0.01)
     """

@@ -28,6 +28,8 @@ class adafactor(Rule):
 
     `eps` is a pair of plain numbers. The first defaults to the machine epsilon of the master weights.
 
+    Slots: `row_var` (`r`) and `col_var` (`c`), or for a vector `variance` (`v`). Complex leaves raise an error.
+
     Examples:
         >>> spec = optim.adafactor(1e-2)
     """

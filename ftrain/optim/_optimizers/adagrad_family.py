@@ -24,6 +24,8 @@ class adagrad(Rule):
         s = s + g**2                                # from initial_accumulator_value
         w = w - lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
 
+    Slots: `sum` (`s`).
+
     Examples:
         >>> spec = optim.adagrad(0.1, initial_accumulator_value=0.1)
     """
@@ -68,6 +70,8 @@ class rmsprop(Rule):
         w = w - lr * b
 
     Where rounding makes `v - m**2` negative it counts as 0. torch gives NaN there.
+
+    Slots: `square_avg` (`v`), `momentum_buffer` (`b`) unless `momentum` is 0, and `grad_avg` (`m`) if `centered`.
 
     Examples:
         >>> spec = optim.rmsprop(1e-3, momentum=0.9, centered=True)
@@ -121,6 +125,8 @@ class adadelta(Rule):
         d = g * sqrt(u + eps) / sqrt(v + eps)
         u = rho * u + (1 - rho) * d**2
         w = w - lr * d
+
+    Slots: `square_avg` (`v`) and `acc_delta` (`u`).
 
     Examples:
         >>> spec = optim.adadelta(rho=0.95)

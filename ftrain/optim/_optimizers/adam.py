@@ -26,6 +26,8 @@ class adam(Rule):
 
     `bias_correction=False` leaves out both `1 - beta**t`, as Apex's FusedAdam can.
 
+    Slots: `exp_avg` (`m`), `exp_avg_sq` (`v`), and `max_exp_avg_sq` with `amsgrad`.
+
     Examples:
         >>> spec = optim.adam(2e-4, betas=(0.5, 0.999))
     """
@@ -69,6 +71,8 @@ class adam(Rule):
 @dataclass(frozen=True)
 class adamw(adam):
     """`torch.optim.AdamW`: `adam`, with the decay `w = (1 - lr * weight_decay) * w` kept out of the gradient.
+
+    Slots: `exp_avg`, `exp_avg_sq`, and `max_exp_avg_sq` with `amsgrad`.
 
     Examples:
         >>> spec = optim.adamw(3e-4, weight_decay=0.1, no_decay="*.bias")

@@ -24,6 +24,8 @@ class adamax(Rule):
         u = max(beta2 * u, abs(g) + eps)
         w = w - lr * m / (1 - beta1**t) / u
 
+    Slots: `exp_avg` (`m`) and `exp_inf` (`u`).
+
     Examples:
         >>> spec = optim.adamax(2e-3)
     """
@@ -67,6 +69,8 @@ class nadam(Rule):
         p(t) = mu(1) * ... * mu(t)
         n = mu(t + 1) * m / (1 - p(t + 1)) + (1 - mu(t)) * g / (1 - p(t))
         w = w - lr * n / (sqrt(v / (1 - beta2**t)) + eps)
+
+    Slots: `exp_avg` (`m`), `exp_avg_sq` (`v`), and one number for each leaf, `mu_product` (`p`).
 
     Examples:
         >>> spec = optim.nadam(2e-3, weight_decay=0.01, decoupled_weight_decay=True)
@@ -119,6 +123,8 @@ class radam(Rule):
         rho = limit - 2 * t * beta2**t / (1 - beta2**t)
         r = sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
         w = w - lr * m / (1 - beta1**t) * (r * sqrt(1 - beta2**t) / (sqrt(v) + eps) if rho > 5 else 1)
+
+    Slots: `exp_avg` (`m`) and `exp_avg_sq` (`v`).
 
     Examples:
         >>> spec = optim.radam(1e-3)

@@ -27,6 +27,8 @@ class ademamix(Rule):
     Over `slow_warmup_steps` updates, `alpha` rises linearly from 0, and so does the slow mean's half-life from that of
     `beta1`. When training from scratch, set it to the length of the run.
 
+    Slots: `exp_avg` (`m`), `exp_avg_sq` (`v`) and `exp_avg_slow` (`n`).
+
     Examples:
         >>> spec = optim.ademamix(1e-3, weight_decay=0.1, slow_warmup_steps=100_000)
     """

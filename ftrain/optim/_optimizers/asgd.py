@@ -16,7 +16,7 @@ from .._terms import decayed, zeros
 
 @dataclass(frozen=True)
 class asgd(Rule):
-    """`torch.optim.ASGD`: SGD with a falling rate, and in the slot `"ax"` the mean of the weights after update `t0`.
+    """`torch.optim.ASGD`: SGD with a falling rate, which also keeps the mean of the weights after update `t0`.
 
         w = (1 - lambd * eta) * w - eta * (grad + weight_decay * w)         # eta starts at lr
         ax = ax + mu * (w - ax)                                             # mu starts at 1
@@ -24,6 +24,8 @@ class asgd(Rule):
         mu = 1 / max(1, t - t0)
 
     As in torch, each update sets the rate of the next, so a change of `lr` acts one update late.
+
+    Slots: `ax`, the averaged weights, and two numbers for each leaf, `eta` and `mu`.
 
     Examples:
         >>> spec = optim.asgd(0.01, t0=1000)

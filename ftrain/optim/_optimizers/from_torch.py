@@ -36,6 +36,9 @@ class from_torch(Rule):
     The optimizer finds unscaled gradients in `.grad`. If its `step` takes a closure it gets one, which works in any
     grad mode and draws the same random numbers each time. Buffers move once, and an overflow in any call is one skip.
 
+    Slots: the keys of the optimizer's `state[param]`, with `step_` for its `step`. Any other state that it keeps, in
+    attributes or parameter groups, is under `optimizer`.
+
     Examples:
         >>> spec = optim.from_torch(torch.optim.LBFGS, line_search_fn="strong_wolfe")
     """

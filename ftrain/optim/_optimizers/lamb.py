@@ -26,6 +26,8 @@ class lamb(Rule):
 
     A leaf steps by `lr * u` if either norm is 0, or if the selector `no_trust` matches it.
 
+    Slots: `exp_avg` (`m`) and `exp_avg_sq` (`v`).
+
     Examples:
         >>> spec = optim.lamb(2e-3, no_decay="*.bias", no_trust="*.bias")
     """

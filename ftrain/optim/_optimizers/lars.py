@@ -24,6 +24,8 @@ class lars(Rule):
     A leaf has `u = lr * g` if either norm is 0, or if the selector `no_trust` matches it. Unlike `sgd`'s, the momentum
     includes the learning rate, so a leaf keeps moving for a while after `lr` drops to 0.
 
+    Slots: `velocity` (`b`).
+
     Examples:
         >>> vectors = lambda path, leaf: leaf.ndim < 2
         >>> spec = optim.lars(4.8, weight_decay=1e-6, no_decay=vectors, no_trust=vectors)

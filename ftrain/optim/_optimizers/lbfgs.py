@@ -20,6 +20,8 @@ class lbfgs(Spec):
     L-BFGS re-evaluates the loss, so it needs a full step, not an update alone, and it forces host-device syncs.
     `info.loss` is the loss before the first iteration.
 
+    Slots: torch's own, such as `old_dirs` and `old_stps`, which appear with the first step.
+
     Examples:
         >>> step = make_train_step(lambda w: (w - 3).square().sum(), optim.lbfgs(line_search_fn="strong_wolfe"))
         >>> step(step.init(torch.zeros(2)))[0].params

@@ -15,12 +15,14 @@ from .._terms import decay_coefficient, zeros
 
 @dataclass(frozen=True)
 class lion(Rule):
-    """Lion (Chen et al., 2023), which steps by a sign and keeps one slot.
+    """Lion (Chen et al., 2023), which steps by the sign of its momentum.
 
         w = w - lr * (sign(beta1 * m + (1 - beta1) * grad) + weight_decay * w)
         m = beta2 * m + (1 - beta2) * grad
 
     Its steps are larger than AdamW's: start from a tenth to a third of that `lr`, and raise the decay to match.
+
+    Slots: `exp_avg` (`m`).
 
     Examples:
         >>> spec = optim.lion(1e-4, weight_decay=1.0, no_decay="*.bias")

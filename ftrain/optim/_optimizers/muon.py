@@ -33,6 +33,8 @@ class muon(Rule):
     which suits a learning rate tuned for AdamW. The iterations run in `ns_dtype`. torch always uses bfloat16, but
     float32 is faster on a processor without bfloat16 units, and precise enough for meta-gradients.
 
+    Slots: `momentum_buffer` (`b`).
+
     Examples:
         >>> matrices = lambda path, leaf: leaf.ndim == 2
         >>> spec = optim.partition({"matrices": (matrices, optim.muon(0.02)), "rest": (..., optim.adamw(3e-4))})

@@ -30,7 +30,9 @@ class prodigy(GlobalRule):
 
     The arguments and results match the prodigyopt package. `beta3` defaults to `sqrt(beta2)`.
     `use_bias_correction` multiplies `lr` by Adam's correction, and `decouple=False` adds the decay to the gradient.
-    The estimate is `state.opt_state[partition]["d"]`.
+
+    Slots: `exp_avg` (`m`), `exp_avg_sq` (`v`), `s` and `p0` (`w0`, the first weights). The estimate is one number,
+    `state.opt_state[partition]["d"]`, as are `d0`, `d_max`, `d_numerator` (`r`) and the count `estimates`.
 
     Examples:
         >>> spec = optim.prodigy(ftrain.schedules.cosine(1.0, 0.0, 1000), weight_decay=0.01)

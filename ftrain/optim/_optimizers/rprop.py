@@ -23,6 +23,8 @@ class rprop(Rule):
 
     As in torch, `lr` is only the `s` of a leaf's first update. Changing it later has no effect.
 
+    Slots: `prev` (`p`) and `step_size` (`s`).
+
     Examples:
         >>> spec = optim.rprop(0.01, step_sizes=(1e-6, 1.0))
     """

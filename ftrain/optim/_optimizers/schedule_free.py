@@ -27,6 +27,8 @@ class schedule_free_adamw(Rule):
     `state.params` holds `w`, where gradients are taken. Evaluate and export `x`: `bind(state, averaged=True)` and
     `write_back(state, averaged=True)` give it. `lr` rises linearly over `warmup_steps`, which `info.lr` doesn't show.
 
+    Slots: `z`, `exp_avg_sq` (`v`), and three numbers for each leaf, `interpolation`, `lr_max` and `weight_sum`.
+
     Examples:
         >>> spec = optim.schedule_free_adamw(2.5e-3, warmup_steps=1000)
     """

@@ -23,6 +23,8 @@ class sgd(Rule):
         b = momentum * b + (1 - dampening) * g      # b = g on a leaf's first update
         w = w - lr * (g + momentum * b if nesterov else b)
 
+    Slots: `momentum_buffer` (`b`), or none if `momentum` is 0.
+
     Examples:
         >>> spec = optim.sgd(0.1, momentum=0.9, nesterov=True)
     """

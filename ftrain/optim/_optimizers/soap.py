@@ -34,6 +34,9 @@ class soap(Rule):
     On an accelerator, each rotated leaf forces a host-device sync, to skip the decompositions that are not due. A step
     that uses SOAP can't be differentiated.
 
+    Slots: `exp_avg` (`m`), `exp_avg_sq` (`v`), and for each rotated axis a moving average and its eigenvectors: `gram0`
+    and `basis0` (`P`), `gram1` and `basis1` (`Q`), and so on.
+
     Examples:
         >>> spec = optim.soap(3e-3, precondition_frequency=10)
     """

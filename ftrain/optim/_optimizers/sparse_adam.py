@@ -26,6 +26,8 @@ class sparse_adam(Rule):
     Gradients are dense here, so this takes any embedding, and costs a pass over the whole table. It differs from torch
     only on a row that was looked up and got a gradient of exactly 0: torch lets its moments decay and moves it.
 
+    Slots: `exp_avg` (`m`) and `exp_avg_sq` (`v`). Complex leaves raise an error.
+
     Examples:
         >>> spec = optim.partition({"table": ("embed.*", optim.sparse_adam(1e-2)), "rest": (..., optim.adamw())})
     """

@@ -20,6 +20,8 @@ class trace(Rule):
         b = decay * b + g
         g = g + decay * b if nesterov else b
 
+    Slots: `trace.momentum_buffer` (`b`).
+
     Examples:
         >>> spec = optim.chain(optim.trace(0.9), optim.clip_by_value(1.0), optim.sgd(0.1))
     """

@@ -50,10 +50,10 @@ class clip_by_global_norm(GlobalRule):
 
 @dataclass(frozen=True)
 class skip_large_gradients(GlobalRule):
-    """Make the step a skip if the gradient norm is above `max_norm`.
+    """Skip the step if the gradient norm is above `max_norm`.
 
-    The skip is atomic. `info.applied` and `info.found_inf` are both false, and the loss scale stays. The norm is that
-    of `clip_by_global_norm` in the same place, so put this stage first to judge the norm before clipping.
+    The skip is atomic. `info.applied` and `info.found_inf` are both false, and the loss scale stays. The norm is the
+    one that `clip_by_global_norm` would see at this position, so put this stage first to judge it before clipping.
 
     Examples:
         >>> spec = optim.chain(optim.skip_large_gradients(100.0), optim.clip_by_global_norm(1.0), optim.adamw(3e-4))

@@ -25,6 +25,8 @@ class scale_by_adam(Rule):
         n = m / (1 - b1**t)         # with nesterov, b1 * m / (1 - b1**(t + 1)) + (1 - b1) * g / (1 - b1**t)
         g = n / (sqrt(v / (1 - b2**t) + eps_root) + eps)
 
+    Slots: `scale_by_adam.exp_avg` (`m`) and `scale_by_adam.exp_avg_sq` (`v`).
+
     Examples:
         >>> adamw = optim.chain(optim.scale_by_adam(), optim.add_decayed_weights(0.01), optim.sgd(1e-3))
     """
@@ -66,6 +68,8 @@ class scale_by_rms(Rule):
         g = g / sqrt(v + eps) if eps_in_sqrt else g / (sqrt(v) + eps)
 
     With `bias_correction`, the last line uses `v / (1 - decay**t)` at the leaf's update `t`.
+
+    Slots: `scale_by_rms.square_avg` (`v`).
 
     Examples:
         >>> spec = optim.chain(optim.scale_by_rms(0.99), optim.sgd(1e-3, momentum=0.9))

@@ -22,6 +22,8 @@ class ema(After):
     `bind(state, averaged=True)` or `write_back(state, averaged=True)`. For a warm-up, make `decay` a schedule.
     With `buffers=True` it also averages the floating-point buffers of the partition's modules, and copies the others.
 
+    Slots: `ema.average`, beside those of `spec`.
+
     Examples:
         >>> spec = optim.ema(optim.adamw(3e-4), decay=0.999)
     """

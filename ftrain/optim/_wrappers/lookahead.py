@@ -19,6 +19,8 @@ class lookahead(After):
 
         w = slow = slow + alpha * (w - slow)
 
+    Slots: `lookahead.slow`, beside those of `spec`.
+
     Examples:
         >>> spec = optim.lookahead(optim.radam(1e-3), k=5, alpha=0.5)
     """
