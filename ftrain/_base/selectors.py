@@ -7,11 +7,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
 from torch import Tensor, nn
 
 from .. import tree
 from .errors import describe, listing, warn
+from .numbers import is_flag
 from .paths import Index, by_path, dotted_paths
 
 Selector: TypeAlias = Any
@@ -30,7 +30,7 @@ def check_selector(selector: Selector, where: str) -> None:
     if selector is ... or is_predicate or as_globs(selector) is not None:
         return
     for flag in tree.leaves(selector) or [selector]:
-        if not isinstance(flag, bool | np.bool_):
+        if not is_flag(flag):
             raise TypeError(
                 f"The selector of {where} holds {describe(flag)}. A selector is a glob such as 'encoder.*', a list of "
                 "globs, a function (path, leaf) -> bool, a pytree of bools, or `...`."

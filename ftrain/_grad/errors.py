@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+import torch
+
 from .._base.errors import listing
 
 
@@ -15,6 +17,10 @@ class NeedsAutograd(RuntimeError):
 
 class NeedsGuard(BaseException):
     """A pass that ran without the guard can't be shown to be right. No `except Exception` in a hook stops this."""
+
+
+NEVER_RETRIED = (UnsupportedLossError, Warning, MemoryError, torch.OutOfMemoryError)
+"""The errors after which a loss is not run again with another engine, or without vmap."""
 
 
 def weight_was_edited(path: str, how: str) -> UnsupportedLossError:

@@ -9,16 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .._base.containers import map_tensors
+from .._base.containers import map_tensors, tensors_in
 from .._base.errors import first_line, listing
 from .._base.tensors import alias
 from .._state.layout import LossKey
 from .._state.packed import PackedState
 from .._state.streams import Stream
-from .errors import UnsupportedLossError
+from .batched_fields import batched_fields, slice_batch, with_batched_fields
+from .errors import NEVER_RETRIED, UnsupportedLossError
 from .forward import LossOutput
 from .objective import Objective
-from .rows import ExampleBatch, batched_fields, slice_batch, with_batched_fields
+from .rows import ExampleBatch
 from .snapshot import snapshot
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -61,8 +62,7 @@ class Examples:
             try:
                 mapped = [self._mapped(batch, rows, shared, first)]
             except Exception as error:
-                is_final = isinstance(error, UnsupportedLossError | Warning | MemoryError | torch.OutOfMemoryError)
-                if is_final or objective.autodiff == "func":
+                if isinstance(error, NEVER_RETRIED) or objective.autodiff == "func":
                     raise
                 reason = first_line(error)
                 restore()
@@ -87,7 +87,8 @@ class Examples:
                 (with_batched_fields(batch, [value[None] for value in row]), *shared), first, is_mapped=True
             )
             aux_template = evaluation.aux
-            return [] if evaluation.loss is None else [evaluation.loss], evaluation.grads, _tensors_in(aux_template)
+            loss = [] if evaluation.loss is None else [evaluation.loss]
+            return loss, evaluation.grads, tensors_in(aux_template, objects=True)
 
         tensors = [alias(field) for _, field in batched_fields(batch)]
         # vmap has no rule for the CPU's fused attention, and would warn and loop.
@@ -101,17 +102,6 @@ class Examples:
         stream = Stream.of(self.packed, self.key, "example", first)
         arguments = self.packed, self.weights, self.packed.buffers, args, self.wrt, self.scale, stream
         return self.objective.evaluate(*arguments, keeps_buffers=self.keeps_buffers, can_retry=is_mapped)
-
-
-def _tensors_in(aux: Any) -> list[Tensor]:
-    found = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(note, aux, objects=True)
-    return found
 
 
 def _with_tensors(template: Any, tensors: Iterator[Tensor]) -> Any:

@@ -2,11 +2,9 @@
 
 import dis
 
-import torch
-
 from .._base.errors import first_line, is_library
 from .._base.modes import is_transformed
-from .errors import NeedsAutograd, UnsupportedLossError
+from .errors import NEVER_RETRIED, NeedsAutograd
 
 _NO_AUTOGRAD = "A loss that needs the autograd engine can't run inside a torch.func transform."
 
@@ -51,14 +49,11 @@ def _explain_transform_error(error: Exception) -> str | None:
 def may_be_funcs_fault(error: BaseException) -> bool:
     """Whether torch.func may have caused `error`, so that retrying with autograd could help.
 
-    False for `UnsupportedLossError`, warnings, out-of-memory errors, and errors that user code raised explicitly.
+    False for the errors in `NEVER_RETRIED`, and for those that user code raised explicitly.
     """
     if isinstance(error, NeedsAutograd):
         return True
-    if (
-        isinstance(error, UnsupportedLossError | Warning | MemoryError | torch.OutOfMemoryError)
-        or not error.__traceback__
-    ):
+    if isinstance(error, NEVER_RETRIED) or not error.__traceback__:
         return False
     origin = error.__traceback__
     while origin.tb_next:

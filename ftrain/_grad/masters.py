@@ -79,10 +79,10 @@ class Masters:
             is_attribute = func.__name__ == "__get__"  # such as `.grad`
             return result if is_attribute or not result.is_floating_point() else again(self.widened(source))
         if isinstance(result, Tensor) and result.dtype == source.dtype:
-            self.remember(result, source, again)
+            self.follow(result, source, again)
         elif type(result) is tuple:
             for k, part in enumerate(result):
-                self.remember(part, source, partial(lambda k, master: again(master)[k], k))
+                self.follow(part, source, partial(lambda k, master: again(master)[k], k))
         return result
 
     def substitute(self, name: str, args: Sequence[Any]) -> list[Any]:
@@ -117,7 +117,7 @@ class Masters:
             elif (master := self._master_of(weights[i])) is not None:
                 setattr(weights[i], MASTER, master)
 
-    def remember(self, view: Tensor, source: Tensor, make: Callable[[Tensor], Tensor]) -> None:
+    def follow(self, view: Tensor, source: Tensor, make: Callable[[Tensor], Tensor]) -> None:
         """Follow `view`, if `source` is followed."""
         if id(source) in self.ids:
             self.ids.add(id(view))

@@ -1,22 +1,17 @@
 """`Microbatches`: gradient accumulation over the microbatches of a batch."""
 
-import copy
-import dataclasses
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
 from .._base.errors import describe
 from .._base.numbers import check_count
-from .._base.paths import join, register_node
+from .._base.paths import register_node
+from .batched_fields import ambiguous, map_batched
 from .parts import Parts
-
-_SHARED = (str, bytes, int, float, complex, np.generic, type(None), torch.device, torch.dtype)
 
 
 class Microbatches:
@@ -62,19 +57,19 @@ class Microbatches:
         """
         check_count(n, "n", 1)
         lengths: dict[str, int] = {}
-        _map_batched(lambda path, field: lengths.setdefault(path, len(field)) and field, batch, "batch")
+        map_batched(lambda path, field: lengths.setdefault(path, len(field)) and field, batch, "batch")
         if len(set(lengths.values())) != 1 or 0 in lengths.values():
             path_by_length = {length: path for path, length in reversed(lengths.items())}
             cause = (
                 ", ".join(f"{path!r} has {length}" for length, path in reversed(path_by_length.items()))
                 or "it has none"
             )
-            raise _ambiguous(f"The batch's rows are ambiguous: {cause}.")
+            raise ambiguous(f"The batch's rows are ambiguous: {cause}.")
         rows = next(iter(lengths.values()))
         n = min(int(n), rows)
         starts = [k * (rows // n) + min(k, rows % n) for k in range(n + 1)]
         slices = list(map(slice, starts, starts[1:]))
-        microbatches = cls([_map_batched(lambda _, field: field[span], batch, "batch") for span in slices])  # noqa: B023
+        microbatches = cls([map_batched(lambda _, field: field[span], batch, "batch") for span in slices])  # noqa: B023
         microbatches._rows = tuple(span.stop - span.start for span in slices)
         return microbatches
 
@@ -93,69 +88,6 @@ class Microbatches:
 def _check_part(part: Any) -> None:
     if isinstance(part, Microbatches):
         raise TypeError("Microbatches don't nest. Put all the parts in one list, and weigh them with batch_weight.")
-
-
-def _map_batched(function: Callable[[str, Any], Any], node: Any, path: str) -> Any:
-    """Rebuild `node` in the same containers, with `function(path, field)` for each field with a batch dimension."""
-
-    def map_items(items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-        return {key: _map_batched(function, value, join(path, str(key))) for key, value in items}
-
-    if isinstance(node, _SHARED):
-        return node
-    if isinstance(node, Tensor | np.ndarray):
-        return function(path, node) if node.ndim else node
-    if isinstance(node, Mapping):
-        if not isinstance(node, MutableMapping):
-            return map_items(node.items())
-        mapping = copy.copy(node) if isinstance(node, dict) or hasattr(node, "__copy__") else {}
-        for key, value in map_items(node.items()).items():
-            mapping[key] = value
-            if (
-                key in getattr(mapping, "__dict__", ()) and vars(mapping)[key] is node[key]
-            ):  # its items are attributes too
-                vars(mapping)[key] = value
-        return mapping
-    if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        record = copy.copy(node)
-        for name, value in map_items(_fields(node).items()).items():
-            object.__setattr__(record, name, value)
-        return record
-    if isinstance(node, PackedSequence):
-        raise _ambiguous(f"{path!r} is a PackedSequence, whose first dimension is not its sequences.")
-    if isinstance(node, list | tuple) and hasattr(node, "_fields"):
-        return type(node)(*map_items(zip(node._fields, node)).values())
-    if isinstance(node, list | tuple):
-        if not node or not all(_is_example(item) for item in node):
-            return type(node)(map_items(enumerate(node)).values())
-        if isinstance(node, list) or all(isinstance(item, str) for item in node):
-            return function(path, node)
-        raise _ambiguous(f"{path!r} is a tuple of plain values, which may be one for each row or one for all.")
-    raise _ambiguous(f"{path!r} is {describe(node)}, whose rows are unknown.")
-
-
-def _fields(record: Any) -> dict[str, Any]:
-    """A dataclass's fields by name, with any attributes that `__post_init__` added."""
-    names = [field.name for field in dataclasses.fields(record) if hasattr(record, field.name)]
-    return {name: getattr(record, name) for name in names} | getattr(record, "__dict__", {})
-
-
-def _is_example(item: Any) -> bool:
-    """Whether the item of a list is one example's plain data, rather than a field of the batch."""
-    if isinstance(item, Tensor | np.ndarray):
-        return item.ndim == 0
-    if isinstance(item, Mapping):
-        return all(map(_is_example, item.values()))
-    if dataclasses.is_dataclass(item) and not isinstance(item, type):
-        return _is_example(_fields(item))
-    return isinstance(item, _SHARED) or (isinstance(item, list | tuple) and all(map(_is_example, item)))
-
-
-def _ambiguous(cause: str) -> ValueError:
-    return ValueError(
-        f"{cause} split needs every tensor and list to have the batch's rows first. Pass what all rows share as "
-        "another argument of the step, or cut the batch yourself: Microbatches([part, ...])."
-    )
 
 
 def _unflatten(children: dict[str, Any], rows: tuple[int, ...] | None) -> Microbatches:

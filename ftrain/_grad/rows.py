@@ -1,6 +1,6 @@
 """Splits a step's arguments into examples, for per-example gradients. Each row of the first argument is an example."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .._base.containers import map_tensors
 from .._base.numbers import is_integer
-from .microbatches import Microbatches, _map_batched
+from .batched_fields import batched_fields, slice_batch
+from .microbatches import Microbatches
 
 
 class ExampleBatch:
@@ -37,23 +38,6 @@ class ExampleBatch:
                 stop = min(start + (size or count), count)
                 yield slice_batch(microbatch, start, stop), range(offset + start, offset + stop)
             offset += count
-
-
-def batched_fields(batch: Any) -> list[tuple[str, Any]]:
-    """The path and value of each field of `batch` that has a batch dimension."""
-    fields: list[tuple[str, Any]] = []
-    _map_batched(lambda path, field: fields.append((path, field)), batch, "batch")
-    return fields
-
-
-def with_batched_fields(batch: Any, values: Iterable[Any]) -> Any:
-    """Rebuild `batch` with `values` for its batched fields, in the order of `columns`."""
-    remaining = iter(values)
-    return _map_batched(lambda *_: next(remaining), batch, "batch")
-
-
-def slice_batch(batch: Any, start: int, stop: int) -> Any:
-    return _map_batched(lambda _, field: field[start:stop], batch, "batch")
 
 
 def check_chunk_size(size: Any) -> None:

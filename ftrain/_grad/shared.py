@@ -124,7 +124,7 @@ class SharedResults:
 
         `moved` has the masters that SAM or a line search has put in place of the state's.
         """
-        record, moved = self._record(packed, moved, args, number, tracked)
+        record, moved = self._record(moved, args, number, tracked)
         is_recast = self.objectives[key].policy.compute != self.objectives[SHARED].policy.compute
         later = (i for other in self._remaining if other != key for i in self._tracked_by(other))
         graph, is_needed_later = record.graph, not (self.is_split or moved or record.reached.isdisjoint(later))
@@ -157,7 +157,7 @@ class SharedResults:
             del self._packed, self._weights
 
     def _record(
-        self, packed: PackedState, moved: Mapping[int, Tensor], args: Sequence[Any], number: int, tracked: Sequence[int]
+        self, moved: Mapping[int, Tensor], args: Sequence[Any], number: int, tracked: Sequence[int]
     ) -> tuple[_Record, Mapping[int, Tensor]]:
         """The microbatch's record, recomputed if it lacks what a loss needs, and the `moved` masters that it saw."""
         record = self._records[number]

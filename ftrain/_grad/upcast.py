@@ -61,7 +61,7 @@ class Upcast:
         if name in _LOOK_UPS and (dtype := self._half_table(func, name, args, kwargs)):
             rows = _call_in(torch.float32, func, args, {**kwargs, **_dense(kwargs)}).to(dtype)
             if name not in _EMBEDDINGS and args:
-                masters.remember(rows, args[0], lambda master: func(master, *args[1:], **kwargs))
+                masters.follow(rows, args[0], lambda master: func(master, *args[1:], **kwargs))
             return rows
         if name in ("to", "type_as") and len(args) > 1 and id(args[1]) in masters.ids:  # `anchor.to(weight)`
             args = [args[0], args[1].new_empty(0, dtype=torch.float32), *args[2:]]

@@ -81,11 +81,10 @@ class RandomOpRecorder(internals.DispatchMode):
             result = func(*args, **kwargs)
             self.drawn[seed] = signature, _copied(result)
             return result
-        return (
-            self._repeat(func, named, *self.drawn[seed]) if signature == self.drawn[seed][0] else func(*args, **kwargs)
-        )
+        first_signature, result = self.drawn[seed]
+        return self._repeat(func, named, result) if signature == first_signature else func(*args, **kwargs)
 
-    def _repeat(self, func: Any, named: Mapping[str, Any], signature: Any, result: Any) -> Any:
+    def _repeat(self, func: Any, named: Mapping[str, Any], result: Any) -> Any:
         if func is torch.ops.aten.native_dropout.default:
             return named["input"] * result[1] * (0.0 if named["p"] == 1 else 1 / (1 - named["p"])), result[1].clone()
         if not self.same_weights and not func.__name__.startswith(_VALUE_INDEPENDENT):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import tree
-from .._base.containers import map_tensors
+from .._base.containers import map_tensors, tensors_in
 from .._base.interrupts import interruptible
 from .._base.modes import NO_CONTEXT
 from .._modules.mutable_value import split_tensors
@@ -90,8 +90,7 @@ class Trace:
             self._written = list(changed)
             moved = {i: new.frozen[i] for i in new.layout.mutable}
             leaves, self._structure = tree.flatten((moved, [getattr(new, field) for field in _FIELDS[1:-1]], report))
-            self._in_aux: list[Tensor] = []
-            map_tensors(lambda tensor: self._in_aux.append(tensor) or tensor, self._aux, objects=True)  # type: ignore[func-returns-value]
+            self._in_aux = tensors_in(self._aux, objects=True)
             positions = {id(tensor): k for k, tensor in enumerate(tensors)}
             computed = [leaf for leaf in leaves if id(leaf) not in positions]
             positions |= {id(leaf): len(tensors) + k for k, leaf in enumerate(computed)}

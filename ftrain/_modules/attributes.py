@@ -1,7 +1,7 @@
 """Finds the plain attributes that a forward pass has changed, and chooses those that the state carries."""
 
 import types
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 
 from .. import tree
-from .._base import internals
-from .._base.errors import warn
 from .._base.paths import join
 from .._base.tensors import is_readable
 from .model import STOCK, Site
@@ -94,30 +92,6 @@ def changes_in(
             yield Change(position, str(name), join(site.path, str(name)), old, new, is_in_place)
 
 
-def check_tables(sites: Iterable[Site], weights: Sequence[Tensor], assignable: Container[int]) -> None:
-    """Refuse a parameter that a pass has assigned in place of `weights`, and warn of a layer that it has created."""
-    for site in sites:
-        for name, param in internals.parameter_table(site.module).items():
-            i = site.params.get(name)
-            if param is not (None if i is None else weights[i]) and (param is None or i not in assignable):
-                raise RuntimeError(
-                    f"loss_fn assigned the parameter {join(site.path, name)!r}. A step can't keep that: create it "
-                    "before init, make it a buffer, or if it is frozen, name it in mutable=."
-                )
-        known = set(map(id, weights)) if internals.child_table(site.module) != site.children else set()
-        for name, child in internals.child_table(site.module).items() if known else ():
-            if child is not None and any(p.requires_grad and id(p) not in known for p in child.parameters()):
-                warn(
-                    f"The forward pass created the submodule {join(site.path, name)!r}, which the step neither "
-                    "trains nor keeps. Run one forward pass before init."
-                )
-            elif (old := site.children.get(name)) is not None and type(child) is not type(old):
-                warn(
-                    f"The forward pass replaced the submodule {join(site.path, name)!r}, which a step puts back. "
-                    "Replace it between steps, with step.edit(state, fn)."
-                )
-
-
 def sort_changes(
     changes: list[Change], mutable: Mutable, report: PassReport, has_moved_buffer: bool, known_tables: Container[str]
 ) -> tuple[list[Change], list[Change], list[Change]]:
@@ -128,9 +102,8 @@ def sort_changes(
     is carried unasked with the number, as is an attribute that changes along with a buffer.
     """
     tables = {change.path: change for change in changes if _is_table(change, report, known_tables)}
-    has_numbers = any(
-        not change.new_tensors and change.new is not _A_MODE for change in changes
-    )  # such as the table's length, or a count
+    # A number may be the table's length, or a count.
+    has_numbers = any(not change.new_tensors and change.new is not _A_MODE for change in changes)
     is_rebuilt = not (has_moved_buffer or has_numbers or any(table.old_tensors for table in tables.values()))
     carried, rebuilt, put_back = list[Change](), list[Change](), list[Change]()
     for change in changes:

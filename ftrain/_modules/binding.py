@@ -1,7 +1,7 @@
 """Makes modules hold a state's tensors for a while, and puts them back exactly as they were."""
 
 import threading
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from .._base import internals
 from .._base.errors import listing, warn
 from .._base.paths import join
-from .attributes import ABSENT, Change, PassReport, changes_in, check_tables, sort_changes
+from .attributes import ABSENT, Change, PassReport, changes_in, sort_changes
 from .buffers import OVERWRITTEN, attributes_for, check_buffers_are_known, set_attribute, with_ties
 from .hooks import drop_new_hooks, new_hooks
 from .in_place import warn_of_edited_containers, warn_of_shared_memory
@@ -173,7 +173,7 @@ class Binding(Reservation):
         self._changed = changed = self.changed()
         read_first = self._end_watches() if self._watched else []
         if changed:
-            check_tables([self.model.sites[k] for k in sorted(changed)], self._weights, assignable)
+            _check_parameters_and_children([self.model.sites[k] for k in sorted(changed)], self._weights, assignable)
             now, ties = dict(all_buffers(self.model.sites)), self.model.buffer_ties
             buffers: Buffers = {path: b for path, b in now.items() if path not in ties or now.get(ties[path]) is not b}
         else:
@@ -303,3 +303,29 @@ class Binding(Reservation):
             if items is not None and not (replaced_only and self.replacements.dicts[k].get(name) is container):
                 container.clear()
                 (container.extend if type(container) is list else container.update)(items)
+
+
+def _check_parameters_and_children(
+    sites: Iterable[Site], weights: Sequence[Tensor], assignable: Container[int]
+) -> None:
+    """Refuse a parameter that a pass has assigned in place of `weights`, and warn of a layer that it has created."""
+    for site in sites:
+        for name, param in internals.parameter_table(site.module).items():
+            i = site.params.get(name)
+            if param is not (None if i is None else weights[i]) and (param is None or i not in assignable):
+                raise RuntimeError(
+                    f"loss_fn assigned the parameter {join(site.path, name)!r}. A step can't keep that: create it "
+                    "before init, make it a buffer, or if it is frozen, name it in mutable=."
+                )
+        known = set(map(id, weights)) if internals.child_table(site.module) != site.children else set()
+        for name, child in internals.child_table(site.module).items() if known else ():
+            if child is not None and any(p.requires_grad and id(p) not in known for p in child.parameters()):
+                warn(
+                    f"The forward pass created the submodule {join(site.path, name)!r}, which the step neither "
+                    "trains nor keeps. Run one forward pass before init."
+                )
+            elif (old := site.children.get(name)) is not None and type(child) is not type(old):
+                warn(
+                    f"The forward pass replaced the submodule {join(site.path, name)!r}, which a step puts back. "
+                    "Replace it between steps, with step.edit(state, fn)."
+                )

@@ -15,6 +15,9 @@ from .._base.generators import fold_in
 from .marks import marks_of
 from .model import RELEASED, Model
 
+RUN = "run"
+"""The key in `Model.caches` of the model's `Run`."""
+
 
 @dataclass
 class Run:
@@ -26,7 +29,7 @@ class Run:
 
     @classmethod
     def of(cls, model: Model) -> "Run":
-        return model.caches.get("run") or model.caches.setdefault("run", cls())
+        return model.caches.get(RUN) or model.caches.setdefault(RUN, cls())
 
 
 _runs: weakref.WeakKeyDictionary[nn.Module, Run] = weakref.WeakKeyDictionary()

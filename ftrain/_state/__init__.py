@@ -1,1 +1,1 @@
-"""What a `TrainState` holds, how that is packed, and how modules are made to hold it."""
+"""What a `TrainState` holds, how that is packed, and how the user reads and edits it."""

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from .. import tree
 from .._base.errors import describe
-from .._base.generators import fold_in
 from .._base.modes import is_transformed
 from .._base.paths import by_path, mismatch
 from .._base.tensors import CPU, HALF_DTYPES, alias, to_device_async, widest
@@ -24,7 +23,7 @@ from .layout import Layout
 from .loss_scale import ScaleState
 from .narrow import NarrowBuffer, NarrowLeaf, as_seen, check_storable, decoded
 from .packed import PackedState
-from .rounding import int32
+from .rounding import edit_counter
 from .sharding import full_tensor, like_leaf
 from .slots import HALF, WEIGHTS, Key
 
@@ -205,7 +204,7 @@ def _narrow_buffer(base: PackedState, group: FlatGroup, key: Key, values: Sequen
         tensor = _checked(base, i, value, where)
         check_storable(tensor, target.spec, f"{base.layout.paths[i]!r} in {where}")
         before = old.stored_leaves[k] if isinstance(old, NarrowBuffer) else None
-        target.fill_with_edit(tensor, before, int32(fold_in(base.seed, base.calls, "edit", i)))
+        target.fill_with_edit(tensor, before, edit_counter(base.seed, base.calls, i))
     return new
 
 

@@ -6,6 +6,7 @@ Every backend computes the same numbers, and none needs a generator. They must s
 import torch
 from torch import Tensor
 
+from .._base.generators import fold_in
 from .slots import BLOCK
 
 LEAF_STRIDE = 0x9E3779B9
@@ -15,6 +16,11 @@ _MULTIPLIER = 0x915F77F5
 
 def int32(value: int) -> int:
     return (value + (1 << 31)) % (1 << 32) - (1 << 31)
+
+
+def edit_counter(seed: int | Tensor, calls: int | Tensor, leaf_id: int) -> int:
+    """The counter that rounds the user's edit of a narrow leaf, in a state with this seed and step."""
+    return int32(fold_in(seed, calls, "edit", leaf_id))
 
 
 def counters(row_counters: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ _SLOT_CODECS: Mapping[tuple[int, SlotKind], Codec] = {
 }
 
 
-def narrow_buffers(
+def narrow_specs(
     policy: Policy, resolved: ResolvedSpec, leaf: Leaf, partitions: tuple[str, ...]
 ) -> tuple[tuple[Key, SlotSpec], ...]:
     """The value of `Leaf.narrow` for a leaf in `partitions`. A rule that needs whole leaves keeps all of it wide."""

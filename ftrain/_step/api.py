@@ -27,6 +27,7 @@ from .._state.loss_scale import DynamicScale, as_loss_scale
 from .._state.train_state import ModelT, ParamsT, TrainState
 from ..optim import Spec
 from ..optim._spec import resolve_spec
+from .checks import check_per_example_grad
 from .config import StepConfig
 from .driver import Driver
 from .edit import edit_state
@@ -328,10 +329,7 @@ class TrainStep(Driver, Generic[InfoT]):
         """
         with defer_sigint(), step_modes():
             packed, _ = self._open(state)
-            if self._config.shared is not None:
-                raise ValueError("per_example_grad can't use shared=. Make a step whose loss calls that function.")
-            if packed.layout.shard_specs:
-                raise ValueError("per_example_grad needs whole weights, and this state's are spread over the ranks.")
+            check_per_example_grad(self._config, packed.layout)
             return of_examples(
                 self._config, packed, self._loss_grads((batch, *args), packed, Controls({}, {})), chunk_size
             )

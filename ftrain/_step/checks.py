@@ -1,4 +1,4 @@
-"""What a step refuses inside a transform, on a `fully_shard` model, and as an update alone."""
+"""What a step refuses inside a transform, on a `fully_shard` model, in `update` and in `per_example_grad`."""
 
 import torch
 
@@ -92,3 +92,10 @@ def check_update_alone(config: StepConfig, controls: Controls) -> None:
                     f"The losses {listing([owners[name], loss.key])} both train {name!r}, so update would apply its "
                     "gradients twice. Take a whole step, or make a step of each loss."
                 )
+
+
+def check_per_example_grad(config: StepConfig, layout: Layout) -> None:
+    if config.shared is not None:
+        raise ValueError("per_example_grad can't use shared=. Make a step whose loss calls that function.")
+    if layout.shard_specs:
+        raise ValueError("per_example_grad needs whole weights, and this state's are spread over the ranks.")

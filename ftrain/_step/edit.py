@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from .. import tree
 from .._base.errors import warn
-from .._base.generators import fold_in
 from .._base.interrupts import defer_sigint
 from .._base.modes import is_transformed, step_modes
 from .._base.tensors import address
@@ -17,13 +16,13 @@ from .._modules.marks import mark_modules
 from .._modules.model import WRITTEN_AT, Model
 from .._modules.mutable_value import MutableValue
 from .._modules.reservations import is_bound
-from .._modules.runs import Run
+from .._modules.runs import RUN, Run
 from .._modules.saved import SavedModules
 from .._optim_core.resolved import Partition
 from .._state.layout import Layout
 from .._state.narrow import NarrowLeaf, check_storable
 from .._state.packed import PackedState
-from .._state.rounding import int32
+from .._state.rounding import edit_counter
 from .._state.slots import WEIGHTS
 from .._state.train_state import TrainState, check_state
 from .._state.write_back import write_to_modules
@@ -61,7 +60,7 @@ class _Edited(Migration):
     def __init__(self, config: StepConfig, state: TrainState, params: Any, before: Mapping[int, Tensor]) -> None:
         self.before = before
         super().__init__(state, params)
-        self.model.caches["run"] = Run()  # the modules hold its first weights
+        self.model.caches[RUN] = Run()  # the modules hold its first weights
         self.changed = {i for i in self.old_leaf_ids if not self._keeps_values(i, self.old_leaf_ids[i])}
         self.weight_copies = {name: _weight_copies(partition) for name, partition in config.resolved.kept.items()}
         self.fixed -= {i for i, tensor in enumerate(self.given) if tensor.requires_grad}
@@ -74,7 +73,7 @@ class _Edited(Migration):
         if isinstance(buffer, MutableValue) and (name := path.rpartition(".")[2]) in vars(module):
             self.buffers[path] = MutableValue.of(vars(module)[name], path)
 
-    def warn_of_losses(self) -> None:
+    def warn_of_lost_values(self) -> None:
         """The edit was made on the state's values, and all of it is taken."""
 
     def on_restart(self, name: str) -> None:
@@ -96,9 +95,7 @@ class _Edited(Migration):
             if spec := dict(layout.leaves[i].narrow).get(WEIGHTS):  # rounding to nearest would undo a small edit
                 check_storable(values[i].detach(), spec, f"The edited weight {layout.paths[i]!r}")
                 stored = NarrowLeaf.empty(layout.leaves[i], spec, values[i].device)
-                stored.fill_with_edit(
-                    values[i].detach(), None, int32(fold_in(self.old.seed, self.old.calls, "edit", i))
-                )
+                stored.fill_with_edit(values[i].detach(), None, edit_counter(self.old.seed, self.old.calls, i))
                 values[i] = stored.decode()
         return values
 

@@ -38,7 +38,7 @@ from .._state.train_state import TrainState
 from .._state.unfilled import RECIPE, Recipe, unfilled_paths
 from .checks import check_fully_sharded, check_wide
 from .config import StepConfig
-from .first_buffers import first_buffers
+from .first_flat_buffers import first_flat_buffers
 from .layout import first_scales, lay_out
 from .migrate import Migration
 
@@ -84,7 +84,7 @@ def build_state(config: StepConfig, old: Migration | None, params: Any, seed: in
             partial(_initial_packed_state, config), None if mesh is None else mesh.device_type
         )
     if old:
-        old.warn_of_losses()
+        old.warn_of_lost_values()
         packed = old.into(packed)
     packed = packed if seed is None else replace(packed, seed=int(seed) % 2**63)
     _warn_of_eval_mode(layout)
@@ -126,7 +126,8 @@ def _initial_packed_state(
     groups = layout.groups(devices)
     scalar_device = groups[0].device
     flat_buffers = {
-        group: first_buffers(config.resolved, group, [alias(tensors[i]) for i in group.leaf_ids]) for group in groups
+        group: first_flat_buffers(config.resolved, group, [alias(tensors[i]) for i in group.leaf_ids])
+        for group in groups
     }
     masters = {i: w for group in groups for i, w in zip(group.leaf_ids, flat_buffers[group][WEIGHTS].stored_leaves)}
     for i, weight in () if is_transformed() else masters.items():

@@ -19,7 +19,7 @@ from .._state.named import absorb
 from .._state.packed import PackedState
 from .._state.sharding import to_local
 from .._state.train_state import TrainState
-from .._state.widths import narrow_buffers
+from .._state.widths import narrow_specs
 from .config import StepConfig
 
 
@@ -118,7 +118,7 @@ def _for_precision(config: StepConfig, layout: Layout, tensors: Sequence[Tensor]
     low = half_leaves(config.policy, layout, tensors)
     halved = [replace(leaf, half=config.policy.compute if i in low else None) for i, leaf in enumerate(layout.leaves)]
     leaves = tuple(
-        replace(leaf, narrow=narrow_buffers(config.policy, config.resolved, leaf, layout.partitions_of.get(i, ())))
+        replace(leaf, narrow=narrow_specs(config.policy, config.resolved, leaf, layout.partitions_of.get(i, ())))
         for i, leaf in enumerate(halved)
     )
     optimizers = {

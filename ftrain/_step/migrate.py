@@ -19,7 +19,7 @@ from .._modules.marks import marks_of
 from .._modules.model import RELEASED, WRITTEN_AT, Model, read_model
 from .._modules.mutable_value import Buffers
 from .._modules.reservations import is_bound
-from .._modules.runs import Run
+from .._modules.runs import RUN, Run
 from .._optim_core.fused_chain import COUNT, STEP
 from .._state.averages import carried_buffer_averages
 from .._state.buffer_averages import SLOT
@@ -66,7 +66,7 @@ class Migration:
                 self.model.original_tensors[i] = original
         # A released parameter has lost its shape, so read the shapes again from the state's weights.
         self.model = replace(self.model, shapes=tuple(tensor.shape for tensor in self.given))
-        self.model.caches.update({WRITTEN_AT: old_model.caches.get(WRITTEN_AT, 0), "run": Run.of(old_model)})
+        self.model.caches.update({WRITTEN_AT: old_model.caches.get(WRITTEN_AT, 0), RUN: Run.of(old_model)})
         self._new_buffers = set[str]()
         """The old paths of the buffers for which the module's value is taken."""
         module_paths = {id(site.module): site.path for site in self.model.sites}
@@ -157,7 +157,7 @@ class Migration:
     def on_restart(self, name: str) -> None:
         """Called for a partition whose optimizer needs whole leaves, and whose state no longer fits them."""
 
-    def warn_of_losses(self) -> None:
+    def warn_of_lost_values(self) -> None:
         """Warn of a trained weight that starts again from the module's values, and of edits that the state ignores."""
         old_model, kept = self.old.layout.model, set(self.old_leaf_ids.values())
         new = set(_attributes(self.model, self.model.owners.keys() - self.old_leaf_ids.keys()).values())

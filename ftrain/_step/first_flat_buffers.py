@@ -16,7 +16,7 @@ from .._state.narrow import NarrowBuffer, encode_rows, row_spans
 from .._state.slots import WEIGHTS, Key
 
 
-def first_buffers(resolved: ResolvedSpec, group: FlatGroup, tensors: Sequence[Tensor]) -> dict[Key, FlatBuffer]:
+def first_flat_buffers(resolved: ResolvedSpec, group: FlatGroup, tensors: Sequence[Tensor]) -> dict[Key, FlatBuffer]:
     if group.narrow:
         return _narrow(resolved, group, tensors)
     if is_transformed():  # nothing is packed under a transform, so the copy below wouldn't cast
