@@ -91,8 +91,8 @@ def checksum(tensors: Iterable[Tensor]) -> str:
     return f"{value:08x}"
 
 
-def filled(descriptor: int, targets: Sequence[tuple[int, memoryview]]) -> list[str | None]:
-    """Read each `(offset, target)` from a file, in parallel. Returns each CRC-32, or None if the file ends early."""
+def read_in_parallel(descriptor: int, targets: Sequence[tuple[int, memoryview]]) -> list[str | None]:
+    """Read each `(offset, target)` from a file. Returns each CRC-32, or None if the file ends early."""
 
     def fill(job: tuple[int, memoryview]) -> str | None:
         (start, target), done, value = job, 0, 0

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from .._base.errors import listing
 from .._base.tensors import CPU
-from .chunks import CHUNK_BYTES, Checksums, chunks, filled, is_bare, memory, split
+from .chunks import CHUNK_BYTES, Checksums, chunks, is_bare, memory, read_in_parallel, split
 from .held import open_held
 from .limits import DEEPEST, REMEDY, count_items, excess
 
@@ -167,7 +167,7 @@ class Reader:
     def verify(self) -> None:
         """Finish the deferred reads, and check every tensor read so far against its checksum."""
         waiting, self._waiting = self._waiting, []
-        found = filled(self._file.fileno(), [(self.tensors[key].start, target) for key, target in waiting])
+        found = read_in_parallel(self._file.fileno(), [(self.tensors[key].start, target) for key, target in waiting])
         sums = [*zip((key for key, _ in waiting), found), *((key, self._sums[at]) for at, key in self._read.items())]
         if short := [key for key, crc32 in sums if crc32 is None]:
             raise self._damaged(f"was truncated while {short[0]!r} was being read")

@@ -12,7 +12,7 @@ from .._base.selectors import Selector
 from .._distributed.process_groups import ProcessGroups
 from .._state.packed import PackedState
 from .._state.unfilled import RECIPE, Recipe, unfilled_paths
-from .attributes import read_attributes, without_attributes
+from .attributes import read_attributes
 from .container import Reader
 from .match import Match
 from .narrow import read_wide
@@ -23,17 +23,17 @@ from .weights import chosen_paths
 def filled(
     reader: Reader, like: PackedState, selector: Selector, process_groups: ProcessGroups | None, device: torch.device
 ) -> PackedState:
-    """`selector` is `only_weights`. What it leaves out may stay unfilled, for another file."""
+    """Fill `like` from the file. What `selector`, which is `only_weights`, leaves out may stay unfilled."""
     recipe = _recipe(like)
     device = torch.empty(0, device=recipe.device_type or ("cpu" if device.type == "meta" else device)).device
     if selector is False:
-        Match(reader, without_attributes(like), None, is_quiet=True)  # any error comes before the memory is taken
+        match = Match(reader, like, None)  # any error comes before the memory is taken
         zeros = [w.new_zeros((), device=device).expand(w.shape) if w.is_meta else w for w in like.weights()]
         blank = recipe.build(like.layout, zeros, _with_real_buffers(like, like.buffers, device).buffers)
-        return whole_state(reader, blank, overwrites=True)
-    chosen = chosen_paths(reader, without_attributes(like), selector, process_groups)
+        return whole_state(match.onto(blank), overwrites=True)
+    chosen = chosen_paths(reader, like, selector, process_groups)
     like = _with_real_buffers(like, chosen[1], device)
-    match, weights = Match(reader, without_attributes(like), chosen), list(like.weights())
+    match, weights = Match(reader, like, chosen), list(like.weights())
     for i, entry in match.weights.items():
         if entry["value"]:
             full, shard_spec = read_wide(reader, entry["value"]), like.layout.shard_specs.get(i)

@@ -21,6 +21,7 @@ from .background import wait_for_writer
 from .container import ForeignError, Reader, opened
 from .filling import filled
 from .limits import DEEPEST
+from .match import Match
 from .names import Names, Rename
 from .published import PublishedReader
 from .restore import whole_state
@@ -64,7 +65,7 @@ def load(
         if unfilled_paths(packed):
             return TrainState._of(filled(reader, packed, only_weights, process_groups, default_device))
         if only_weights is False:
-            return TrainState._of(whole_state(reader, packed))
+            return TrainState._of(whole_state(Match(reader, packed, None)))
         return TrainState._of(weights_alone(reader, packed, only_weights, process_groups))
 
 

@@ -1,5 +1,6 @@
 """Matches a checkpoint's entries to the leaves of `like`, using only the header, and reports any mismatch."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from math import prod
@@ -13,6 +14,7 @@ from .._base.paths import by_path
 from .._state.layout import Layout
 from .._state.packed import PackedState
 from ..optim._optimizers.torch_state import EXTRA
+from .attributes import without_attributes
 from .container import Reader, named_dtype
 from .description import buffer_names
 from .values import decode, fingerprint, outline
@@ -37,14 +39,10 @@ class Match:
     """
 
     def __init__(
-        self,
-        reader: Reader,
-        like: PackedState,
-        chosen: tuple[Collection[str], Collection[str]] | None,
-        *,
-        is_quiet: bool = False,
+        self, reader: Reader, like: PackedState, chosen: tuple[Collection[str], Collection[str]] | None
     ) -> None:
-        self.reader, self.like, self.layout, self.is_whole = reader, like, like.layout, chosen is None
+        self.reader, self.layout, self.is_whole = reader, like.layout, chosen is None
+        self.like = without_attributes(like)
         self._mismatches: dict[str, list[str]] = defaultdict(list)
         self._warnings: list[str] = []
         self.weights = self._weights(self.layout.paths if chosen is None else set(chosen[0]))
@@ -67,8 +65,14 @@ class Match:
             f"{listing(reader.tensors)}."
         )
         self._check_left_out()
-        for message in () if is_quiet else self._warnings:
+        for message in self._warnings:
             warn(message)
+
+    def onto(self, like: PackedState) -> "Match":
+        """This match, for another state with the same layout, slots and buffers."""
+        match = copy.copy(self)
+        match.like = without_attributes(like)
+        return match
 
     def _raise_mismatches(self, remedy: str) -> None:
         if self._mismatches:

@@ -16,7 +16,7 @@ from .container import Source, in_file_order
 T = TypeVar("T")
 
 
-def on_first(
+def on_first_rank(
     process_groups: ProcessGroups | None,
     packed: PackedState,
     consume: Callable[[Mapping[str, Source]], T],
@@ -43,15 +43,13 @@ def on_first(
             produce(pending[0])
 
 
-def told_to_all(process_groups: ProcessGroups | None, write: Callable[[], object]) -> Callable[[], object]:
-    """`write` for a thread of each rank. The first rank calls it, and the others wait to hear how that ended."""
+def broadcasting_errors(process_groups: ProcessGroups | None, write: Callable[[], object]) -> Callable[[], object]:
+    """Wrap `write` for each rank's saving thread. The first rank calls it, and the others raise if it failed."""
     if process_groups is None:
         return write
     ranks = process_groups.all_gather_object(process_groups.is_first)
-    first, group = (
-        next(rank for rank, is_first in ranks.items() if is_first),
-        _side_group(tuple(ranks), dist.group.WORLD),
-    )
+    first = next(rank for rank, is_first in ranks.items() if is_first)
+    group = _side_group(tuple(ranks), dist.group.WORLD)
 
     def tell(failure: str | None) -> None:
         with suppress(RuntimeError, ValueError):  # the others have exited, which does the file no harm
@@ -76,5 +74,8 @@ def told_to_all(process_groups: ProcessGroups | None, write: Callable[[], object
 
 @cache
 def _side_group(ranks: tuple[int, ...], world: Any) -> Any:
-    """A process group that only the saving threads use, so that their messages can't cross a step's."""
+    """A process group that only the saving threads use, so that their messages can't cross a step's.
+
+    `world` is only part of the cache key: a group doesn't outlive `destroy_process_group`.
+    """
     return dist.new_group(list(ranks), backend="gloo", use_local_synchronization=True)

@@ -16,7 +16,7 @@ from .._state.narrow import NarrowBuffer, NarrowLeaf, check_storable
 from .._state.packed import PackedState
 from .._state.sharding import ShardSpec, is_dtensor
 from .._state.slots import WEIGHTS, Key
-from .attributes import read_attributes, without_attributes
+from .attributes import read_attributes
 from .chunks import chunks
 from .container import Reader, dtype_name, named_dtype
 from .extra_state import check_extra_state
@@ -25,16 +25,16 @@ from .narrow import read_as_stored, read_wide
 from .values import Node, decode, outline, parts, read_tensor
 
 
-def whole_state(reader: Reader, like: PackedState, *, overwrites: bool = False) -> PackedState:
+def whole_state(match: Match, *, overwrites: bool = False) -> PackedState:
     """Load the full state: weights, buffers, optimizer state, loss scales, step and seed.
 
-    With `overwrites`, nobody else has `like`, and its flat buffers take the values.
+    With `overwrites`, nobody else has `match.like`, and its flat buffers take the values.
     """
+    reader, like, layout, description = match.reader, match.like, match.layout, match.reader.description
 
     def target_of(group: FlatGroup, key: Key) -> FlatBuffer:
         return like.flat_buffers[group][key].packed() if overwrites else empty_buffer(group, key)
 
-    match, layout, description = Match(reader, without_attributes(like), None), like.layout, reader.description
     flat_buffers = {
         group: {WEIGHTS: read_weights(match, group, target_of(group, WEIGHTS))} for group in like.flat_buffers
     }
@@ -156,12 +156,15 @@ def _read_like(match: Match, node: Node, old: Tensor) -> Tensor:
         new = read_wide(match.reader, node).to(old.device, old.dtype)
     else:
         new = read_tensor(match.reader, node, old.device, old.dtype)
-    before, after = parts(old) or {}, parts(new) or {}
-    is_same = [component.shape for component in before.values()] == [
-        component.shape for component in after.values()
-    ] and all(bytes(a) == bytes(b) for pair in zip(before.values(), after.values()) for a, b in zip(*map(chunks, pair)))
     is_expanded = old.layout == torch.strided and 0 in old.stride()
-    return old if is_same and old.layout == new.layout and not is_expanded else new
+    return old if _have_same_bytes(old, new) and old.layout == new.layout and not is_expanded else new
+
+
+def _have_same_bytes(old: Tensor, new: Tensor) -> bool:
+    before, after = ([*(parts(tensor) or {}).values()] for tensor in (old, new))
+    if [tensor.shape for tensor in before] != [tensor.shape for tensor in after]:
+        return False
+    return all(bytes(a) == bytes(b) for pair in zip(before, after) for a, b in zip(*map(chunks, pair)))
 
 
 def _unpacked_slots(match: Match, name: str, saved: Entry) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from .arguments import PathLike, current, file_path
 from .atomic import replacing
 from .container import Source, as_json, header_size, in_file_order, write
 from .description import describe_state
-from .ranks import on_first, told_to_all
+from .ranks import broadcasting_errors, on_first_rank
 
 
 @overload
@@ -74,10 +74,10 @@ def save_and_then(
         description, sources, version = describe_state(packed, extra, bool(frozen))
         text = as_json(description)
         if wait:
-            on_first(process_groups, packed, partial(_write, target, text, version, check_whole), sources)
+            on_first_rank(process_groups, packed, partial(_write, target, text, version, check_whole), sources)
         else:
             header_size(text, sources, version)
-            copies = on_first(process_groups, packed, _copied, sources)
+            copies = on_first_rank(process_groups, packed, _copied, sources)
         if not wait or (process_groups and not process_groups.is_first):  # `_write` has checked, before its rename
             check_whole()
     saving = None
@@ -85,7 +85,7 @@ def save_and_then(
         then()
     else:
         job = partial(_write, target.absolute(), text, version, lambda: None, copies) if copies else lambda: None
-        saving = background.start(partial(_in_turn, [told_to_all(process_groups, job), then], target))
+        saving = background.start(partial(_in_turn, [broadcasting_errors(process_groups, job), then], target))
     if state._dropped_successor():
         warn(
             "This state was donated to a step (donate=True) whose result was dropped, perhaps by a Ctrl-C. That result "

@@ -34,8 +34,8 @@ _AVERAGES = ("ema.average", "lookahead.slow", "z")
 def weights_alone(
     reader: Reader, like: PackedState, selector: Selector, process_groups: ProcessGroups | None
 ) -> PackedState:
-    chosen = chosen_paths(reader, without_attributes(like), selector, process_groups)
-    match = Match(reader, without_attributes(like), chosen)
+    chosen = chosen_paths(reader, like, selector, process_groups)
+    match = Match(reader, like, chosen)
     flat_buffers = {group: dict(group_buffers) for group, group_buffers in like.flat_buffers.items()}
     for group, group_buffers in flat_buffers.items():
         if not match.weights.keys().isdisjoint(group.leaf_ids):
@@ -60,6 +60,7 @@ def chosen_paths(
 ) -> tuple[set[str], set[str]]:
     """The paths of the selected leaves and buffers. A pytree of bools selects the buffers under its true branches."""
     check_selector(selector, "only_weights")
+    like = without_attributes(like)
     index, buffers = like.layout.model.index, _buffers(reader, like)
     weights = like.weights_to_select({})
     flags = by_path(selector)
