@@ -13,6 +13,7 @@ from .. import tree
 from .._base import internals
 from .._base.containers import tensors_in
 from .._base.graph import nodes_beneath
+from .._display.short_repr import dtype_name
 from .._modules.model import Model
 from .callsite import Call, Watch, flaw
 from .report import Fault
@@ -74,7 +75,7 @@ class BackwardWatch(Watch):
     ) -> None:
         for (target, is_leaf), grad in zip(targets, grad_inputs):
             if not self.fault and (kind := flaw(grad)):
-                dtype = str(grad.dtype).removeprefix("torch.")
+                dtype = dtype_name(grad.dtype)
                 message = f"The backward pass fails at {call}, whose gradient has {kind} in {dtype}."
                 origin = self.origins.get(node_id) if any(map(flaw, grad_outputs)) else None
                 origin = self.origins.setdefault(target, origin or call.fault("backward", message))

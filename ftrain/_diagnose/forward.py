@@ -14,6 +14,7 @@ from .. import tree
 from .._base import internals
 from .._base.containers import OPAQUE, attributes, tensors_in
 from .._base.tensors import address
+from .._display.short_repr import dtype_name
 from .._grad.in_place import edits_first_argument
 from .._grad.microbatches import Microbatches
 from .._modules.model import Model, all_buffers
@@ -93,7 +94,7 @@ class ForwardWatch(Watch):
     ) -> Origin:
         """The origin of a non-finite output that `call` itself produced."""
         with internals.outside_modes():
-            dtype = str(output.dtype).removeprefix("torch.")
+            dtype = dtype_name(output.dtype)
             bounds = [
                 end for tensor in inputs if tensor.is_floating_point() and tensor.numel() for end in extremes(tensor)
             ]

@@ -66,7 +66,7 @@ class DistributedStep(Comm):
     structure: Mapping[str, Any]
     """From `step_structure`."""
     digests: Mapping[str, int]
-    """Of that, and of whatever else must be the same on every rank and is too long to send."""
+    """Digests of `structure`, and of whatever else must be the same on every rank and is too long to send."""
     must_match: Mapping[str, Tensor] = field(default_factory=dict)
     """Values on the device that `reduce_norm` compares across the ranks."""
 
@@ -81,7 +81,7 @@ class DistributedStep(Comm):
 
     def check_in_sync(self, call: str, packed: PackedState, controls: Controls) -> Comm:
         paths, values, _ = tree.flatten_with_path(controls.overrides)
-        facts = {
+        must_match = {
             "the call": call,
             "the number of the step": packed.calls,
             "active": {name: True if flag is None else "a tensor" for name, flag in controls.toggles.items()},
@@ -90,7 +90,8 @@ class DistributedStep(Comm):
         }
         process_groups = self.collectives.process_groups
         with phase("collectives"):
-            (is_new,) = process_groups.check_in_sync(facts, [not self.collectives.is_synced(packed)], self.structure)
+            may_differ = not self.collectives.is_synced(packed)
+            (is_new,) = process_groups.check_in_sync(must_match, [may_differ], self.structure)
             if not is_new or call in ("step.grad", "step.value_and_grad"):
                 return self
             return replace(self, must_match={"the weights or slots": differs_across_ranks(process_groups, packed)})
@@ -127,7 +128,7 @@ def propagate_errors(mesh: Any, layout: Layout) -> AbstractContextManager[Any]:
 
 def step_structure(resolved: ResolvedSpec, layout: Layout, options: Mapping[str, Any]) -> dict[str, Any]:
     """All that decides which collectives a step makes and what they mean, keyed by the words to report it in."""
-    facts: dict[str, Any] = {
+    structure: dict[str, Any] = {
         f"the leaf {path!r}": f"number {i}, {leaf.dtype} {leaf.full_shape} in {[*layout.partitions_of.get(i, ())]}"
         + f", copied to {leaf.half}" * bool(leaf.half)
         + "".join(f", {name} in {spec.bits} bits" for (_, name), spec in leaf.narrow)
@@ -135,8 +136,12 @@ def step_structure(resolved: ResolvedSpec, layout: Layout, options: Mapping[str,
     }
     for name in resolved.kept:
         for k, (_, stage) in enumerate(stages_of(resolved, name)):
-            facts |= {f"{path} in stage {k} of {name}": value for path, value in _numbers(stage).items()}
-    return facts | {"the partitions": repr((layout.optimizers, layout.storage)), "the losses": layout.losses, **options}
+            structure |= {f"{path} in stage {k} of {name}": value for path, value in _numbers(stage).items()}
+    return structure | {
+        "the partitions": repr((layout.optimizers, layout.storage)),
+        "the losses": layout.losses,
+        **options,
+    }
 
 
 def _numbers(stage: Any) -> dict[str, float]:

@@ -36,11 +36,8 @@ def add_grads(sums: dict[int, Tensor], grads: Mapping[int, Tensor]) -> None:
 class DistributedLossGrads(LossGrads):
     def __init__(self, local: LossGrads, collectives: Collectives, packed: PackedState) -> None:
         super().__init__(local.objectives, local.args, local.toggles)
-        self.collectives, self.process_groups, self.scalar_device = (
-            collectives,
-            collectives.process_groups,
-            packed.scalar_device,
-        )
+        self.collectives, self.process_groups = collectives, collectives.process_groups
+        self.scalar_device = packed.scalar_device
         self.labels, self._cache = (self.process_groups.rank,), None
         self.batch_weight = next(iter(self.objectives.values())).batch_weight
         self.is_split = any(isinstance(arg, Microbatches) for arg in self.args)
@@ -189,10 +186,10 @@ class DistributedExternalGrads(ExternalGrads):
         if layout.model.fsdp and (whole := [layout.paths[i] for i in plain if i in layout.model.fsdp.params]):
             with process_groups.propagate_errors(len(wrt)):
                 raise TypeError(f"The gradient of {listing(whole)}, which fully_shard has sharded, must be a DTensor.")
-        facts = {"the gradients that are DTensors": [layout.paths[i] for i in sharded]}
+        must_match = {"the gradients that are DTensors": [layout.paths[i] for i in sharded]}
         with phase("collectives"):
             reached = [
-                i for i, flag in zip(wrt, process_groups.check_in_sync(facts, [i in plain for i in wrt])) if flag
+                i for i, flag in zip(wrt, process_groups.check_in_sync(must_match, [i in plain for i in wrt])) if flag
             ]
             grads = self.collectives.reduce_grads(plain, reached, None)
             grads |= {i: layout.shard_specs[i].to_local(given[i]) for i in sharded}

@@ -123,7 +123,11 @@ def broadcast_state(process_groups: ProcessGroups, packed: PackedState, slots: b
         scalars[group] = {key: broadcast(vector[order])[order.argsort()] for key, vector in vectors.items()}
     counts, scales = tree.map(broadcast, (new.counts, new.scales))
     return replace(
-        new, scalars=scalars, unpacked_slots=_unpacked_slots_on_first(process_groups, new), counts=counts, scales=scales
+        new,
+        scalars=scalars,
+        unpacked_slots=_broadcast_unpacked_slots(process_groups, new),
+        counts=counts,
+        scales=scales,
     )
 
 
@@ -132,7 +136,7 @@ def is_plain(value: Any) -> bool:
     return type(value) is Tensor and value.layout == torch.strided and not value.is_quantized
 
 
-def _unpacked_slots_on_first(process_groups: ProcessGroups, packed: PackedState) -> dict[str, dict[str, Any]]:
+def _broadcast_unpacked_slots(process_groups: ProcessGroups, packed: PackedState) -> dict[str, dict[str, Any]]:
     """Broadcast the first rank's unpacked slots, and their tree structure.
 
     Other ranks may lack some of the slots, since a torch optimizer creates its state at its first step.

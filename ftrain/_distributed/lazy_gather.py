@@ -23,9 +23,9 @@ class LazyGatheredTensor(internals.Wrapper):
     def of(meta: Tensor, device: torch.device, fetch: Callable[[], Tensor], path: str) -> "LazyGatheredTensor":
         """`fetch` returns the full tensor. `meta` is a meta tensor with the same shape, strides and dtype."""
         _hide_from_compilers()
-        remote = internals.wrapper(LazyGatheredTensor, meta, device)
-        remote.meta_tensor, remote.fetch, remote.path = meta, fetch, path
-        return remote
+        lazy = internals.wrapper(LazyGatheredTensor, meta, device)
+        lazy.meta_tensor, lazy.fetch, lazy.path = meta, fetch, path
+        return lazy
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return f"<{self.path}, sharded, of shape {tuple(self.shape)}>"

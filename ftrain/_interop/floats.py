@@ -68,10 +68,10 @@ def fetch(values: Sequence[Scalar]) -> list[float]:
     for k, value in enumerate(values):
         if isinstance(value, Tensor):
             by_device[value.device][k] = value.to(widest(value.device))
-    materialize: dict[int, float] = {}
+    fetched: dict[int, float] = {}
     for tensors in by_device.values():
-        materialize.update(zip(tensors, torch.stack(list(tensors.values())).tolist()))
-    return [materialize[k] if k in materialize else float(value) for k, value in enumerate(values)]
+        fetched.update(zip(tensors, torch.stack(list(tensors.values())).tolist()))
+    return [fetched[k] if k in fetched else float(value) for k, value in enumerate(values)]
 
 
 def _walk(path: tuple[str, ...], node: Any) -> Iterator[tuple[str, Scalar]]:

@@ -46,10 +46,8 @@ def draw(table: Mapping[str, Any], losses: Sequence[str], figure: Figure | None)
             panel.plot(steps[has], values[has], label=name, linewidth=1.2, markersize=4, **options)
 
     for k, prefix in enumerate(losses):
-        name, has_norm = (
-            prefix[:-1],
-            table[f"{prefix}applied"] | (skipped(table, prefix) & ~table[f"{prefix}found_inf"]),
-        )
+        name = prefix[:-1]
+        has_norm = table[f"{prefix}applied"] | (skipped(table, prefix) & ~table[f"{prefix}found_inf"])
         line(loss, name, table[f"{prefix}loss"])
         line(scale, name, table[f"{prefix}loss_scale"], drawstyle="steps-post", marker=None, ls=_DASHES[k % 4])
         line(norm, name, np.where(has_norm, table[f"{prefix}grad_norm"], np.nan))

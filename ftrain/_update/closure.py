@@ -1,12 +1,8 @@
 """The closure through which a torch optimizer, such as L-BFGS, evaluates the loss again within one update."""
 
-from collections.abc import Mapping
-
-import torch
 from torch import Tensor
 
 from .._base.modes import step_modes
-from .._base.tensors import to_device_async
 from .._optim_core.leafwise import Closure, Leaves
 from .update import Evaluate, ReduceNorm, Update
 
@@ -31,17 +27,6 @@ def make_closure(
         scalars = update.scalars(reduce_norm(update, update.norms(grads, moved_loss, [])))
         if scalars.check.found_inf:
             raise LateSkip(scalars.check.overflow)
-        return moved_loss, scaled_grads(update, grads, weights, scalars.unfused[name][1])
+        return moved_loss, update.scaled_grads(grads, weights, scalars.unfused[name][1])
 
     return closure
-
-
-def scaled_grads(update: Update, grads: Mapping[int, Tensor], params: Leaves, grad_scale: Tensor) -> Leaves:
-    """The gradients of the leaves in `params`, unscaled and clipped, in the dtypes of their master weights."""
-    found = {}
-    for i, param in params.items():
-        if (grad := grads.get(i)) is not None:
-            found[i] = grad.to(param.dtype) * to_device_async(grad_scale, param.device).to(param.dtype.to_real())
-        elif update.plan.steps_unreached:
-            found[i] = torch.zeros_like(param)
-    return found

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._base.tensors import real, safe_sqrt, to_device_async
 from .._optim_core.leafwise import Leaves
+from .plan import any_on
 from .update import Evaluate, Update
 
 
@@ -22,10 +23,8 @@ def sam_gradients(update: Update, grads: Mapping[int, Tensor], evaluate: Evaluat
     }
     slopes, sizes = {}, {}
     for i in sorted(owners.keys() & grads.keys()):
-        grad, toggle = (
-            grads[i].to(weights[i].dtype) / to_device_async(update.scale, grads[i].device),
-            _toggle(update, i),
-        )
+        grad = grads[i].to(weights[i].dtype) / to_device_async(update.scale, grads[i].device)
+        toggle = _toggle(update, i)
         sizes[i] = weights[i].abs() if owners[i].partition.sam.adaptive else None
         slope = grad if (size := sizes[i]) is None else grad * size
         slopes[i] = slope if toggle is None else torch.where(to_device_async(toggle, grad.device), slope, 0.0)
@@ -57,5 +56,4 @@ def _toggle(update: Update, i: int) -> Tensor | None:
             f"{layout.paths[i]!r} is in the partitions {names}, which step on one gradient, but are not under one "
             "sam. Wrap the whole partition in sam, or give each its own loss."
         )
-    flags = [flag for name in names if (flag := update.toggles[name]) is not None]
-    return torch.stack(flags).any() if len(flags) == len(names) else None
+    return any_on([update.toggles[name] for name in names])

@@ -137,6 +137,16 @@ class Update(NamedTuple):
         pairs = zip(self.plan.groups, norms.passes)
         return {group: to_device_async(each.leaf_squares(), self.scale.device) for group, each in pairs}
 
+    def scaled_grads(self, grads: Mapping[int, Tensor], params: Leaves, grad_scale: Tensor) -> Leaves:
+        """The gradients of the leaves in `params`, unscaled and clipped, in the dtypes of their master weights."""
+        found = {}
+        for i, param in params.items():
+            if (grad := grads.get(i)) is not None:
+                found[i] = grad.to(param.dtype) * to_device_async(grad_scale, param.device).to(param.dtype.to_real())
+            elif self.plan.steps_unreached:
+                found[i] = torch.zeros_like(param)
+        return found
+
     def prepare(
         self, norms: Norms, scalars: Scalars, buffers: Buffers, whole_leaves: WholeLeaves | None
     ) -> Callable[[], PackedState]:
@@ -149,9 +159,10 @@ class Update(NamedTuple):
             for group, each in zip(plan.groups, norms.passes)
             if group in plan.fused_tables
         }
-        for (group, names), table in tables.items() if plan.targets and plan.packed_backend else ():
-            if names[0] in plan.targets and plan.packed_backend:
-                plan.packed_backend.fuses(group, table.layout)
+        if plan.targets and plan.packed_backend:  # check the targets' kernels now, as `for_targets` requires
+            for (group, names), table in tables.items():
+                if names[0] in plan.targets:
+                    plan.packed_backend.fuses(group, table.layout)
 
         averages = packed.buffer_averages
         if averages or plan.averaged_modules:

@@ -7,12 +7,12 @@ from .._state.slots import HALF, WEIGHTS
 from .._state.streams import Stream
 from .backend import GroupUpdate
 from .batched import BatchedUpdate
-from .closure import LateSkip, make_closure, scaled_grads
-from .gathered import update_gathered
+from .closure import LateSkip, make_closure
 from .leaf_kernel import Compile
 from .packed import PackedUpdate
 from .reference import ReferenceUpdate
 from .scalars import Scalars
+from .sharded_leaves import update_gathered
 from .update import Evaluate, Norms, ReduceNorm, Update, WholeLeaves
 
 
@@ -45,7 +45,7 @@ def update_whole_leaves(
                 continue
             found = {i: leaf for group in groups for i, leaf in zip(group.leaf_ids, done[group][WEIGHTS].leaves)}
             params = {i: found[i] for i in packed.layout.members[name]}
-            grads = scaled_grads(update, norms.grads, params, grad_scale)
+            grads = update.scaled_grads(norms.grads, params, grad_scale)
             if is_sharded:
                 new, unpacked_slots[name] = update_gathered(packed.layout, hyper[name], *arguments[2:], params, grads)
             else:
@@ -58,10 +58,8 @@ def update_whole_leaves(
                 done[group] = done[group] | {WEIGHTS: FlatBuffer(group, [new[i] for i in group.leaf_ids])}
                 done[group].pop(HALF, None)
 
-    optimizers = [hyper[name].partition.optimizer for name in plan.unfused]
     weights = (leaf for flat_buffers in done.values() for leaf in flat_buffers[WEIGHTS].leaves)
-    is_external = any(rule and rule.scope == "external" for rule in optimizers)
-    if is_external and not all(weight.isfinite().all() for weight in weights):  # a line search may overshoot
+    if plan.may_call_closure and not all(weight.isfinite().all() for weight in weights):  # a line search may overshoot
         raise LateSkip(scalars.check.overflow)
     return WholeLeaves(done, unpacked_slots)
 

@@ -99,9 +99,8 @@ class rmsprop(Rule):
         return {"square_avg": "wide" if self.centered else "squares", "momentum_buffer": "signed", "grad_avg": "wide"}
 
     def coefficients(self, h: Mapping[str, Any]) -> dict[str, Tensor]:
-        return {name: h[name] for name in ("lr", "alpha", "eps", "weight_decay", "momentum")} | {
-            "intake": 1 - h["alpha"]
-        }
+        c = {name: h[name] for name in ("lr", "alpha", "eps", "weight_decay", "momentum")}
+        return c | {"intake": 1 - h["alpha"]}
 
     def apply(self, grad: Tensor, param: Tensor, slots: Slots, c: Slots) -> Result:
         grad, param = decayed(grad, param, c["weight_decay"], self.maximize)

@@ -91,9 +91,8 @@ class prodigy(GlobalRule):
         new, progress, s_norm = [], torch.zeros_like(d), torch.zeros_like(d)
         for grad, param, old_slots, leaf_c in zip(grads, params, slots, c):
             grad = grad if self.decouple else grad + leaf_c["weight_decay"] * param
-            origin = torch.where(
-                leaf_c["first"] > 0, param, old_slots["p0"]
-            )  # the weights may have been replaced since init
+            # The weights may have been replaced since init.
+            origin = torch.where(leaf_c["first"] > 0, param, old_slots["p0"])
             scaled = _cast_like(d, grad) * grad
             mean = old_slots["exp_avg"].lerp(scaled, leaf_c["intake1"])
             square = old_slots["exp_avg_sq"].lerp(scaled.square(), leaf_c["intake2"])

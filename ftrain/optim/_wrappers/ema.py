@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._base.numbers import is_flag
 from ..._optim_core.hyper import Hyper, hyperparameter
 from ..._optim_core.stage import Result, SlotKind, Slots
 from .wrapper import After
@@ -32,11 +31,6 @@ class ema(After):
     _not_maths = ("spec", "buffers")
     decay: Hyper = hyperparameter(0.999, high=1, with_high=True)
     buffers: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not is_flag(self.buffers):
-            raise TypeError(f"ema's buffers must be True or False, not {self.buffers!r}.")
 
     def slots(self, param: Tensor) -> dict[str, Tensor]:
         return {"average": param}
