@@ -22,13 +22,14 @@ class Policy:
 
     Args:
         compute: The dtype of the weights that the forward pass sees, and of autocast.
-        keep_fp32: A selector of leaves that stay in float32 in the forward pass. Vectors, scalars, and the weights of
-            norm layers and embedding modules always do.
+        keep_fp32: A selector, such as the glob `"head.*"`, of the weights that stay in float32 in the forward pass.
+            Vectors, scalars, and the weights of norm layers and embedding modules always do.
         emulate: Whether half-precision matrix products on a CPU are computed in float32 and rounded, as a GPU's matrix
             units do. The default is to do so unless the CPU has such units itself.
-        master_bits: With 24, a master weight is stored as its half copy and an 8-bit correction. With 16, it is the
-            half copy alone. Updates are then rounded stochastically, from the state's seed.
-        slot_bits: With 16 or 8, the slots of an elementwise rule are stored that narrow. The rule runs in float32.
+        master_bits: The bits in which a master weight is stored. 24 keeps its half-precision copy and an 8-bit
+            correction, and 16 only that copy. Updates are then rounded stochastically, from the state's seed.
+        slot_bits: The bits in which an elementwise optimizer's state, such as Adam's moments, is stored. The optimizer
+            still computes in float32.
 
     Examples:
         >>> seven_bytes = ftrain.Policy(torch.bfloat16, master_bits=24, slot_bits=8)

@@ -17,7 +17,7 @@ from .paths import Index
 
 @dataclass(frozen=True)
 class Zero:
-    """The gradient of a leaf that the loss did not reach. It has no storage.
+    """The gradient of a weight that the loss doesn't depend on, where PyTorch has `.grad = None`. It has no storage.
 
     `Zero` acts as 0 in addition and scaling, so trees of gradients can be added and averaged.
 

@@ -19,7 +19,7 @@ class Microbatches:
 
     The step evaluates the loss on each microbatch in turn, and updates once with the weighted mean of the gradients.
     The microbatches have equal weights, unless they come from `split` or the step has a `batch_weight`.
-    From a generator or a data loader, the step draws each microbatch when it needs it, where it can.
+    `batches` is any iterable. From a generator or a data loader, the step draws one microbatch at a time where it can.
 
     Examples:
         >>> step = make_train_step(lambda w, x: (w * x).mean(), optim.sgd(1.0))

@@ -33,7 +33,7 @@ class ClipPerExample:
         max_norm: The largest norm that an example's gradient keeps.
         noise_multiplier: The standard deviation of the noise, in units of `max_norm`. It is added once a step, to
             every active leaf, even if the loss doesn't depend on it.
-        expected_batch_size: `n`, for batches of random size. The default is the number of examples in the step.
+        expected_batch_size: `n` above, for batches of random size. The default is the number of examples in the step.
         chunk_size: How many examples' gradients are in memory at a time. The default is a whole microbatch.
 
     Examples:

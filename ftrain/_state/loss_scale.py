@@ -40,8 +40,8 @@ class DynamicScale:
         init_scale: The initial scale.
         growth_factor: Multiplies the scale after `growth_interval` applied updates without an overflow.
         backoff_factor: Multiplies the scale when the gradients of a finite loss overflow.
-        growth_interval: See `growth_factor`.
-        hysteresis: The number of overflows, since the scale last grew, from which each overflow backs it off.
+        growth_interval: How many applied updates without an overflow make the scale grow.
+        hysteresis: How many overflows, since the scale last grew, it takes to back off. Each further one does so too.
         min_scale: The floor. It is below 1, since a loss with large gradients needs scaling down.
         max_scale: The cap.
     """
@@ -71,7 +71,7 @@ class DynamicScale:
                 raise ValueError(f"{name} must be a whole number, at least 1, not {count!r}.")
 
     def adjust(self, state: ScaleState, applied: Tensor, overflow: Tensor) -> ScaleState:
-        """Return the state after a step. A step skipped without an overflow, as on a bad batch, changes nothing."""
+        # A step skipped without an overflow, as on a bad batch, changes nothing.
         good_steps = torch.where(overflow, 0, state.good_steps + applied)
         overflows = state.overflows + overflow
         grow = good_steps >= self.growth_interval

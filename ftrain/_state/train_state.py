@@ -86,7 +86,10 @@ class TrainState(Generic[ModelT, ParamsT]):
 
     @property
     def opt_state(self) -> dict[str, dict[str, Any]]:
-        """`opt_state[partition][slot][path]`, and `opt_state[partition]["count"]`."""
+        """The optimizer's state, as `opt_state[partition][slot][path]`. A slot is a name such as `"exp_avg"`.
+
+        `opt_state[partition]["count"]` is the partition's number of applied updates.
+        """
         return self._field("opt_state")
 
     @property
@@ -122,7 +125,7 @@ class TrainState(Generic[ModelT, ParamsT]):
         return TrainState._of(new)
 
     def to(self, device: torch.device | str | int) -> "TrainState[ModelT, ParamsT]":
-        """A new state on `device`. The modules stay where they are."""
+        """Return a new state on `device`. The modules stay where they are."""
         if not isinstance(device, torch.device | str | int):
             raise TypeError(f"state.to takes a device, not {device!r}. The precision is an argument of the step.")
 

@@ -96,28 +96,28 @@ def make_train_step(
     """Build a pure training step: `state, info = step(state, batch)`.
 
     Args:
-        loss_fn: `(params, *args)` to a scalar, `(scalar, aux)`, or None to sit out. Or a dict of such functions, by the
-            name of a partition or a tuple of names. They run in order, each with its own scale and its own skip.
-            A `Loss` in the dict has settings of its own.
-        opt_spec: A spec from `ftrain.optim`.
+        loss_fn: A function `(params, *args)` that returns a scalar, `(scalar, aux)`, or None to make no update. Or a
+            dict of such functions, each keyed by the partition that it trains, or by a tuple of partitions. They run in
+            order, and each has its own loss scale and is skipped by itself. Wrap one in `Loss` to give it settings.
+        opt_spec: The optimizer, from `ftrain.optim`, such as `optim.adamw(1e-3)`.
         precision: `"fp32"`, `"bf16"`, `"fp16"` or a `Policy`.
-        loss_scale: `"auto"` (dynamic for fp16, else none), a number, None or a `DynamicScale`.
-        unused: What happens to a leaf that the loss doesn't reach. `"skip"` leaves it and its slots alone, as
-            torch.optim does. `"zero"` steps it on zeros, as optax does.
-        batch_weight: Gives a microbatch's weight in the mean, such as its number of target tokens.
+        loss_scale: `"auto"` (dynamic for fp16, else none), a number for a static scale, None or a `DynamicScale`.
+        unused: What happens to a weight that the loss doesn't depend on. `"skip"` leaves it and its optimizer state
+            alone, as torch.optim does. `"zero"` updates it with a gradient of zeros, as optax does.
+        batch_weight: A function from a microbatch to its weight in the mean, such as its number of target tokens.
         per_example: A `ClipPerExample`, to clip each example's gradient and add noise, as in DP-SGD.
-        jit: True compiles the whole step, `"update"` the update alone, and False nothing. `"auto"` compiles the update
-            for a model that is large enough.
+        jit: True compiles the whole step, `"update"` only the optimizer update, and False nothing. `"auto"` compiles
+            the update for a model that is large enough.
         donate: Whether the step may overwrite the state that it is given, which is faster and takes less memory.
         autodiff: `"func"` for torch.func, `"autograd"`, or `"auto"`: autograd for an eager step over modules,
             and otherwise torch.func where that can run the loss.
-        mesh: The ranks that train together, each on a batch of its own.
-        shard: What they share out among them: None, `"optimizer"` for the master weights and slots, or `"params"` for
-            the weights that the loss sees too.
-        mutable: Selects the plain attributes and frozen weights that a forward pass may change, such as a recurrent
-            network's hidden state. They travel in the state as buffers do.
-        shared: `(params, *args)` to anything that several losses need, such as a generator's output. It is computed
-            once, and each loss gets the result as the argument after `params`.
+        mesh: A `DeviceMesh` of the ranks that train data-parallel, each on a batch of its own.
+        shard: What is sharded over `mesh`: None, `"optimizer"` for the master weights and the optimizer state, or
+            `"params"` for the weights that the loss sees too.
+        mutable: A selector, such as a glob, of the modules' plain attributes and frozen weights that a forward pass may
+            change, such as a recurrent network's hidden state. The state carries them as it carries buffers.
+        shared: A function `(params, *args)` that computes what several losses need, such as a generator's output. It
+            runs once for all of them, and each loss gets the result as the argument after `params`.
         leaf_norms: Whether `info.leaf_norms` has each leaf's gradient norm.
 
     Examples:
@@ -151,7 +151,7 @@ def make_train_step(
 
 
 class TrainStep(Driver, Generic[InfoT]):
-    """What `make_train_step` returns. It holds caches, and nothing that a result depends on."""
+    """A training step, from `make_train_step`. It holds only caches: all that training changes is in the state."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the call of `make_train_step`, which names nothing private."""
@@ -181,13 +181,13 @@ class TrainStep(Driver, Generic[InfoT]):
     def init(self, params: _T, *, seed: int | None = None) -> TrainState[_T, Any]: ...
     @step_modes()
     def init(self, params: Any, *, seed: int | None = None) -> TrainState:
-        """The first state, with its own copy of the trainable weights.
+        """Return the first state, which has its own copy of the trainable weights.
 
         Args:
-            params: A pytree of tensors, an `nn.Module`, or a pytree holding modules. Or a `TrainState`, from which all
-                that still fits carries over: for changing optimizers, or unfreezing, in the middle of a run.
-            seed: Decides the random numbers of every step. The default is `torch.initial_seed()`, or for modules that
-                `write_back` has filled, a seed that follows from that state's.
+            params: A pytree of tensors, an `nn.Module`, or a pytree holding modules. Or a `TrainState`, to change
+                optimizers or unfreeze mid-run: its weights carry over, as does the optimizer state that still fits.
+            seed: Decides the random numbers of every step. The default is `torch.initial_seed()`. For modules that
+                `write_back` has filled, it is derived from the written state's seed, so that no draws repeat.
         """
         state = first_state(self._config, params, seed)
         self._planners[state._layout] = Planner(
@@ -200,7 +200,7 @@ class TrainStep(Driver, Generic[InfoT]):
         return state
 
     def edit(self, state: TrainState[ModelT, ParamsT], fn: Callable[[ModelT], Any]) -> TrainState[ModelT, ParamsT]:
-        """Return a new state, after `fn(params)` has changed the model in place while it held the state's weights.
+        """Give the model the state's weights, let `fn(params)` change it in place, and return a state of the result.
 
         All optimizer state that still fits carries over, also for a weight that was renamed, and for the leading rows
         of one that was resized. If `fn` raises an error, the modules are put back and `state` is still usable.
@@ -221,15 +221,15 @@ class TrainStep(Driver, Generic[InfoT]):
         hyper: Overrides = None,
         **kwargs: Any,
     ) -> tuple[TrainState[ModelT, ParamsT], InfoT]:
-        """Call `loss_fn(params, *args, **kwargs)` and update. Gives the next state, and an `Info` or a dict of them.
+        """Take one training step. Returns the next state, and an `Info`, or for a dict of losses a dict of them.
 
         Args:
-            state: From `init` or from a step.
-            *args: For `loss_fn`.
-            active: The partitions that step: a name, a collection of names, or a dict that gives every partition a
+            state: From `init` or from an earlier step.
+            *args: Passed on, as in `loss_fn(params, *args, **kwargs)`.
+            active: The partitions to update: a name, a collection of names, or a dict that gives every partition a
                 bool or a 0-d bool tensor, with the key `...` for those not named. The default is all.
-            hyper: Overrides for this call, such as `{"lr": x}` or `{"gen": {"lr": x}}`.
-            **kwargs: For `loss_fn`.
+            hyper: Hyperparameters for this call alone, such as `{"lr": x}`, or by partition, `{"gen": {"lr": x}}`.
+            **kwargs: Passed on to `loss_fn`.
         """
         if Microbatches in map(type, args):
             for k in temporaries(args, [k for k in range(len(args)) if type(args[k]) is Microbatches]):
@@ -246,11 +246,15 @@ class TrainStep(Driver, Generic[InfoT]):
         active: Active = None,
         hyper: Overrides = None,
     ) -> tuple[TrainState[ModelT, ParamsT], InfoT]:
-        """The second half of a step alone: divide `grads` by `scale`, check, clip and update.
+        """Update from your own gradients: unscale them, check them and run the optimizer. Returns what a step does.
 
-        `grads` is shaped like `state.params`, and a leaf of it may be None or a `Zero`. With a dict of losses, `scale`
-        may be a dict too. A dynamic loss scale moves as in a whole step. With the `value` from `value_and_grad`, the
-        buffers move too, and `info` has the loss and `aux`.
+        Args:
+            state: The state to update. A dynamic loss scale is adjusted as in a whole step.
+            grads: Shaped like `state.params`. A weight that has no gradient may have None or a `Zero`.
+            value: The first result of `value_and_grad`. The new state takes its buffers, and `info` its loss and `aux`.
+            scale: What `grads` are divided by. With a dict of losses, it may be a dict too.
+            active: As in a call of the step.
+            hyper: As in a call of the step.
         """
         new, info = self._step("step.update", state, partial(self._external_grads, grads, scale, value), active, hyper)
         return new, info if value is None else with_scales(info, value)
@@ -264,10 +268,10 @@ class TrainStep(Driver, Generic[InfoT]):
     def value_and_grad(
         self, state: TrainState, *args: Any, dense: bool = False, active: Active = None, **kwargs: Any
     ) -> tuple[Any, Any]:
-        """The first half of a step alone. Returns a value with `loss`, `aux` and `buffers`, and the gradients.
+        """Run the forward and backward passes without an update. Returns a `Value` and the gradients, for `update`.
 
-        The gradients are as `grad` gives them, with zeros for each `Zero` if `dense`. With a dict of losses, the first
-        result is a dict of values.
+        The gradients are as from `grad`, except that `dense=True` puts a tensor of zeros in place of each `Zero`. With
+        a dict of losses, the first result is a dict of `Value`s.
 
         Examples:
             >>> step = make_train_step(lambda w: w.square().sum(), optim.sgd(0.5))
@@ -282,10 +286,10 @@ class TrainStep(Driver, Generic[InfoT]):
             return values.get(None, values), as_tree(packed, grads, dense)
 
     def grad(self, state: TrainState, *args: Any, active: Active = None, **kwargs: Any) -> Any:
-        """The unscaled gradients that a step would compute, shaped like `state.params`.
+        """Return the unscaled gradients that a step would compute, shaped like `state.params`.
 
-        A leaf that is frozen or not reached has a `Zero`. With a dict of losses each leaf has the gradient of its own
-        loss, and every loss is taken at the state's weights.
+        A weight that is frozen, or that the loss doesn't depend on, has a `Zero`. With a dict of losses, each weight
+        has the gradient of the loss that trains it, and every loss is evaluated at the state's weights.
         """
         with defer_sigint(), step_modes():
             packed, source, outputs, grads = self._differentiate("step.grad", state, args, kwargs, active)
@@ -309,9 +313,9 @@ class TrainStep(Driver, Generic[InfoT]):
     ) -> _T:
         """Return `fn(params, *args, **kwargs)` on the state's weights, with no copy and no graph.
 
-        It is for evaluating, acting and generating, and runs in the step's precision. The modules are in eval mode
-        unless `train`, random numbers come from the caller's generators, and the state stays as it was. `averaged` is
-        as in `bind`.
+        Use it to evaluate, act or generate. `fn` runs in the step's precision, and the state stays as it was. The
+        modules are in eval mode unless `train=True`, and random numbers come from the caller's generators. With
+        `averaged=True`, `fn` gets the average that `optim.ema` or `optim.schedule_free_adamw` keeps, as in `bind`.
 
         Examples:
             >>> step = make_train_step(lambda p, x: (p["w"] * x).sum(), optim.sgd(0.5))
@@ -324,8 +328,8 @@ class TrainStep(Driver, Generic[InfoT]):
     def per_example_grad(self, state: TrainState, batch: Any, *args: Any, chunk_size: int | None = None) -> Any:
         """Like `grad`, for each row of `batch` by itself: every gradient has a leading batch axis.
 
-        `loss_fn` gets batches of one row, and `args` whole. `chunk_size` rows are in memory at a time. A leaf that is
-        frozen or not reached has a `Zero`.
+        `loss_fn` gets batches of one row, and `args` unsplit. At most `chunk_size` rows are evaluated at a time. A
+        weight that is frozen, or that the loss doesn't depend on, has a `Zero`.
         """
         with defer_sigint(), step_modes():
             packed, _ = self._open(state)

@@ -28,9 +28,9 @@ class Info:
     skipped_in_a_row: Tensor
     """The number of skipped steps since the last applied update."""
     lr: Tensor | Any
-    """The learning rate: a tensor, or where there are partitions, a dict of them."""
+    """The learning rate: a tensor, or with `optim.partition`, a dict of tensors by partition."""
     aux: Any
-    """What `loss_fn` returned beside the loss, detached."""
+    """What `loss_fn` returned beside the loss, detached. With `Microbatches` or `per_example`, a list of those."""
     leaf_norms: dict[str, Tensor] | None = None
     """With `leaf_norms=True`, the unscaled gradient norm of each leaf of the active partitions, by path."""
 

@@ -16,14 +16,15 @@ from .._state.loss_scale import as_loss_scale
 
 @dataclass(frozen=True)
 class Loss:
-    """A value in a dict of losses, for a loss that has settings of its own.
+    """Gives one loss in a dict of losses its own settings.
 
     Args:
         fn: The loss function.
-        trains: A partition's name, or a tuple of names. The default is the loss's key, or the one optimizer if the spec
-            has no partitions. Several losses may train one partition, and each takes a step of its optimizer.
-        every: The loss runs when `state.step % every == 0`, and otherwise sits out.
-        precision: The default is the step's. With `"fp32"` the loss runs on the master weights, without autocast.
+        trains: The partition that the loss trains, or a tuple of partitions. The default is the loss's key, or all the
+            weights if the spec has no partitions. Several losses may train one partition, and each makes an update.
+        every: The loss runs only when `state.step % every == 0`. At other steps its `info.loss` is None.
+        precision: As for `make_train_step`. The default is the step's. With `"fp32"` the loss runs on the master
+            weights, without autocast.
         loss_scale: As for `make_train_step`. The default is the step's.
 
     Examples:
