@@ -24,9 +24,9 @@ def watch_for_injected_loss(loss: Tensor, cotangent: Tensor) -> Iterator[None]:
     found: list[tuple[str, Tensor]] = []
     with ExitStack() as hooks:
         for node in nodes_beneath([loss.grad_fn]):
-            if isinstance(node, BackwardCFunction) and len(node.next_functions) > 1:  # type: ignore[attr-defined]
+            if issubclass(type(node), BackwardCFunction) and len(node.next_functions) > 1:
                 hook = partial(_note_scalar_grads, found, type(node).__name__.removesuffix("Backward"))
-                hooks.enter_context(node.register_hook(hook))  # type: ignore[attr-defined]
+                hooks.enter_context(node.register_hook(hook))
         yield
     if name := next((name for name, grad in found if not grad.is_meta and grad == 1 and cotangent != 1), None):
         warn(
