@@ -17,7 +17,7 @@ from typing_extensions import TypeVar
 from . import tree
 from ._base.errors import describe
 from ._checkpoint import load, save
-from ._distributed.initial_state import Shard
+from ._distributed.shard_specs import Shard
 from ._interop.bind import write_back
 from ._state.train_state import TrainState
 from ._step.api import TrainStep, with_options

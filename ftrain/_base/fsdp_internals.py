@@ -54,7 +54,7 @@ class Param:
         """The DTensor that the modules hold between passes, and whose `.grad` gets the reduced gradient."""
         return self._record.sharded_param
 
-    def lend(self, shard: Tensor, requires_grad: bool) -> Callable[[], None]:
+    def swap_in(self, shard: Tensor, requires_grad: bool) -> Callable[[], None]:
         """Make a new `sharded` over the memory of `shard`, and gather from that. Returns the undo function."""
         record, own, own_data = self._record, self.sharded, self._record._sharded_param_data
         shard = shard.detach().to(own.dtype).contiguous()

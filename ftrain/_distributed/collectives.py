@@ -21,8 +21,8 @@ from .._state.pool import Pool
 from .._state.slots import HALF
 from .blocks import BlockScheduler
 from .buckets import BUCKET_SIZE, Bucket, assign_buckets, shard_dim
-from .initial_state import Shard, is_plain
 from .process_groups import ProcessGroups, RanksDisagree
+from .shard_specs import Shard, is_plain
 
 TARGET_BLOCKS = 16
 """A model is all-gathered and reduced in about this many pieces, within the sizes below, which are in elements."""

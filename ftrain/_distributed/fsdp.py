@@ -87,7 +87,7 @@ class _Reduction:
         if not self.process_groups.check_in_sync({FSDP_CALL: "none: its passes are over"}, [bool(self._sums)])[0]:
             return {}
         with ExitStack() as undo:
-            self.fsdp.lend([weight.detach().requires_grad_(i in wrt) for i, weight in enumerate(weights)], undo)
+            self.fsdp.swap_in([weight.detach().requires_grad_(i in wrt) for i, weight in enumerate(weights)], undo)
             with self.watching(len(self.shares) - 1, True):
                 self.fsdp.engine.end_backward()
             return reduced_grads(self.fsdp, weights)

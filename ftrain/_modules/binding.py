@@ -70,7 +70,7 @@ class Binding(Reservation):
     Entering it reserves the modules for this thread, and `bind` then gives them their tensors.
     """
 
-    _loan: ExitStack | None = None
+    _undo_swap: ExitStack | None = None
     """Closing it gives FSDP2 the modules' own shards back."""
 
     def __init__(self, model: Model) -> None:
@@ -111,8 +111,8 @@ class Binding(Reservation):
         if buffers and (attributes := attributes_among(buffers)):
             self._attributes, buffers = attributes, {p: b for p, b in buffers.items() if p not in attributes}
         if self.model.fsdp:
-            self._loan = ExitStack()
-            weights = self.model.fsdp.lend(weights, self._loan)
+            self._undo_swap = ExitStack()
+            weights = self.model.fsdp.swap_in(weights, self._undo_swap)
         replacements, self._weights, self._buffers = self.replacements, weights, buffers
         if replacements.new_buffers:
             check_buffers_are_known(self.model, buffers)
@@ -139,8 +139,8 @@ class Binding(Reservation):
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         try:
-            if self._loan:
-                self._loan.close()
+            if self._undo_swap:
+                self._undo_swap.close()
         finally:
             with lock:
                 if self._versions is not None:

@@ -29,7 +29,7 @@ class FullySharded:
         for param in (param for param in everyone if param.sharded.is_meta):
             param.empty()
 
-    def lend(self, weights: Sequence[Tensor], undo: ExitStack) -> list[Tensor]:
+    def swap_in(self, weights: Sequence[Tensor], undo: ExitStack) -> list[Tensor]:
         """Make FSDP2 gather from `weights` until `undo` closes. Returns what the modules must hold for each leaf.
 
         A leaf of FSDP2's may be a DTensor or a local shard, and gets a gradient if it requires one.
@@ -41,7 +41,7 @@ class FullySharded:
         for i, param in self.params.items():
             shard = weights[i].to_local() if hasattr(weights[i], "to_local") else weights[i]  # type: ignore[attr-defined]
             if type(shard.detach()) is Tensor:  # a quantized shard is frozen, and gathers in a way of its own
-                undo.callback(param.lend(shard, weights[i].requires_grad))
+                undo.callback(param.swap_in(shard, weights[i].requires_grad))
             held[i] = param.sharded
         for group in self.engine.groups:
             group.read_dtypes()

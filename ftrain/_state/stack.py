@@ -112,8 +112,7 @@ def _module_differences(a: Site, b: Site) -> Iterator[str]:
     if a.training != b.training:
         yield f"whether {subject} is in eval mode"
     for name, value in vars(a.module).items():
-        is_derived = f"{name}_orig" in a.params  # by spectral_norm or prune, at each call
-        if name != "training" and not is_derived and not _agree(value, vars(b.module).get(name, value)):
+        if name != "training" and not a.derives(name) and not _agree(value, vars(b.module).get(name, value)):
             yield f"the attribute {join(a.path, name)!r}, which only a buffer could hold for each member"
 
 

@@ -15,7 +15,7 @@ from .._base.interrupts import defer_sigint
 from .._base.modes import is_transformed, step_modes
 from .._base.precision import Precision, as_policy
 from .._base.selectors import Selector
-from .._distributed.initial_state import Shard
+from .._distributed.shard_specs import Shard
 from .._grad.callers import temporaries
 from .._grad.keywords import pack_arguments
 from .._grad.microbatches import Microbatches

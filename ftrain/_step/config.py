@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from .._base.errors import describe, listing
 from .._base.precision import Policy
 from .._base.selectors import check_selector
-from .._distributed.initial_state import Shard
+from .._distributed.shard_specs import Shard
 from .._grad.forward import Forward
 from .._grad.objective import SHARED, Autodiff, LossSpec, Objective
 from .._grad.per_example import ClipPerExample

@@ -17,8 +17,9 @@ from .._base.precision import check_weight
 from .._base.tensors import alias, constant, widest
 from .._distributed.comm import step_structure
 from .._distributed.gathering import barrier
-from .._distributed.initial_state import broadcast_state, broadcast_weights, given_specs, with_shard_specs
+from .._distributed.initial_state import broadcast_state, broadcast_weights
 from .._distributed.process_groups import ProcessGroups
+from .._distributed.shard_specs import given_specs, with_shard_specs
 from .._modules.marks import mark_modules
 from .._modules.model import RELEASED, read_model
 from .._modules.mutable import for_mesh

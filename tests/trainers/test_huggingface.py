@@ -1,7 +1,5 @@
 """`ftrain.huggingface.Trainer` against the stock `transformers.Trainer`."""
 
-import os
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -41,8 +39,7 @@ def lora(seed=0, dropout=0.0):
 
 def make(kind, folder, model=None, given=None, base=ARGUMENTS, **arguments):
     defaults = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "num_train_epochs": 2}
-    defaults |= {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "report_to": []}
-    defaults |= {"use_cpu": os.environ.get("FTRAIN_TEST_DEVICE") != "cuda"}
+    defaults |= {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "report_to": [], "use_cpu": True}
     args = transformers.TrainingArguments(str(folder), **defaults | base | arguments)
     return kind(model or llama(), args, **{"train_dataset": examples(), "eval_dataset": examples(6)} | (given or {}))
 

@@ -104,3 +104,14 @@ def test_a_sharded_state_is_refused():
             ftrain.stack([STEP.init({"w": weight})])
     finally:
         torch.distributed.destroy_process_group()
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*:FutureWarning")
+def test_weight_normed_modules_stack_after_an_evaluation():
+    step = make_train_step(lambda model, x: model(x).sum(), optim.sgd(0.1))
+    models = [torch.nn.utils.weight_norm(torch.nn.Linear(2, 2)) for _ in range(2)]
+    with torch.no_grad():
+        for model in models:
+            model(torch.ones(2))  # leaves a `weight` attribute without a graph
+    stacked = ftrain.stack(map(step.init, models))
+    assert torch.equal(stacked.params["weight_v"][1], models[1].weight_v)
