@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
 import torch
+from torch import Tensor
 
 from .._base.errors import listing, warn
 from .._modules.model import Model
