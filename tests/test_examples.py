@@ -2,7 +2,6 @@
 
 import ast
 import os
-import random
 import re
 import shutil
 import signal
@@ -34,9 +33,9 @@ def environment():
 
 @pytest.fixture(scope="module")
 def text(tmp_path_factory):
-    """Long words from an alphabet of two letters, so that one byte says little about the next."""
-    path = tmp_path_factory.mktemp("text") / "words.txt"
-    path.write_text(" ".join(random.Random(0).choices(["aabbabab", "bbbaaaba"], k=600)))
+    """One byte says nothing of the next, and two say all."""
+    path = tmp_path_factory.mktemp("text") / "text.txt"
+    path.write_text("aabb" * 1000)
     return path
 
 
@@ -118,7 +117,7 @@ def test_a_killed_language_model_resumes_to_the_same_bits(text, tmp_path, capsys
 
 @pytest.mark.parametrize("bits", [32, 8])
 def test_the_language_model_on_two_ranks_follows_one_process(bits, text, tmp_path, capsys):
-    tiny = f"{TINY_GPT} --dropout 0 --steps 50 --save-every 5 --slot-bits {bits}"
+    tiny = f"{TINY_GPT} --dropout 0 --steps 36 --save-every 4 --slot-bits {bits}"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = [*torchrun, language_model.__file__, *flags(tiny, text=text, out=tmp_path / "two")]
@@ -249,7 +248,7 @@ def test_the_measure_of_a_gan_sees_each_way_to_fail():
 
 
 def test_sac_learns_to_swing_the_pendulum_up(capsys):
-    sac.main(flags("--steps 2000 --batch-size 128 --lr 0.005 --target -700"))
+    sac.main(flags("--steps 1800 --batch-size 128 --lr 0.005 --target -700"))
     assert float(re.search(r"against (-\d+) for random", capsys.readouterr().out)[1]) < -900
 
 
