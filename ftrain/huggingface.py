@@ -14,10 +14,11 @@ from transformers import TrainerCallback, TrainingArguments
 
 from . import optim
 from ._base.errors import describe, listing, warn
+from ._base.interrupts import defer_sigint
 from ._checkpoint import load, save
 from ._grad.microbatches import Microbatches
 from ._interop.bind import write_back
-from ._interop.following import FollowedOptimizer
+from ._interop.following import FollowedOptimizer, with_slots_of
 from ._state.train_state import TrainState
 from ._step.api import TrainStep, make_train_step
 from ._step.info import Info
@@ -56,14 +57,16 @@ class Trainer(transformers.Trainer):
 
     step: TrainStep[Info]
     """The step, from the first batch of `train` on."""
-    train_state: TrainState | None = None
+    train_state: TrainState
     """The step's state. `state` is transformers' own `TrainerState`."""
-    info: Info | None = None
+    info: Info
     """The last step's metrics, such as its loss scale."""
 
     def __init__(
         self,
-        *args: Any,
+        model: nn.Module | None = None,
+        args: TrainingArguments | None = None,
+        *more: Any,
         opt_spec: optim.Spec | None = None,
         step_options: Mapping[str, Any] | None = None,
         **kwargs: Any,
@@ -77,7 +80,8 @@ class Trainer(transformers.Trainer):
         self._microbatches: list[dict[str, Any]] = []
         self._checkpoint: str | None = None
         self._has_started = self._is_stale = False
-        super().__init__(*args, **kwargs)
+        self._new_steps = 0
+        super().__init__(model, args, *more, **kwargs)
         if opt_spec is not None and (self.optimizer or self.lr_scheduler or self.optimizer_cls_and_kwargs):
             raise ValueError("Give either opt_spec, or optimizers or optimizer_cls_and_kwargs. One would be ignored.")
 
@@ -101,31 +105,31 @@ class Trainer(transformers.Trainer):
         model.train()
         if not self._has_started:
             self._start(model)
-        assert self.train_state is not None
         parts, self._microbatches = self._microbatches, []
-        self.train_state, info = self.step(
-            self.train_state,
-            Microbatches(parts) if len(parts) > 1 else parts[0],
-            num_items_in_batch,
-            len(parts),
-            hyper=self._followed.hyper() if self._followed else None,
-        )
-        self.info, self._is_stale = info, True
-        vars(self.optimizer)["_is_overflow"] = not info.applied  # accelerate's flag, which holds the scheduler back
+        batch = Microbatches(parts) if len(parts) > 1 else parts[0]
+        hyper = self._followed.hyper() if self._followed else None
+        with defer_sigint():  # so that a state which the step has returned is kept
+            self.train_state, info = self.step(self.train_state, batch, num_items_in_batch, len(parts), hyper=hyper)
+            self.info, self._is_stale, self._new_steps = info, True, self._new_steps + 1
+        was_skipped = vars(self.optimizer)["_is_overflow"] = not info.applied  # accelerate holds the scheduler back
+        if was_skipped and not info.loss.isfinite():
+            warn("An update was skipped, because its loss is not finite. The log leaves that loss out.")
         if self._is_watched():
             self._sync()
         if (period := self.args.torch_empty_cache_steps) and self.state.global_step % period == 0:
             torch.cuda.empty_cache()
         return info.loss.to(self.args.device)
 
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         self._sync()
-        super().save_model(*args, **kwargs)
+        super().save_model(output_dir, _internal_call)
 
     def _loss(self, model: nn.Module, inputs: dict[str, Any], num_items: Tensor | int | None, parts: int) -> Tensor:
         """A microbatch's loss. The step takes the mean over the microbatches, so a share of the sum is scaled up."""
         with self.compute_loss_context_manager():
             loss: Any = self.compute_loss(model, dict(inputs), num_items_in_batch=num_items)
+        if isinstance(labels := inputs.get("labels"), Tensor):  # a mean over no targets is NaN, but its gradient is 0
+            loss = loss.masked_fill(loss.isnan() & (labels == -100).all().to(loss.device), 0)
         is_share = getattr(self, "loss_is_scaled_for_ga", None)
         if is_share is None:
             is_share = (self.model_accepts_loss_kwargs and num_items is not None) or self.compute_loss_func is not None
@@ -134,27 +138,34 @@ class Trainer(transformers.Trainer):
     def _start(self, model: nn.Module) -> None:
         """Make the step and its state. By now the callbacks' `on_train_begin` has had its chance to edit the model."""
         args, spec, imported = self.args, self._opt_spec, None
-        optimizer = vars(self.optimizer)["optimizer"]  # inside accelerate's wrapper
-        earlier = self.train_state if self._followed and self._followed.optimizer is optimizer else None
         if spec is None:
+            optimizer = vars(self.optimizer)["optimizer"]  # inside accelerate's wrapper
             self._followed = FollowedOptimizer(optimizer, per_group=isinstance(optimizer, transformers.Adafactor))
             spec, imported = self._followed.take_over(model, args.seed)
-            spec = optim.chain(optim.clip_by_global_norm(args.max_grad_norm), spec) if args.max_grad_norm > 0 else spec
+            if args.max_grad_norm > 0:
+                spec = optim.chain(optim.clip_by_global_norm(args.max_grad_norm), spec)
+                if others := self._followed.untrained(model):
+                    warn(
+                        f"The optimizer lacks {listing(others)}, whose gradient the stock Trainer would count in the "
+                        "norm that it clips. This one doesn't. Set requires_grad=False there to make both agree."
+                    )
         options: dict[str, Any] = {"precision": self.accelerator.mixed_precision.replace("no", "fp32"), "donate": True}
         if args.world_size > 1:
             options["mesh"] = init_device_mesh(args.device.type, (args.world_size,))
         self.step = make_train_step(self._loss, spec, **options | self._step_options)
-        state = self.step.init(imported) if imported else self.step.init(model, seed=args.seed)
+        earlier = self._followed.earlier if self._followed else None
+        seed = args.seed + (int(earlier.step) if earlier else 0)
+        state = self.step.init(imported) if imported else self.step.init(model, seed=seed)
         if self._checkpoint and (file := Path(self._checkpoint, _STATE_FILE)).exists():
-            state = load(file, like=state)
+            state = _resume(file, state, model)
         elif self._checkpoint and not imported:
             warn(f"{self._checkpoint} has no optimizer state that fits this step, so the optimizer starts afresh.")
         elif earlier:  # the stock Trainer also keeps its optimizer's state from one `train` to the next
-            state = self.step.init(model, seed=args.seed + int(earlier.step)).replace(opt_state=earlier.opt_state)
+            state = with_slots_of(earlier, state)
         self.train_state, self._has_started = state, True
 
     def _sync(self) -> None:
-        if self._is_stale and self.train_state:
+        if self._is_stale:
             write_back(self.train_state)
             self._is_stale = False
 
@@ -177,12 +188,16 @@ class Trainer(transformers.Trainer):
                     "gradients in .grad. Change them with a stage of opt_spec, or read trainer.info in on_step_end."
                 )
         self._checkpoint, self._microbatches, self._has_started = kwargs["resume_from_checkpoint"], [], False
+        self._new_steps = 0
         try:
             return super()._inner_training_loop(*args, **kwargs)
         except BaseException:
             if not self._step_options.get("shard"):  # the other ranks might never join the gather
                 self._sync()
             raise
+        finally:
+            if self._followed and self._has_started:
+                self._followed.keep(self.train_state)
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
         self._sync()
@@ -196,23 +211,37 @@ class Trainer(transformers.Trainer):
         """The step has clipped."""
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Tensor:
-        if not self._has_started or self.info is None:
+        steps, self._new_steps = self._new_steps, 0
+        if steps != 1 or any(param.grad is not None for param in model.parameters()):
             raise RuntimeError(
-                f"{type(self).__name__}.training_step took no ftrain step. Call super().training_step, and put your "
-                "own loss in compute_loss. Among the base classes, list ftrain's Trainer first."
+                f"{type(self).__name__}.training_step must call ftrain's training_step once, and run no backward pass "
+                "of its own. Put your loss in compute_loss. Among the base classes, list ftrain's Trainer first."
             )
         return self.info.grad_norm
 
     def _get_learning_rate(self) -> float:
-        if self._opt_spec is None or self.info is None:
+        if self._opt_spec is None or not self._has_started:
             return super()._get_learning_rate()
         rates = self.info.lr
         return float(next(iter(rates.values())) if isinstance(rates, dict) else rates)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
-        if self._has_started and self.train_state and (self.args.should_save or self._step_options.get("shard")):
+        if self._has_started and (self.args.should_save or self._step_options.get("shard")):
             save(Path(output_dir, _STATE_FILE), self.train_state, frozen=False)
+
+
+def _resume(file: Path, like: TrainState, model: nn.Module) -> TrainState:
+    """Load the state. `model` has the weights from the checkpoint's other files, which should be the same."""
+    loaded = {name: param.data for name, param in model.named_parameters()}
+    write_back(state := load(file, like=like))
+    trained = ((name, param) for name, param in model.named_parameters() if param.requires_grad)
+    if changed := [name for name, param in trained if not torch.equal(param, loaded[name])]:
+        warn(
+            f"The model in {file.parent} has other values for {listing(changed)} than {file.name}, from which training "
+            "goes on. To train that model, load it with from_pretrained, and don't resume."
+        )
+    return state
 
 
 def _check_arguments(args: TrainingArguments, has_spec: bool) -> None:

@@ -10,12 +10,14 @@ import numpy as np
 import torch
 from lightning.pytorch import callbacks
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from typing_extensions import TypeVar
 
 from . import tree
-from ._base.errors import describe
+from ._base.errors import describe, listing, warn
+from ._base.interrupts import defer_sigint
 from ._checkpoint import load, save
 from ._distributed.shard_specs import Shard
 from ._interop.bind import write_back
@@ -34,6 +36,7 @@ _REFUSED_CALLBACKS = {
     callbacks.StochasticWeightAveraging: "Average the weights with optim.ema.",
 }
 """Each works through a torch optimizer or edits the modules' weights, and the step would not see that."""
+_GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
 
 class StepModule(pl.LightningModule, Generic[_Info]):
@@ -47,6 +50,8 @@ class StepModule(pl.LightningModule, Generic[_Info]):
         step: From `make_train_step`, without a `mesh`.
         shard: On several devices, what the ranks share out, as in `make_train_step`.
     """
+
+    __jit_unused_properties__ = ["state", *pl.LightningModule.__jit_unused_properties__]  # noqa: RUF012
 
     sync_every_step: bool = True
     """Whether `advance` copies the new weights into `nets`. If False, they are copied only for validation, for a
@@ -67,13 +72,13 @@ class StepModule(pl.LightningModule, Generic[_Info]):
         """The step. During `fit` on several devices, it has their mesh."""
         self._shard = shard
         self._state: TrainState | None = None
-        self._is_stale = False
+        self._is_stale = self._has_advanced = False
 
     @property
     def state(self) -> TrainState:
         """The state of the current `fit`, or of the last. Assign to it to change the weights in mid-run."""
         if self._state is None:
-            raise AttributeError("There is no state before Trainer.fit.")
+            raise RuntimeError("There is no state before Trainer.fit. With ddp_spawn, only the workers have one.")
         return self._state
 
     @state.setter
@@ -86,7 +91,15 @@ class StepModule(pl.LightningModule, Generic[_Info]):
         """Call `step(state, *args, **kwargs)`, keep the new state, count one `global_step`, and return the `info`."""
         if self._state is None:
             raise RuntimeError("advance runs in training_step, and needs StepModule's own configure_optimizers.")
-        self.state, info = self.step(self._state, *args, **kwargs)
+        optimizer, *others = self.trainer.optimizers
+        if others or self.trainer.lr_scheduler_configs or optimizer.param_groups[0].keys() != {"params"}:
+            raise ValueError(
+                "A step ignores torch's optimizers, schedulers and param_groups. Put a schedule in the spec, or pass "
+                "the rate with advance(..., hyper={'lr': rate})."
+            )
+        with defer_sigint():  # so that a state which the step has returned is kept
+            self._is_stale = self._has_advanced = True  # a failed step may leave some updates in a donated state
+            self.state, info = self.step(self._state, *args, **kwargs)
         self.optimizers().step()  # type: ignore[union-attr]  # only this call moves global_step
         return info
 
@@ -96,15 +109,19 @@ class StepModule(pl.LightningModule, Generic[_Info]):
             write_back(self.state)
             self._is_stale = False
 
-    def configure_model(self) -> None:
+    def configure_callbacks(self) -> Any:
         """Keep Lightning from wrapping this module in DDP, whose buckets and broadcasts would serve no purpose."""
-        trainer = self._trainer  # None in load_from_checkpoint
-        if trainer and trainer.state.fn == "fit" and isinstance(strategy := trainer.strategy, DDPStrategy):
+        if self.trainer.state.fn == "fit" and isinstance(strategy := self.trainer.strategy, DDPStrategy):
             vars(strategy)["configure_ddp"] = lambda: vars(strategy).pop("configure_ddp")  # for this fit alone
+        return []
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """Make the first state. By now the modules are on their device, and have a resumed checkpoint's weights."""
         self._check_trainer()
+        self._check_callbacks()
+        inside = set(self.nets.parameters())
+        if outside := [name for name, param in self.named_parameters() if param.requires_grad and param not in inside]:
+            warn(f"The step trains only `nets`, and not {listing(outside)}. Move that into `nets`, or freeze it.")
         if isinstance(self.trainer.strategy, DDPStrategy):
             mesh = init_device_mesh(self.device.type, (self.trainer.world_size,))
             self.step = with_options(self.step, mesh=mesh, shard=self._shard)
@@ -113,6 +130,10 @@ class StepModule(pl.LightningModule, Generic[_Info]):
 
     def manual_backward(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError("A step ignores .grad. Give the loss to make_train_step, and call self.advance(batch).")
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if outputs and not self._has_advanced:
+            warn("training_step returned a loss without calling self.advance, so nothing was trained.")
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self.sync()
@@ -125,7 +146,9 @@ class StepModule(pl.LightningModule, Generic[_Info]):
 
     def cpu(self) -> Self:
         """Lightning calls this at the end of `fit`, also after an error. The state follows the modules."""
-        if not (self._shard and self.trainer.interrupted):  # the other ranks might never join the gather
+        if not (
+            self._shard and self._trainer and self._trainer.interrupted
+        ):  # the other ranks might never join the gather
             self.sync()
         if self._state is not None and self.device.type != "cpu" and not self._shard:
             self._state = self._state.to("cpu")
@@ -149,8 +172,21 @@ class StepModule(pl.LightningModule, Generic[_Info]):
                 "strategy='ddp'. To shard the state, pass shard= to StepModule."
             )
         if trainer.strategy.model is not self:
-            raise RuntimeError(f"{type(self).__name__}.configure_model must call super().configure_model().")
-        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            raise RuntimeError(f"{type(self).__name__}.configure_callbacks must call the base class's too.")
+        if self._compiler_ctx is not None:
+            raise ValueError("torch.compile can't trace an ftrain step. Compile `nets` instead, or pass jit=True.")
+
+    def _check_callbacks(self) -> None:
+        given = self.trainer.callbacks  # type: ignore[attr-defined]
+        for owner in (self, *given):
+            if hook := next((hook for hook in _GRADIENT_HOOKS if is_overridden(hook, owner)), None):
+                raise ValueError(
+                    f"{type(owner).__name__}.{hook} would see no gradients, since a step leaves none in .grad. Clip "
+                    "with a stage of the spec, and log info.grad_norm or info.leaf_norms."
+                )
+        for callback in given:
+            if isinstance(callback, callbacks.WeightAveraging) and not self.sync_every_step:
+                raise ValueError(f"{type(callback).__name__} needs sync_every_step = True. Or use optim.ema instead.")
             for kind, remedy in _REFUSED_CALLBACKS.items():
                 if isinstance(callback, kind):
                     raise ValueError(f"{type(callback).__name__} would have no effect on an ftrain step. {remedy}")

@@ -52,7 +52,7 @@ def test_a_program_can_be_copied_out_and_uses_only_public_names(path):
 
 
 def test_the_manual_lists_every_program():
-    listed = re.findall(r"\]\(.*?examples/(\w+\.py)\)", (ROOT / "docs" / "examples.md").read_text())
+    listed = re.findall(r"`examples/(\w+\.py)`", (ROOT / "docs" / "examples.md").read_text())
     assert sorted(set(listed)) == [path.name for path in PROGRAMS] != []
 
 
@@ -183,14 +183,7 @@ def published(tmp_path_factory):
     return folder
 
 
-INT8_RELOAD = pytest.mark.xfail(
-    raises=RuntimeError, strict=True, reason="write_back reloads a Linear8bitLt, which refuses that once it has run"
-)
-
-
-@pytest.mark.parametrize(
-    "options", ["", "--precision bf16", "--quantize 4bit", pytest.param("--quantize 8bit", marks=INT8_RELOAD)]
-)
+@pytest.mark.parametrize("options", ["", "--precision bf16", "--quantize 4bit", "--quantize 8bit"])
 def test_lora_exports_a_plain_model_in_which_only_the_adapted_weights_moved(options, published, text, tmp_path):
     lora.main(flags(f"{TINY_LORA} {options}", model=published, text=text, out=tmp_path))
     before, after = (load_file(folder / "model.safetensors") for folder in (published, tmp_path))

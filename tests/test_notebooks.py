@@ -70,7 +70,7 @@ def test_a_stored_notebook_ran_in_order_and_is_clean(path):
 
 
 def test_the_manual_lists_every_notebook():
-    listed = re.findall(r"\]\(\.\./notebooks/(.*?\.ipynb)\)", (ROOT / "docs" / "examples.md").read_text())
+    listed = re.findall(r"`notebooks/(.*?\.ipynb)`", (ROOT / "docs" / "examples.md").read_text())
     assert listed == [path.name for path in NOTEBOOKS] != []
 
 

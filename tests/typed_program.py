@@ -54,7 +54,8 @@ assert_type(ftrain.write_back(ftrain.load("run.safetensors", like=state)), Net)
 list(losses_of(step, state, x[None]))
 
 parts = optim.partition({"a": ("a.*", optim.adam()), "b": (..., optim.sgd(0.1))})
-several = make_train_step({"a": nets_loss, "b": Loss(nets_loss, every=2, precision="fp32")}, parts, "fp16")
+losses = {"a": nets_loss, "b": Loss(nets_loss, every=2, precision="fp32")}
+several = make_train_step(losses, parts, "fp16")
 pair, infos = several(several.init({"a": Net(), "b": Net()}), x, active={"a": True, ...: True})
 assert_type(infos, dict[str, Info])
 assert_type(pair.params, dict[str, dict[str, Tensor]])

@@ -16,6 +16,7 @@ from .._optim_core.fused_chain import COUNT, STEP
 from .._optim_core.resolved import DEFAULT
 from .._state.loss_scale import DynamicScale
 from .._state.named import absorb, export
+from .._state.packed import PackedState
 from .._state.sharding import is_dtensor
 from .._state.train_state import TrainState
 from .._step.api import make_train_step
@@ -98,11 +99,15 @@ def import_torch(
         schedulers.check_continues(group, overrides[group.name], updates)
         opt_state[group.name][COUNT].fill_(updates)
 
-    packed = absorb(fresh.layout, replace(fresh, unpacked_slots={}), {"opt_state": opt_state}).safe_to_return(
-        fresh, spent=True
-    )
+    packed = with_opt_state(fresh, opt_state)
     calls = max(int(slots[COUNT]) for slots in opt_state.values())  # so that no step's random numbers come twice
     return spec, TrainState._of(replace(scalers.read(by_loss, packed), calls=calls)), loss_scale
+
+
+def with_opt_state(fresh: PackedState, opt_state: Mapping[str, Slots]) -> PackedState:
+    """Replace the optimizer state of `fresh`, which is spent. A `from_torch` optimizer may bring new slots."""
+    new = absorb(fresh.layout, replace(fresh, unpacked_slots={}), {"opt_state": opt_state})
+    return new.safe_to_return(fresh, spent=True)
 
 
 def _dummy_loss(*args: Any) -> None:

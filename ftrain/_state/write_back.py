@@ -69,7 +69,11 @@ def _act_as_loaded(model: Model) -> None:
         try:
             for param, data in held:
                 param.data = internals.copy_on_write(data)
-            module.load_state_dict(module.state_dict(), strict=False)
+            quantized = {name.rpartition(".")[0] for name, p in module.named_parameters() if not p.is_floating_point()}
+            values = module.state_dict()
+            for key in [key for key in values if key.rpartition(".")[0] in quantized]:
+                del values[key]  # bitsandbytes refuses its own 8-bit scales once a forward pass has run
+            module.load_state_dict(values, strict=False)
         finally:
             for param, data in held:
                 param.data = data

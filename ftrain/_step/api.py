@@ -70,7 +70,7 @@ def make_train_step(
 ) -> TrainStep[Info]: ...
 @overload
 def make_train_step(
-    loss_fn: Mapping[KeyT, Callable[..., Any] | Loss],
+    loss_fn: Mapping[KeyT, Any],  # mypy infers `object` for a variable with both functions and `Loss`es
     opt_spec: Spec,
     precision: Precision = "fp32",
     **options: Unpack[_Options],

@@ -7,6 +7,8 @@ from torch.testing import assert_close
 import ftrain
 from ftrain import optim
 
+from .interrupts import interrupt_after_each_step
+
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore:'pin_memory' argument")
 
@@ -222,6 +224,53 @@ def test_what_it_cannot_honour_is_refused_by_name(arguments, named, tmp_path):
         trained(Ours, tmp_path, **arguments)
 
 
-def test_a_training_step_that_bypasses_the_step_is_refused(tmp_path):
-    with pytest.raises(RuntimeError, match="took no ftrain step"):
-        trained(type("Own", (Ours,), {"training_step": Stock.training_step}), tmp_path)
+@pytest.mark.parametrize("calls", [[Stock], [Ours, Ours], [Ours, Stock]], ids=["stock", "twice", "another backward"])
+def test_a_training_step_that_does_not_take_one_step_alone_is_refused(calls, tmp_path):
+    training_step = lambda *args: sum(kind.training_step(*args) for kind in calls)
+    with pytest.raises(RuntimeError, match="must call ftrain's training_step once"):
+        trained(type("Own", (Ours,), {"training_step": training_step}), tmp_path)
+
+
+def test_a_ctrl_c_as_the_step_returns_loses_nothing(tmp_path, monkeypatch):
+    expected = weights(trained(Ours, tmp_path, max_steps=1, warmup_steps=0).model)
+    interrupt_after_each_step(monkeypatch)
+    trainer = make(Ours, tmp_path, max_steps=1, warmup_steps=0)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert_close(weights(trainer.model), expected, rtol=0, atol=0)
+
+
+def test_a_microbatch_without_targets_does_not_skip_the_update_and_a_nan_is_warned_of(tmp_path):
+    def run(kind, model):
+        rows = [
+            row | {"labels": row["labels"].clamp(max=-100)} if k % 3 == 0 else row for k, row in enumerate(examples())
+        ]
+        trainer = make(kind, tmp_path, model, {"train_dataset": rows}, per_device_train_batch_size=1)
+        trainer.model_accepts_loss_kwargs = False
+        trainer.train()
+        return weights(trainer.model)
+
+    assert_close(run(Ours, llama()), run(Stock, llama()), rtol=1e-4, atol=1e-4)
+    (broken := llama()).lm_head.register_forward_hook(lambda module, args, logits: logits * torch.nan)
+    with pytest.warns(UserWarning, match="loss is not finite"):
+        run(Ours, broken)
+
+
+@pytest.mark.parametrize("name", ["adamw_torch", "adafactor"])
+def test_an_optimizer_keeps_its_state_for_another_trainer_and_over_freezing(name, tmp_path):
+    def run(kind):
+        first = trained(kind, tmp_path, optim=name)
+        first.model.model.norm.requires_grad_(False)
+        return trained(kind, tmp_path, first.model, {"optimizers": (first.optimizer.optimizer, None)})
+
+    assert_alike(run(Ours), run(Stock))
+
+
+def test_parameters_outside_the_optimizer_and_an_edited_checkpoint_are_warned_of(tmp_path):
+    optimizer = torch.optim.SGD((model := llama()).lm_head.parameters())
+    with pytest.warns(UserWarning, match="The optimizer lacks"):
+        trained(Ours, tmp_path, model, {"optimizers": (optimizer, None)})
+    trained(Ours, tmp_path, save_strategy="steps", save_steps=3)
+    llama(1).save_pretrained(tmp_path / "checkpoint-3")
+    with pytest.warns(UserWarning, match="has other values"):
+        trained(Ours, tmp_path, resume=str(tmp_path / "checkpoint-3"))

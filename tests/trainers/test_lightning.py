@@ -1,6 +1,7 @@
 """`ftrain.lightning.StepModule` against a plain loop over the same step, and against torch's optimizers."""
 
 import copy
+import signal
 import types
 
 import pytest
@@ -13,6 +14,7 @@ import ftrain
 from ftrain import make_train_step, optim, tree
 
 from ..cases import squared
+from .interrupts import interrupt_after_each_step
 
 L = pytest.importorskip("lightning")
 IGNORED = [
@@ -208,3 +210,54 @@ def test_the_state_of_another_optimizer_or_of_none_is_refused(whole, tmp_path):
 def test_what_it_cannot_honour_is_refused_by_name(options, named, tmp_path):
     with pytest.raises((ValueError, L.pytorch.utilities.exceptions.MisconfigurationException), match=named):
         trainer(tmp_path, max_epochs=1, **options).fit(GAN(), BATCHES, BATCHES[:1])
+
+
+def plain(**methods):
+    torch.manual_seed(0)
+    return type("Own", (Plain,), methods)(nn.Linear(2, 2), make_train_step(squared, optim.sgd(0.1), donate=True))
+
+
+def set_rate(self):
+    self.optimizers().param_groups[0]["lr"] = 0.5
+
+
+@pytest.mark.parametrize(
+    ("methods", "callbacks", "named"),
+    [
+        ({"on_train_start": set_rate}, [], "param_groups"),
+        ({"on_before_optimizer_step": lambda *_: None}, [], "Own.on_before_optimizer_step"),
+        (
+            {},
+            [L.pytorch.callbacks.LambdaCallback(on_after_backward=lambda *_: None)],
+            "LambdaCallback.on_after_backward",
+        ),
+        ({"sync_every_step": False}, [L.pytorch.callbacks.EMAWeightAveraging()], "needs sync_every_step"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_lightning_idioms_that_would_have_no_effect_are_refused(methods, callbacks, named, tmp_path):
+    with pytest.raises(ValueError, match=named):
+        trainer(tmp_path, max_epochs=1, callbacks=callbacks).fit(plain(**methods), BATCHES)
+
+
+def test_a_compiled_module_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="Compile `nets` instead"):
+        trainer(tmp_path, max_epochs=1).fit(torch.compile(plain(), backend="eager"), BATCHES)
+
+
+def test_what_is_not_trained_is_warned_of(tmp_path):
+    (module := plain()).temperature = nn.Parameter(torch.ones(()))
+    with pytest.warns(UserWarning, match="and not 'temperature'"):
+        trainer(tmp_path, max_epochs=1).fit(module, BATCHES[:1])
+    with pytest.warns(UserWarning, match="without calling self.advance"):
+        trainer(tmp_path, max_epochs=1).fit(plain(training_step=lambda self, x: squared(self.nets, x)), BATCHES[:1])
+
+
+def test_a_ctrl_c_as_the_step_returns_loses_nothing(tmp_path, monkeypatch, request):
+    trainer(tmp_path, max_steps=1).fit(expected := plain(), BATCHES)
+    handler = signal.getsignal(signal.SIGINT)  # Lightning ignores Ctrl-C from the first one on
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+    interrupt_after_each_step(monkeypatch)
+    with pytest.raises(SystemExit):
+        trainer(tmp_path, max_steps=1).fit(module := plain(sync_every_step=False), BATCHES)
+    assert_close(values(module.nets), values(expected.nets), rtol=0, atol=0)
