@@ -19,7 +19,8 @@ from .masters import ARITHMETIC, MASTER
 
 def _functions(names: str) -> set[Any]:
     spaces = (torch, Tensor, nn.functional, torch.linalg, torch.fft, operator)
-    return {getattr(space, name) for space in spaces for name in names.split() if hasattr(space, name)}
+    found = (getattr(space, name, None) for space in spaces for name in names.split())
+    return set(filter(callable, found))  # `torch.fft` is a module, which torch 2.11's compiler can't hash
 
 
 FFTS = [f"{kind}fft{dims}" for kind in ("", "i", "r", "ir", "h", "ih") for dims in ("", "2", "n")]

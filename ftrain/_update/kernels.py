@@ -76,7 +76,7 @@ class NarrowKernel(UpdateKernel):
         self, chains: Sequence[UpdateArgs], masked: bool, dtype: torch.dtype, grad: Tensor, tensors: Sequence[Tensor]
     ) -> list[Tensor]:
         """The new numbers of each part. A leaf that is masked out keeps its own, without a round trip."""
-        row_counters, row_sizes, *rest = tensors
+        row_counters, row_sizes, rest = tensors[0], tensors[1], list(tensors[2:])  # torch 2.11 traces `*` as a tuple
         old = [[rest.pop(0) for _ in spec.parts] for spec in self.specs]
         decoded = [spec.decode(parts) for spec, parts in zip(self.specs, old)]
         values = _apply(chains, masked and len(chains) > 1, grad.to(dtype), decoded)
