@@ -1,7 +1,5 @@
 """The trainers on a GPU, where Lightning moves the modules and accelerate has a loss scaler of its own."""
 
-import importlib
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -11,7 +9,8 @@ pytestmark = pytest.mark.cuda
 
 @pytest.mark.parametrize(("precision", "tolerance"), [({}, 1e-3), ({"fp16": True}, 1e-2), ({"bf16": True}, 5e-2)])
 def test_the_trainer_has_the_stock_trainers_losses_and_resumes(precision, tolerance, tmp_path):
-    hf = importlib.import_module("tests.trainers.test_huggingface")
+    from ..trainers import test_huggingface as hf  # skips this test without transformers
+
     options = {"use_cpu": False, "eval_strategy": "epoch", "save_strategy": "steps", "save_steps": 3, **precision}
     stock, ours = (hf.trained(kind, tmp_path / kind.__module__, **options) for kind in (hf.Stock, hf.Ours))
     assert ours.info.loss.is_cuda
@@ -23,7 +22,7 @@ def test_the_trainer_has_the_stock_trainers_losses_and_resumes(precision, tolera
 
 @pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`, callbacks")
 def test_lightning_trains_resumes_and_brings_the_state_back_to_the_cpu(tmp_path):
-    pl = importlib.import_module("tests.trainers.test_lightning")
+    from ..trainers import test_lightning as pl  # skips this test without Lightning
 
     def fit(module, epochs, **options):
         fitted = pl.trainer(tmp_path, max_epochs=epochs, accelerator="cuda")
