@@ -1,6 +1,6 @@
 """`Trainer`: a `transformers.Trainer` that trains with an ftrain step. It needs the `huggingface` extra."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -41,6 +41,7 @@ _REPLACED_BY_A_SPEC = (
     *("optim", "optim_args", "optim_target_modules", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay"),
     *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_grad_norm"),
 )
+_STEP_EVENTS = {"on_step_begin", "on_substep_end", "on_optimizer_step", "on_step_end"}
 _SET_BY_THE_TRAINER = ("mesh", "batch_weight", "shared", "per_example")
 
 
@@ -170,25 +171,22 @@ class Trainer(transformers.Trainer):
             self._is_stale = False
 
     def _is_watched(self) -> bool:
-        """Whether the user's code could read the model between two steps."""
-        return type(self) is not Trainer or any(True for _ in self._users_callbacks())
-
-    def _users_callbacks(self) -> Iterator[TrainerCallback]:
-        return (
-            each for each in self.callback_handler.callbacks if type(each).__module__.split(".")[0] != "transformers"
-        )
+        """Whether the user's code could read the model after any step, and not only after those that log or save."""
+        overrides = _users_methods(self) & set(dir(transformers.Trainer)) - {"compute_loss"}
+        return bool(overrides) or any(_users_methods(each) & _STEP_EVENTS for each in self.callback_handler.callbacks)
 
     # The stock loop calls the methods below.
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        for callback in self._users_callbacks():
-            if type(callback).on_pre_optimizer_step is not TrainerCallback.on_pre_optimizer_step:
+        for callback in self.callback_handler.callbacks:
+            if "on_pre_optimizer_step" in _users_methods(callback):
                 raise ValueError(
                     f"ftrain's Trainer can't honour {type(callback).__name__}.on_pre_optimizer_step: a step leaves no "
                     "gradients in .grad. Change them with a stage of opt_spec, or read trainer.info in on_step_end."
                 )
         self._checkpoint, self._microbatches, self._has_started = kwargs["resume_from_checkpoint"], [], False
         self._new_steps = 0
+        self.callback_handler.callbacks.insert(0, _Sync(self._sync))
         try:
             return super()._inner_training_loop(*args, **kwargs)
         except BaseException:
@@ -196,16 +194,13 @@ class Trainer(transformers.Trainer):
                 self._sync()
             raise
         finally:
+            self.remove_callback(_Sync)
             if self._followed and self._has_started:
                 self._followed.keep(self.train_state)
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
         self._sync()
         return super()._evaluate(*args, **kwargs)
-
-    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        self._sync()
-        return super()._finalize_training(*args, **kwargs)
 
     def _clip_grad_norm(self, model: nn.Module) -> None:
         """The step has clipped."""
@@ -229,6 +224,24 @@ class Trainer(transformers.Trainer):
         super()._save_optimizer_and_scheduler(output_dir)
         if self._has_started and (self.args.should_save or self._step_options.get("shard")):
             save(Path(output_dir, _STATE_FILE), self.train_state, frozen=False)
+
+
+class _Sync(TrainerCallback):
+    """Runs before the other callbacks, and gives the model the trained weights. Training ends with an epoch's end."""
+
+    def __init__(self, sync: Callable[[], None]) -> None:
+        self._sync = sync
+
+    def on_log(self, *args: Any, **kwargs: Any) -> None:
+        self._sync()
+
+    on_epoch_end = on_log
+
+
+def _users_methods(instance: object) -> set[str]:
+    """The names that the user's own classes define for `instance`, without the special methods."""
+    classes = (cls for cls in type(instance).__mro__ if cls.__module__.split(".")[0] not in ("transformers", "ftrain"))
+    return {name for cls in classes for name in vars(cls) if not name.startswith("__")}
 
 
 def _resume(file: Path, like: TrainState, model: nn.Module) -> TrainState:

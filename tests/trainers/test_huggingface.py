@@ -150,6 +150,19 @@ def test_callbacks_and_saved_models_have_the_trained_weights(tmp_path):
         assert_close(weights(saved), watches[Ours].seen[k], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("event", ["on_log", "on_epoch_end", "on_evaluate", "on_save", "on_train_end"])
+def test_so_do_callbacks_that_do_not_run_at_every_step(event, tmp_path):
+    def seen(kind):
+        found, options = [], {"logging_steps": 5, "eval_steps": 3, "save_steps": 7}
+        note = lambda *args, model, **kwargs: found.append(weights(model))
+        given = {"callbacks": [type("Watch", (transformers.TrainerCallback,), {event: note})]}
+        trained(kind, tmp_path, given=given, eval_strategy="steps", save_strategy="steps", **options)
+        return found
+
+    assert_close(ours := seen(Ours), seen(Stock), rtol=1e-4, atol=1e-4)
+    assert ours
+
+
 def test_the_best_model_at_the_end_and_a_second_train(tmp_path):
     def run(kind):
         best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
