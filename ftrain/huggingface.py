@@ -42,6 +42,8 @@ _REPLACED_BY_A_SPEC = (
     *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_grad_norm"),
 )
 _STEP_EVENTS = {"on_step_begin", "on_substep_end", "on_optimizer_step", "on_step_end"}
+_LOOP_METHODS = set(dir(transformers.Trainer)) - {"compute_loss"}
+"""A user's override of one of these may read the model between steps. `compute_loss` runs inside a step."""
 _SET_BY_THE_TRAINER = ("mesh", "batch_weight", "shared", "per_example")
 
 
@@ -172,7 +174,7 @@ class Trainer(transformers.Trainer):
 
     def _is_watched(self) -> bool:
         """Whether the user's code could read the model after any step, and not only after those that log or save."""
-        overrides = _users_methods(self) & set(dir(transformers.Trainer)) - {"compute_loss"}
+        overrides = _users_methods(self) & _LOOP_METHODS
         return bool(overrides) or any(_users_methods(each) & _STEP_EVENTS for each in self.callback_handler.callbacks)
 
     # The stock loop calls the methods below.

@@ -146,9 +146,8 @@ class StepModule(pl.LightningModule, Generic[_Info]):
 
     def cpu(self) -> Self:
         """Lightning calls this at the end of `fit`, also after an error. The state follows the modules."""
-        if not (
-            self._shard and self._trainer and self._trainer.interrupted
-        ):  # the other ranks might never join the gather
+        has_failed = self._trainer is not None and self._trainer.interrupted
+        if not (self._shard and has_failed):  # the other ranks might never join the gather
             self.sync()
         if self._state is not None and self.device.type != "cpu" and not self._shard:
             self._state = self._state.to("cpu")

@@ -14,7 +14,7 @@ from .._state.train_state import TrainState
 from ..optim import Spec
 from . import native
 from .groups import LABEL_KEYS, SCHEDULER_KEYS, Optimizers, read_groups
-from .importing import import_torch, with_opt_state
+from .importing import import_torch, trained_groups, with_opt_state
 from .schedulers import scheduled
 
 _KEPT = "_ftrain_state"
@@ -44,8 +44,7 @@ class FollowedOptimizer:
         optimizers: Optimizers = self.optimizer
         if self._per_group:
             optimizers = {str(k): self._with_one_group(group) for k, group in enumerate(self.optimizer.param_groups)}
-        groups = read_groups(optimizers, {id(param): path for path, param in model.named_parameters()})
-        groups = [group for group in groups if any(param.requires_grad for param in group.params.values())]
+        groups = trained_groups(read_groups(optimizers, {id(param): path for path, param in model.named_parameters()}))
         ignored = LABEL_KEYS | SCHEDULER_KEYS
         self._groups = {
             group.name: (group.settings, {key: value for key, value in group.settings.items() if key not in ignored})

@@ -73,7 +73,7 @@ def import_torch(
             f"import_torch can't take DTensors, such as {listing(dtensors)}. Load the run's full state dicts into a "
             "model and an optimizer of plain tensors, and import those. Or start the optimizer anew, with step.init."
         )
-    groups = _trained(read_groups(optimizer, {id(tensor): path for path, tensor in leaves.items()}))
+    groups = trained_groups(read_groups(optimizer, {id(tensor): path for path, tensor in leaves.items()}))
     overrides, live = _overrides(groups, hyper), schedulers.attached(groups)
     specs: dict[str, Any] = {}
     for group in groups:
@@ -114,7 +114,7 @@ def _dummy_loss(*args: Any) -> None:
     """A dummy loss for `init`: a state depends on the keys of the losses, but not on the functions."""
 
 
-def _trained(groups: Sequence[ParamGroup]) -> list[ParamGroup]:
+def trained_groups(groups: Sequence[ParamGroup]) -> list[ParamGroup]:
     """Drop the groups that are entirely frozen. Raises an error if that leaves an optimizer with none."""
     kept = [group for group in groups if any(param.requires_grad for param in group.params.values())]
     for group in groups:
